@@ -1,0 +1,129 @@
+"""Build a run's parts from its config."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tapetum.config import Config
+from tapetum.data.feed import Problems
+from tapetum.data.prompts import PromptBuilder
+from tapetum.data.vocabulary import banned_ids, load_processor, stop_ids
+from tapetum.device import GIB, pick_device, pick_dtype, spare_memory
+from tapetum.errors import UserError
+from tapetum.learn.budget import choose_budget
+from tapetum.learn.learner import TorchLearner
+from tapetum.learn.optimizer import Optimizer, state_bytes
+from tapetum.model.decoder import Model
+from tapetum.model.export import export_adapter, export_model
+from tapetum.model.features import FeatureCache
+from tapetum.model.load import load_model
+from tapetum.model.source import Source, find_model
+from tapetum.model.spec import read_spec
+from tapetum.rollout.native.engine import NativeEngine
+from tapetum.run.folder import staged
+from tapetum.settings import flatten, lookup, require
+
+_FIXED_FOR_A_RUN = (
+    "seed", "model.dtype", "model.train_vision", "model.text_only", "model.lora", "model.processor",
+    "model.template_kwargs", "data.shuffle", "optim.name",
+)  # fmt: skip
+
+
+class Assembly:
+    """Making one reads the model's small files only. Weights are read when a model is asked for."""
+
+    def __init__(self, config: Config) -> None:
+        require(config, "model.path")
+        self.config, self.name = config, str(config.model.path)
+        self.device = pick_device(config.device)
+        self.dtype = pick_dtype(config.model.dtype, self.device)
+        config.model.dtype = "float32" if self.dtype == torch.float32 else "bfloat16"
+        folder = find_model(self.name, weights=False)
+        self.spec = read_spec(folder)
+        if config.model.train_vision and not self.spec.family.tower:
+            raise UserError(f"model.train_vision: {self.name} has no vision tower")
+        self.processor = load_processor(folder, self.spec, config.model.processor)
+        self.builder = PromptBuilder(self.processor, self.spec, config, self.dtype, pin=self.device.type == "cuda")
+        self.stops = stop_ids(folder, self.processor, self.spec)
+        # On a CPU, preparing rows ahead would only take cores from the model.
+        self.data_threads = 0 if self.device.type == "cpu" else 4
+
+    @cached_property
+    def source(self) -> Source:
+        return Source(find_model(self.name), self.spec)
+
+    def problems(self, key: str) -> Problems:
+        require(self.config, key)
+        return Problems(lookup(self.config, key), key, self.builder)
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint depends on, apart from the data."""
+        values = flatten(self.config.model_dump(mode="json", fallback=repr))
+        fixed = {
+            key: {k: v for k, v in values.items() if k.startswith(f"{key}.")} or values.get(key)
+            for key in _FIXED_FOR_A_RUN
+        }
+        return {"model.path": f"weights with digest {self.source.fingerprint()}", **fixed}
+
+    def model(self) -> Model:
+        settings = self.config.model
+        model = self._load(vision=not settings.text_only, train_vision=settings.train_vision)
+        if rank := settings.lora.rank:
+            model.add_lora(rank, settings.lora.alpha or 2 * rank, self.config.seed)
+        return model
+
+    def _load(self, vision: bool, train_vision: bool = False) -> Model:
+        banned = banned_ids(self.builder.tokenizer, self.spec)
+        return load_model(self.source, self.dtype, self.device, banned, vision, train_vision)
+
+    def reference(self, model: Model) -> Model | None:
+        """The model as it is before training. Only the parts that will change are copied."""
+        if not self.config.algorithm.kl:
+            return None
+        reference = copy.copy(model) if self.config.model.lora.rank else self._load(vision=False).requires_grad_(False)
+        reference.features = model.features
+        if model.features is not None and model.features.trained:
+            reference.features = FeatureCache(copy.deepcopy(model.features.tower).requires_grad_(False), 0)
+        return reference
+
+    def engine(self, model: Model, memory: int) -> NativeEngine:
+        rollout = self.config.rollout
+        return NativeEngine(
+            model, self.stops, int(rollout.cache_gib * GIB) if rollout.cache_gib else memory, rollout.max_batch
+        )
+
+    def learner_and_engine(self, model: Model) -> tuple[TorchLearner, NativeEngine]:
+        """They split the memory that is left once the weights and the optimizer have theirs."""
+        config, reference = self.config, self.reference(model)
+        optimizer = Optimizer(model.trained_weights(), config.optim)
+        spare = spare_memory(self.device, state_bytes(model.trained_weights(), config.optim))
+        engine = self.engine(model, spare * 3 // 5)
+        budget = choose_budget(model, max(spare - engine.budget, spare // 8) * 3 // 4, config.optim)
+        return TorchLearner(model, optimizer, config, budget, reference), engine
+
+    def export(self, model: Model, folder: Path, adapter: Path | None = None) -> None:
+        with staged(folder) as partial:
+            export_model(model, self.source, self.processor, partial)
+        if adapter is not None and self.config.model.lora.rank:
+            with staged(adapter) as partial:
+                export_adapter(model, self.name, partial)
+
+
+@contextmanager
+def explained_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        text = str(error)
+        if isinstance(error, RuntimeError) and not any(sign in text for sign in ("out of memory", "allocate memory")):
+            raise
+        raise UserError(
+            "Out of memory. Lower optim.tokens_per_microbatch, rollout.cache_gib, rollout.max_batch or "
+            "model.processor.max_pixels; or set optim.activation_checkpointing=true, model.lora.rank=16 or "
+            f"optim.name=adafactor.\n{text[:300]}"
+        ) from error

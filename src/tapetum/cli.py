@@ -1,0 +1,98 @@
+"""The `tapetum` command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tapetum import api
+from tapetum.errors import UserError, printable
+from tapetum.settings import load_config, parse_overrides
+
+_CONFIGURED = "[CONFIG.yaml] [key=value ...]"
+_COMMANDS = {
+    "demo": ("[key=value ...]", "a real model learns a drawn task"),
+    "train": (_CONFIGURED, "train; the same command again resumes the run in `output`"),
+    "eval": (_CONFIGURED, "score a model on data.eval"),
+    "check": (_CONFIGURED, "vet config, rows and reward without loading weights"),
+    "score": ("RESPONSES.jsonl [key=value ...]", "add a reward to rows with `response` and `answer`"),
+    "report": ("RUN", "write RUN/report.html"),
+    "export": ("RUN DIR", "write the newest checkpoint as a Hugging Face folder"),
+}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+        print(f"tapetum {version('tapetum')}")
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tapetum", description="Reinforcement learning (GRPO) for vision-language models.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (usage, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, usage=f"tapetum {name} {usage}", help=summary, description=summary)
+        for word in usage.split("[")[0].split():
+            command.add_argument(word.split(".")[0].lower(), metavar=word)
+        if "key=value" in usage:
+            command.add_argument("settings", nargs="*", metavar="key=value", help="such as rollout.group=16")
+    return parser
+
+
+def _show(text: str) -> None:
+    print(printable(text))
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    command, words = arguments.command, getattr(arguments, "settings", [])
+    has_file = _COMMANDS[command][0] == _CONFIGURED and words and ("=" not in words[0] or os.path.isfile(words[0]))
+    file, keys = words[0] if has_file else None, parse_overrides(words[bool(has_file) :])
+    if command not in ("report", "export"):
+        config = load_config(file, keys)  # before the slow imports, so that a typo shows at once
+    if command in ("demo", "train"):
+        from tapetum.demo import write_task
+
+        if command == "demo":
+            keys.setdefault("output", "runs/demo")
+            file = write_task(Path(keys["output"]).expanduser() / "task")
+        run = api.train(config=file, **keys)
+        if len(run.evaluations) > 1:
+            _show(
+                f"Held-out reward: {run.evaluations[0]['reward']:.3f} before, {run.evaluations[-1]['reward']:.3f} after"
+            )
+        _show(f"Model:  {run.path / 'final'}\nReport: {run.path / 'report.html'}")
+    elif command == "eval":
+        _show(json.dumps(api.evaluate(config=file, **keys)))
+    elif command == "report":
+        _show(str(api.report(arguments.run)))
+    elif command == "export":
+        _show(str(api.export(arguments.run, arguments.dir)))
+    else:
+        from tapetum import inspection
+
+        if command == "check":
+            inspection.check(config, _show)
+        else:
+            inspection.score(arguments.responses, load_config(None, {"reward": "math", **keys}), _show)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    api.show_log()
+    try:
+        _run(arguments)
+    except BrokenPipeError:  # the reader has what it wanted, as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        print(f"tapetum: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as stop:
+        resumes = " The same command resumes." if arguments.command in ("demo", "train") else ""
+        print(f"tapetum: stopped.{resumes}", file=sys.stderr)
+        return 128 + getattr(stop, "number", 2)
+    return 0

@@ -1,0 +1,138 @@
+"""A file, a folder of shards, a hub name or a Python object, as one table of rows."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from tapetum.data.files import READERS, JsonLines, Shard, python_rows
+from tapetum.errors import RowError, UserError
+
+_SPLITS = {"data.train": ["train"], "data.eval": ["validation", "val", "valid", "dev", "eval", "test"]}
+
+
+class Part(NamedTuple):
+    name: str
+    folder: Path  # media paths are relative to it
+    rows: Shard
+
+
+class Table:
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self._starts = [0, *accumulate(len(part.rows) for part in parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _find(self, index: int) -> tuple[Part, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self.parts[number], index - self._starts[number]
+
+    def read(self, index: int) -> tuple[dict[str, Any], Path]:
+        part, inside = self._find(index)
+        try:
+            row = part.rows[inside]
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"cannot read {part.name}: {error}") from error
+        if not isinstance(row, Mapping):
+            raise RowError(f"a row must map column names to values, and this is {type(row).__name__}")
+        return dict(row), part.folder
+
+    def where(self, index: int) -> str:
+        part, inside = self._find(index)
+        line = f" (line {part.rows.lines[inside]})" if isinstance(part.rows, JsonLines) else ""
+        return f"{part.name}, row {inside}{line}"
+
+
+class _Undecoded:
+    """A `datasets.Dataset` with its media as stored, so that they are vetted before they are decoded."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset.with_format("arrow")
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return python_rows(self.dataset[index])[0]
+
+
+def open_table(source: Any, key: str) -> Table:
+    parts = _open_named(source, key) if isinstance(source, str) else [_wrap(source, key, key)]
+    if not len(table := Table(parts)):
+        raise UserError(f"{key}: {source if isinstance(source, str) else 'the dataset'} has no rows")
+    return table
+
+
+def _wrap(rows: Any, name: str, key: str, split: str = "") -> Part:
+    if isinstance(rows, Mapping) and type(rows).__name__ == "DatasetDict":
+        rows = rows[_choose_split(list(rows), split, name, key)]
+    if hasattr(rows, "with_format") and hasattr(rows, "__len__"):
+        return Part(name, Path.cwd(), rows if rows.format["type"] == "custom" else _Undecoded(rows))
+    if not isinstance(rows, Sequence):
+        raise UserError(f"{key} must be a path, a hub name, a Dataset or a list of rows, not {type(rows).__name__}")
+    return Part(name, Path.cwd(), rows)
+
+
+def _choose_split(present: list[str], asked: str, name: str, key: str) -> str:
+    for split in [asked] if asked else _SPLITS.get(key, []):
+        if split in present:
+            return split
+    raise UserError(f"{key}: {name} has the splits {', '.join(present)}. Choose one with {name}@SPLIT.")
+
+
+def _open_named(source: str, key: str) -> list[Part]:
+    name, _, split = (source, "", "") if Path(source).exists() or "@" not in source else source.rpartition("@")
+    path = Path(name)
+    if path.is_file():
+        if split:
+            raise UserError(f"{key}: {name} is a single file, so it has no split {split}")
+        return [_open_file(path, key)]
+    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        from datasets import load_from_disk
+
+        return [_wrap(load_from_disk(name), name, key, split)]
+    if path.is_dir():
+        return [_open_file(file, key) for file in _shards(path, split, key)]
+    if path.suffix.lower() in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise UserError(f"{key}: there is no file or folder {name}")
+    from datasets import load_dataset
+
+    try:
+        return [_wrap(load_dataset(name, split=split or None), name, key)]
+    except UserError:
+        raise
+    except Exception as error:  # `datasets` passes on its HTTP library's errors
+        raise UserError(f"{key}: {name} is not a file or folder, and the hub did not give it: {error}") from error
+
+
+def _shards(folder: Path, split: str, key: str) -> list[Path]:
+    """Files named after different splits are never mixed."""
+    found = [
+        p for p in sorted(folder.rglob("*")) if not any(part.startswith(".") for part in p.relative_to(folder).parts)
+    ]
+    files = next((same for suffix in READERS if (same := [p for p in found if p.suffix.lower() == suffix])), None)
+    if files is None:
+        raise UserError(f"{key}: {folder} holds no file of the kinds {', '.join(READERS)}")
+    by_split: dict[str, list[Path]] = {}
+    for file in files:
+        words = re.split(r"[\W_]+", str(file.relative_to(folder)).lower())
+        for name in {split.lower(), *_SPLITS["data.train"], *_SPLITS["data.eval"]}.intersection(words) - {""}:
+            by_split.setdefault(name, []).append(file)
+    if not split and (not by_split or list(by_split.values()) == [files]):
+        return files
+    return by_split[_choose_split(sorted(by_split), split.lower(), str(folder), key)]
+
+
+def _open_file(path: Path, key: str) -> Part:
+    if path.suffix.lower() not in READERS:
+        raise UserError(f"{key}: {path} is none of the kinds {', '.join(READERS)}")
+    try:
+        return Part(str(path), path.parent, READERS[path.suffix.lower()](path))
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise UserError(f"{key}: cannot read {path}: {error}") from error

@@ -1,0 +1,42 @@
+"""Choosing a device, and moving small arrays to it."""
+
+import torch
+from torch import Tensor
+
+from tapetum.errors import UserError
+from tapetum.types import Array
+
+GIB = 2**30
+_SPARE_OFF_CUDA = 4 * GIB  # fixed, so that a run is batched the same way whatever else the machine does
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, there in present.items() if there)
+    if not present[name]:
+        raise UserError(f"device: this machine has no {name} device that PyTorch can use")
+    return torch.device(name)
+
+
+def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    if name is None:
+        name = "bfloat16" if device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8 else "float32"
+    return {"bfloat16": torch.bfloat16, "float32": torch.float32}[name]
+
+
+def spare_memory(device: torch.device, promised: int = 0) -> int:
+    """Bytes left for caches and activations, once `promised` more are allocated."""
+    if device.type != "cuda":
+        return _SPARE_OFF_CUDA
+    free, total = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return max(free + cached - promised - total // 20, GIB // 4)
+
+
+def upload(values: Array | Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work queued on it."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

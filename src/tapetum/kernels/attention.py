@@ -1,0 +1,67 @@
+"""Attention over whole rows: trees for the decoder, separate images for the vision tower."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tapetum.kernels import use_triton
+from tapetum.kernels.forest import Forest
+
+_BUNDLE = 256  # short branches share a masked call up to this many tokens
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)[0].transpose(0, 1)
+
+
+def _bundles(forest: Forest) -> list[tuple[int, list[int]]]:
+    bundles: list[tuple[int, list[int]]] = []
+    for tree, lengths in enumerate(forest.branch_lengths):
+        for length in filter(None, lengths):
+            if bundles and bundles[-1][0] == tree and sum(bundles[-1][1]) + length <= _BUNDLE:
+                bundles[-1][1].append(length)
+            else:
+                bundles.append((tree, [length]))
+    return bundles
+
+
+def plain_tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
+    bundles, trees = _bundles(forest), len(forest.prompt_lengths)
+    sizes = forest.prompt_lengths + [sum(lengths) for _, lengths in bundles]
+    qs, ks, vs = (x.split(sizes) for x in (q, k, v))
+    outs = [_attend(qs[tree], ks[tree], vs[tree], causal=True) for tree in range(trees)]
+    for part, (tree, lengths) in enumerate(bundles, trees):
+        owner = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+        mask = F.pad((owner[:, None] == owner).tril(), (sizes[tree], 0), value=True).to(q.device)
+        outs.append(_attend(qs[part], torch.cat([ks[tree], ks[part]]), torch.cat([vs[tree], vs[part]]), mask))
+    return torch.cat(outs)
+
+
+def _has_flash(q: Tensor) -> bool:
+    return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and use_triton(q)
+
+
+def tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
+    """Causal attention in which a branch sees its prompt and itself. All are [tokens, heads, size]."""
+    if not _has_flash(q):
+        return plain_tree_attention(q, k, v, forest)
+    from tapetum.kernels.fused.attention import TreeAttention
+
+    return TreeAttention.apply(q, k, v, forest)
+
+
+def plain_block_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+    sizes = bounds.diff().tolist()
+    return torch.cat([_attend(*block) for block in zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True)])
+
+
+def block_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
+    """Full attention inside each span of `bounds`, none of which is longer than `longest`."""
+    if not _has_flash(q):
+        return plain_block_attention(q, k, v, bounds)
+    from torch.nn.attention.varlen import varlen_attn
+
+    out = varlen_attn(q, k, v, bounds, bounds, longest, longest)
+    assert isinstance(out, Tensor)
+    return out

@@ -1,0 +1,95 @@
+"""The gated delta rule. A state is float32 [value heads, key size, value size]."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tapetum.kernels import use_triton
+from tapetum.kernels.forest import Forest, Spans
+
+_CHUNK = 64
+
+
+class DeltaInputs(NamedTuple):
+    q: Tensor  # [tokens, key heads, key size], not yet of unit length
+    k: Tensor
+    v: Tensor  # [tokens, value heads, value size]
+    a: Tensor  # [tokens, value heads], before the softplus
+    b: Tensor  # [tokens, value heads], before the sigmoid
+    log_rate: Tensor  # [value heads]
+    a_bias: Tensor
+
+    def gated(self) -> tuple[Tensor, ...]:
+        """Queries, keys, values, the logarithm of the decay, and the write strength."""
+        decay = -self.log_rate.float().exp() * F.softplus(self.a.float() + self.a_bias.float())
+        return self.q, self.k, self.v, decay, self.b.float().sigmoid()
+
+
+def _unit_heads(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    q, k = (x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+    q, k = (x.repeat_interleave(heads // x.shape[1], 1) for x in (q, k))
+    return q * q.shape[-1] ** -0.5, k
+
+
+def plain_scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each span from its own state, a chunk at a time. Padding neither decays nor writes."""
+    q, k, v, decay, beta = inputs
+    dtype = v.dtype
+    padded = [
+        pad_sequence(list(x.split(spans.lengths)), batch_first=True).transpose(1, 2).split(_CHUNK, 2)
+        for x in (*_unit_heads(q, k, v.shape[1]), v.float(), decay[..., None], beta[..., None])
+    ]
+    if state is None:
+        state = decay.new_zeros((len(spans.lengths), v.shape[1], k.shape[2], v.shape[2]))
+    outs = []
+    for q, k, v, decay, beta in zip(*padded, strict=True):
+        faded = decay.cumsum(2)
+        between = (faded - faded.mT).tril().exp().tril()
+        # What each token writes depends on what the earlier ones wrote: a unit lower triangular system.
+        overlap = (beta * (k @ k.mT) * between).tril(-1)
+        missing = beta * (v - faded.exp() * (k @ state))
+        written = torch.linalg.solve_triangular(overlap, missing, upper=False, unitriangular=True)
+        outs.append(faded.exp() * (q @ state) + (q @ k.mT * between) @ written)
+        state = state * faded[:, :, -1:].exp() + (k * (faded[:, :, -1:] - faded).exp()).mT @ written
+    out = torch.cat(outs, 2).transpose(1, 2)
+    return torch.cat([rows[:length] for rows, length in zip(out, spans.lengths, strict=True)]).to(dtype), state
+
+
+def _scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    if not (inputs[0].is_cuda and inputs[0].dtype == torch.bfloat16 and use_triton(inputs[0])):
+        return plain_scan(inputs, spans, state)
+    from tapetum.kernels.fused.delta_scan import scan
+
+    return scan(inputs, spans, state)
+
+
+def tree_delta_rule(inputs: DeltaInputs, forest: Forest) -> tuple[Tensor, list[Tensor]]:
+    """Run the prompts, then each branch from its prompt's last state. Also gives the last states of the segments."""
+    sizes = [forest.prompt_tokens, forest.tokens - forest.prompt_tokens]
+    prompts, branches = zip(*(x.split(sizes) for x in inputs.gated()), strict=True)
+    out, states = _scan(prompts, forest.prompts, None)
+    if not sizes[1]:
+        return out, [states]
+    branch_out, branch_states = _scan(branches, forest.branches, states.index_select(0, forest.branch_trees))
+    return torch.cat([out, branch_out]), [states, branch_states]
+
+
+def plain_delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
+    q, k, v, decay, beta = inputs.gated()
+    q, k = _unit_heads(q, k, v.shape[1])
+    state = states[slots] * decay.exp()[..., None, None]
+    state += k[..., None] * (beta[..., None, None] * (v[:, :, None] - k[:, :, None] @ state))
+    states[slots] = state
+    return (q[:, :, None] @ state)[:, :, 0].to(v.dtype)
+
+
+def delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
+    """One more token a row. `states[slots]` moves on in place."""
+    if not use_triton(states):
+        return plain_delta_step(inputs, states, slots)
+    from tapetum.kernels.fused import delta_step as fused
+
+    return fused.delta_step(inputs, states, slots)

@@ -1,0 +1,89 @@
+"""Where the prompts and branches of a packed row begin and end."""
+
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapetum.device import upload
+from tapetum.types import Array
+
+
+class Spans(NamedTuple):
+    """Runs of tokens that lie end to end."""
+
+    lengths: list[int]
+    bounds: Tensor  # int32 [runs + 1], on the device
+    host_bounds: Tensor
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> "Spans":
+        bounds = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+        return cls(lengths, upload(bounds, device), bounds)
+
+
+class Forest:
+    """A row holds all its prompts first, then the branches, tree by tree. A branch may be empty."""
+
+    def __init__(self, prompts: list[int], branches: list[list[int]], device: torch.device) -> None:
+        self.prompt_lengths, self.branch_lengths, self.device = prompts, branches, device
+        self.prompt_tokens = sum(prompts)
+        lengths = np.array(list(chain(*branches)), dtype=np.int64)
+        self.tokens = self.prompt_tokens + int(lengths.sum())
+        self.prompt_tips = np.cumsum(prompts) - 1
+        self.tree_of = np.repeat(np.arange(len(prompts)), [len(tree) for tree in branches])
+        self.branch_starts = self.prompt_tokens + np.cumsum(lengths) - lengths
+        self._lengths, self._filled = lengths, lengths > 0
+
+    @cached_property
+    def tips(self) -> Array:
+        """Each branch's last token, which for an empty branch is its prompt's."""
+        return np.where(self._filled, self.branch_starts + self._lengths - 1, self.prompt_tips[self.tree_of])
+
+    @cached_property
+    def tip_segments(self) -> Array:
+        """Which of `segments` each branch ends in."""
+        return np.where(self._filled, len(self.prompt_lengths) + np.cumsum(self._filled) - 1, self.tree_of)
+
+    @cached_property
+    def paths(self) -> Array:
+        """For each branch in turn, its prompt's last token and then its own: the tokens that predict it."""
+        return np.insert(
+            np.arange(self.prompt_tokens, self.tokens),
+            self.branch_starts - self.prompt_tokens,
+            self.prompt_tips[self.tree_of],
+        )
+
+    @cached_property
+    def prompts(self) -> Spans:
+        return Spans.of(self.prompt_lengths, self.device)
+
+    @cached_property
+    def branches(self) -> Spans:
+        """The branches that hold tokens."""
+        return Spans.of(self._lengths[self._filled].tolist(), self.device)
+
+    @cached_property
+    def branch_trees(self) -> Tensor:
+        """The tree of each of `branches`."""
+        return upload(self.tree_of[self._filled], self.device)
+
+    @cached_property
+    def segments(self) -> Spans:
+        return Spans.of(self.prompt_lengths + self._lengths[self._filled].tolist(), self.device)
+
+    @cached_property
+    def crowns(self) -> Spans:
+        """All the branches of a tree as one run."""
+        return Spans.of([sum(tree) for tree in self.branch_lengths], self.device)
+
+    @cached_property
+    def parents(self) -> Tensor:
+        """The token before each token, and -1 before a prompt. One more -1 at the end makes -1 its own parent."""
+        parents = np.append(np.arange(-1, self.tokens - 1), -1)
+        parents[self.prompt_tips[:-1] + 1] = -1
+        parents[self.branch_starts[self._filled]] = self.prompt_tips[self.tree_of[self._filled]]
+        return upload(parents, self.device)

@@ -1,0 +1,89 @@
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BACKWARD_PROGRAMS = 1024
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _forward(
+    x: tl.tensor, stream: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, rows: int,
+    EPS: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    at, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
+    value = tl.load(x + at, live, 0.0)
+    if stream is not None:
+        value = (value.to(tl.float32) + tl.load(stream + at, live, 0.0).to(tl.float32)).to(value.dtype)
+        tl.store(total + at, value, live)
+    wide = value.to(tl.float32)
+    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / WIDTH + EPS) * gain, live)
+
+
+@triton.jit
+def norm_backward(
+    x: tl.tensor, grad: tl.tensor, gain: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For a block of rows: the gradient of the input, and each row's share of the weight's."""
+    inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPS)
+    unit, scaled = x * inverse, grad * gain
+    return inverse * (scaled - unit * (tl.sum(scaled * unit, 1, keep_dims=True) / WIDTH)), grad * unit
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward(
+    total: tl.tensor, weight: tl.tensor, grad_out: tl.tensor, grad_total: tl.tensor, grad_x: tl.tensor,
+    grad_weight: tl.tensor, rows: int,
+    EPS: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)[None, :]
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
+    summed = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        at, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
+        x = tl.load(total + at, live, 0.0).to(tl.float32)
+        grad, share = norm_backward(x, tl.load(grad_out + at, live, 0.0).to(tl.float32), gain, EPS, WIDTH)
+        if grad_total is not None:
+            grad += tl.load(grad_total + at, live, 0.0).to(tl.float32)
+        tl.store(grad_x + at, grad, live)
+        summed += share
+    tl.store(grad_weight + tl.program_id(0) * WIDTH + column, tl.sum(summed, 0, keep_dims=True), column < WIDTH)
+
+
+def _tile(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "ROWS": max(1, 2048 // block), "num_warps": 8}
+
+
+class AddRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, stream: Tensor | None, weight: Tensor, eps: float, offset: float
+    ) -> tuple[Tensor, Tensor | None]:
+        x, tile = x.contiguous(), _tile(x.shape[1])
+        out, total = torch.empty_like(x), None
+        if stream is not None:
+            stream, total = stream.contiguous(), torch.empty_like(x)
+        _forward[(triton.cdiv(len(x), tile["ROWS"]),)](x, stream, weight, out, total, len(x), eps, offset, **tile)
+        ctx.save_for_backward(x if total is None else total, weight)
+        ctx.settings = eps, offset
+        return out, total
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
+        total, weight = ctx.saved_tensors
+        tile = _tile(total.shape[1])
+        programs = min(triton.cdiv(len(total), tile["ROWS"]), _BACKWARD_PROGRAMS)
+        grad, shares = torch.empty_like(total), total.new_empty((programs, len(weight)), dtype=torch.float32)
+        grad_total = None if grad_total is None else grad_total.contiguous()
+        _backward[(programs,)](
+            total, weight, grad_out.contiguous(), grad_total, grad, shares, len(total), *ctx.settings, **tile
+        )
+        needs = ctx.needs_input_grad
+        return grad, grad if needs[1] else None, shares.sum(0) if needs[2] else None, None, None

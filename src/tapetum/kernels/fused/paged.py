@@ -1,0 +1,78 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tapetum.kernels.paged import MAX_PIECES, PAGE, Reads
+
+LAUNCH = {"STEP": 64, "num_warps": 4, "num_stages": 3}
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _read_piece(
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor, pieces: tl.tensor,
+    partial_out: tl.tensor, partial_lse: tl.tensor, cache_stride: int, table_stride: int,
+    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, SHARED: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr,
+    PAGE: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    item, kv_head = pieces + tl.program_id(0) // KV_HEADS * 6, tl.program_id(0) % KV_HEADS
+    first_row, served, sequence = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    piece, cuts, place = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    if served == 0:
+        return
+    query, column = tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
+    head = ((first_row + query // SHARED) * KV_HEADS + kv_head) * SHARED + query % SHARED
+    asked = query < served * SHARED
+    queries = tl.load(q + head[:, None] * SIZE + column, asked[:, None] & (column < SIZE), 0.0)
+    length = tl.load(lengths + sequence)
+    span = tl.cdiv(tl.cdiv(length, STEP), cuts) * STEP
+    end = tl.minimum(length, (piece + 1) * span)
+    peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    out = tl.zeros((QUERIES, BLOCK), tl.float32)
+    token, base = tl.arange(0, STEP), kv_head.to(tl.int64) * cache_stride
+    for start in range(piece * span, end, STEP):
+        page = tl.load(tables + sequence * table_stride + start // PAGE).to(tl.int64)
+        at = base + (page * PAGE + start % PAGE) * SIZE + (token[:, None] * SIZE + column)
+        written = start + token < end
+        k = tl.load(keys + at, written[:, None] & (column < SIZE), 0.0)
+        v = tl.load(values + at, written[:, None] & (column < SIZE), 0.0)
+        scores = tl.where(written[None, :], tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE, -1e30)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        total = total * fade + tl.sum(weights, 1)
+        out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
+        peak = higher
+    total = tl.maximum(total, 1e-30)  # a piece past the end of its sequence
+    result = head.to(tl.int64) * PLACES + place
+    tl.store(partial_out + result[:, None] * SIZE + column, out / total[:, None], asked[:, None] & (column < SIZE))
+    tl.store(partial_lse + result, peak + tl.log(total), asked)
+
+
+@triton.jit
+def _merge_pieces(
+    partial_out: tl.tensor, partial_lse: tl.tensor, counts: tl.tensor, out: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    head, place, column = tl.program_id(0).to(tl.int64), tl.arange(0, PLACES), tl.arange(0, BLOCK)
+    used, result = place < tl.load(counts + head // HEADS), head * PLACES + place
+    lse = tl.load(partial_lse + result, used, -1e30)
+    parts = tl.load(partial_out + result[:, None] * SIZE + column[None, :], used[:, None] & (column < SIZE), 0.0)
+    weights = tl.exp(lse - tl.max(lse))
+    tl.store(out + head * SIZE + column, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), column < SIZE)
+
+
+def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
+    rows, heads, size = q.shape
+    kv_heads, places, block = cache.shape[1], 2 * MAX_PIECES, triton.next_power_of_2(size)
+    shared = heads // kv_heads
+    partial_out = q.new_empty((rows, heads, places, size), dtype=torch.float32)
+    partial_lse = q.new_empty((rows, heads, places), dtype=torch.float32)
+    launch = LAUNCH if block * q.element_size() <= 256 else {**LAUNCH, "STEP": 32}  # to fit shared memory
+    _read_piece[(len(reads.pieces) * kv_heads,)](
+        q, cache[0], cache[1], reads.tables, reads.lengths, reads.pieces, partial_out, partial_lse,
+        cache.stride(1), reads.tables.stride(0), size**-0.5, kv_heads, shared, size, places, PAGE,
+        max(16, triton.next_power_of_2(reads.tile * shared)), block, **launch,
+    )  # fmt: skip
+    out = torch.empty_like(q)
+    _merge_pieces[(rows * heads,)](partial_out, partial_lse, reads.counts, out, heads, size, places, block, num_warps=2)
+    return out

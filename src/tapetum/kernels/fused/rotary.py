@@ -1,0 +1,147 @@
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tapetum.kernels.fused.norm import norm_backward
+from tapetum.kernels.norm import Scale
+
+_BACKWARD_PROGRAMS = 2048
+
+
+@triton.jit
+def _partners(at: tl.tensor, live: tl.tensor, column: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """What stands in the other half of the rotated span. Two masked loads stay vectorised; a gather would not."""
+    above = tl.load(at + HALF, live & (column < HALF), 0.0).to(tl.float32)
+    return above + tl.load(at - HALF, live & (column >= HALF) & (column < 2 * HALF), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _angles(
+    cos: tl.tensor, sin: tl.tensor, token: tl.tensor, column: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    at, rotated = token * 2 * HALF + column, column < 2 * HALF
+    sine = tl.load(sin + at, rotated, 0.0)
+    return tl.load(cos + at, rotated, 1.0), tl.where(column < HALF, -sine, sine)
+
+
+@triton.jit
+def _norm_rotate(
+    at: tl.tensor, live: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, token: tl.tensor,
+    column: tl.tensor, EPS: tl.constexpr, OFFSET: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    x, partner = tl.load(at, live, 0.0).to(tl.float32), _partners(at, live, column, HALF)
+    cosine, sine = _angles(cos, sin, token, column, HALF)
+    if weight is not None:
+        inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + EPS)
+        x *= inverse * (tl.load(weight + column, column < SIZE, 0.0).to(tl.float32) + OFFSET)
+        partner *= inverse * (_partners(weight + column, column < SIZE, column, HALF) + OFFSET)
+    return x * cosine + partner * sine
+
+
+@triton.jit
+def _forward(
+    x: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    live = (head < HEADS) & (column < SIZE)
+    at = x + token * TOKEN_STRIDE + head * HEAD_STRIDE + column
+    rotated = _norm_rotate(at, live, weight, cos, sin, token, column, EPS, OFFSET, SIZE, HALF)
+    tl.store(out + (token * HEADS + head) * SIZE + column, rotated, live)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward(
+    x: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, grad_out: tl.tensor, grad_x: tl.tensor,
+    grad_weight: tl.tensor, tokens: int,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    live = (head < HEADS) & (column < SIZE)
+    summed = tl.zeros((ROWS, BLOCK), tl.float32)
+    for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        token = index + tl.zeros((), tl.int64)
+        at = (token * HEADS + head) * SIZE + column
+        cosine, sine = _angles(cos, sin, token, column, HALF)
+        grad = tl.load(grad_out + at, live, 0.0).to(tl.float32) * cosine
+        grad -= _partners(grad_out + at, live, column, HALF) * sine
+        if weight is not None:
+            value = tl.load(x + token * TOKEN_STRIDE + head * HEAD_STRIDE + column, live, 0.0).to(tl.float32)
+            gain = tl.load(weight + column, column < SIZE, 0.0).to(tl.float32) + OFFSET
+            grad, share = norm_backward(value, grad, gain, EPS, SIZE)
+            summed += share
+        tl.store(grad_x + at, grad, live)
+    if weight is not None:
+        tl.store(grad_weight + tl.program_id(0) * SIZE + column, tl.sum(summed, 0, keep_dims=True), column < SIZE)
+
+
+@triton.jit
+def _rotate_and_store(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, cos: tl.tensor,
+    sin: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, cache_stride: int,
+    KV_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, KV_ROWS: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    if tl.program_id(1) == 0:
+        _forward(q, q_weight, cos, sin, out, TOKEN_STRIDE, HEAD_STRIDE, EPS, OFFSET, HEADS, SIZE, HALF, ROWS, BLOCK)
+    else:
+        token = tl.program_id(0).to(tl.int64)
+        head, column = tl.arange(0, KV_ROWS)[:, None].to(tl.int64), tl.arange(0, BLOCK)[None, :]
+        live = (head < KV_HEADS) & (column < SIZE)
+        at = token * KV_STRIDE + head * SIZE + column
+        place = head * cache_stride + tl.load(slots + token) * SIZE + column
+        value = tl.load(v + at, live)
+        key = _norm_rotate(k + at, live, k_weight, cos, sin, token, column, EPS, OFFSET, SIZE, HALF)
+        tl.store(keys + place, key, live)
+        tl.store(values + place, value, live)
+
+
+def _layout(x: Tensor, cos: Tensor, eps: float, offset: float) -> dict[str, float]:
+    _, heads, size = x.shape
+    return {
+        "TOKEN_STRIDE": x.stride(0), "HEAD_STRIDE": x.stride(1), "EPS": eps, "OFFSET": offset, "HEADS": heads,
+        "SIZE": size, "HALF": cos.shape[1] // 2, "ROWS": triton.next_power_of_2(heads),
+        "BLOCK": triton.next_power_of_2(size),
+    }  # fmt: skip
+
+
+class NormRotate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float, offset: float
+    ) -> Tensor:
+        out = x.new_empty(x.shape)
+        ctx.layout = _layout(x, cos, eps, offset)
+        _forward[(len(x),)](x, weight, cos, sin, out, **ctx.layout)
+        ctx.save_for_backward(None if weight is None else x, weight, cos, sin)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        grad_out = grad_out.contiguous()
+        tokens, _, size = grad_out.shape
+        programs = min(tokens, _BACKWARD_PROGRAMS)
+        grad, shares = torch.empty_like(grad_out), grad_out.new_empty((programs, size), dtype=torch.float32)
+        _backward[(programs,)](*ctx.saved_tensors, grad_out, grad, shares, tokens, **ctx.layout)
+        return grad, None, None, shares.sum(0) if ctx.needs_input_grad[3] else None, None, None
+
+
+def rotate_and_store(
+    q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None, cos: Tensor, sin: Tensor,
+    cache: Tensor, slots: Tensor,
+) -> Tensor:  # fmt: skip
+    assert k.stride() == v.stride(), "keys and values are slices of one projection"
+    q_weight, eps, offset = scales[0] if scales else (None, 0.0, 0.0)
+    out, kv_heads = q.new_empty(q.shape), k.shape[1]
+    _rotate_and_store[(len(q), 2)](
+        q, k, v, q_weight, scales[1].weight if scales else None, cos, sin, out, cache[0], cache[1], slots,
+        cache.stride(1), k.stride(0), kv_heads, triton.next_power_of_2(kv_heads), **_layout(q, cos, eps, offset),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,102 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 4096
+_BANNED = tl.constexpr(-1e30)  # finite, so that a block of banned ids alone gives no NaN
+
+
+@triton.jit
+def _scaled(row: tl.tensor, banned: tl.tensor, ids: tl.tensor, scale: float, VOCAB: tl.constexpr) -> tl.tensor:
+    logits = tl.load(row + ids, ids < VOCAB, 0.0)
+    return tl.where(tl.load(banned + ids, ids < VOCAB, 1) != 0, _BANNED, logits * scale)
+
+
+@triton.jit
+def _score(
+    logits: tl.tensor, banned: tl.tensor, targets: tl.tensor, chosen: tl.tensor, entropy: tl.tensor,
+    slope: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    row, target = logits + index * VOCAB, tl.load(targets + index)
+    peak, total = tl.full((), _BANNED, tl.float32), tl.zeros((), tl.float32)
+    for first in range(0, VOCAB, BLOCK):
+        x = _scaled(row, banned, first + tl.arange(0, BLOCK), scale, VOCAB)
+        higher = tl.maximum(peak, tl.max(x))
+        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
+        peak = higher
+    normaliser = peak + tl.log(total)
+    surprise = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, VOCAB, BLOCK):
+        ids = first + tl.arange(0, BLOCK)
+        logprobs = _scaled(row, banned, ids, scale, VOCAB) - normaliser
+        probs = tl.exp(logprobs)
+        surprise -= probs * logprobs
+        if slope is not None:
+            tl.store(slope + index * VOCAB + ids, tl.where(ids == target, 1 - probs, -probs), ids < VOCAB)
+    tl.store(chosen + index, _scaled(row, banned, target, scale, VOCAB) - normaliser)
+    tl.store(entropy + index, tl.sum(surprise))
+
+
+def score(
+    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    rows, vocab = logits.shape
+    chosen, entropy = logits.new_empty(rows), logits.new_empty(rows)
+    slope = torch.empty_like(logits, dtype=slope_dtype) if slope_dtype else None
+    _score[(rows,)](
+        logits, banned.view(torch.uint8), targets, chosen, entropy, slope, 1 / temperature, vocab, _BLOCK, num_warps=8
+    )
+    return chosen, entropy, slope
+
+
+@triton.jit
+def _block_masses(
+    logits: tl.tensor, banned: tl.tensor, masses: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    index, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    x = _scaled(logits + index * VOCAB, banned, block * BLOCK + tl.arange(0, BLOCK), scale, VOCAB)
+    peak = tl.max(x)
+    tl.store(masses + index * tl.cdiv(VOCAB, BLOCK) + block, peak + tl.log(tl.sum(tl.exp(x - peak))))
+
+
+@triton.jit
+def _invert(weights: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The first place of some weight whose running sum passes `target`; after rounding, the last of some weight."""
+    places = tl.arange(0, SIZE)
+    last = tl.max(tl.where(weights > 0, places, 0))
+    return tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > target), places, last))
+
+
+@triton.jit
+def _pick(
+    logits: tl.tensor, banned: tl.tensor, masses: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
+    chosen: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    index, blocks, count = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS), tl.cdiv(VOCAB, BLOCK)
+    mass = tl.load(masses + index * count + blocks, blocks < count, _BANNED)
+    peak = tl.max(mass)
+    normaliser = peak + tl.log(tl.sum(tl.exp(mass - peak)))
+    shares = tl.exp(mass - normaliser)
+    target = tl.load(uniforms + index) * tl.sum(shares)
+    block = _invert(shares, target, BLOCKS)
+    target -= tl.sum(tl.where(blocks < block, shares, 0.0))
+    ids = block * BLOCK + tl.arange(0, BLOCK)
+    logprobs = _scaled(logits + index * VOCAB, banned, ids, scale, VOCAB) - normaliser
+    token = block * BLOCK + _invert(tl.exp(logprobs), target, BLOCK)
+    tl.store(tokens + index, token)
+    tl.store(chosen + index, tl.sum(tl.where(ids == token, logprobs, 0.0)))
+
+
+def draw(logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    rows, vocab = logits.shape
+    blocks, flags, scale = triton.cdiv(vocab, _BLOCK), banned.view(torch.uint8), 1 / temperature
+    masses, chosen = logits.new_empty((rows, blocks)), logits.new_empty(rows)
+    tokens = logits.new_empty(rows, dtype=torch.int64)
+    _block_masses[(rows, blocks)](logits, flags, masses, scale, vocab, _BLOCK)
+    _pick[(rows,)](
+        logits, flags, masses, uniforms, tokens, chosen, scale, vocab, _BLOCK, triton.next_power_of_2(blocks + 1),
+        num_warps=8,
+    )  # fmt: skip
+    return tokens, chosen

@@ -1,0 +1,79 @@
+"""Matrix products that keep float32 where bf16 would lose it: in logits and in summed gradients."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def matmul_float32(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return (a @ b).float()
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, inside the product where the device can."""
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    elif total.is_cuda:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        total += a @ b
+
+
+def _has_buffer(weight: Tensor) -> bool:
+    """A learner that has set `weight.grad` gets gradients summed straight into it, without a temporary."""
+    return torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf and weight.grad is not None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.buffer = weight.grad
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        add_product(ctx.buffer, grad.T, x)
+        return grad @ weight, None, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
+        ctx.ids, ctx.buffer = ids, weight.grad
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.buffer.index_add_(0, ctx.ids, grad.to(ctx.buffer.dtype))
+        return None, None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _Linear.apply(x, weight, bias) if _has_buffer(weight) else F.linear(x, weight, bias)
+
+
+def embedding(ids: Tensor, weight: Tensor) -> Tensor:
+    return _Embedding.apply(ids, weight) if _has_buffer(weight) else F.embedding(ids, weight)
+
+
+def has_grouped_kernel(weight: Tensor) -> bool:
+    """Elsewhere PyTorch loops over the groups on the host, which a CUDA graph cannot capture."""
+    return weight.is_cuda and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+
+
+def plain_grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    sizes = torch.diff(ends, prepend=ends.new_zeros(1)).tolist()
+    return torch.cat([F.linear(rows, weight) for rows, weight in zip(x.split(sizes), weights.unbind(), strict=True)])
+
+
+def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Rows `ends[e - 1]:ends[e]` of `x` go through `weights[e]`, which is [outputs, inputs]."""
+    if has_grouped_kernel(weights):
+        return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
+    return plain_grouped_linear(x, weights, ends)

@@ -1,0 +1,43 @@
+"""The per-head norm and the rotary embedding that follows it."""
+
+import torch
+from torch import Tensor
+
+from tapetum.kernels import use_triton
+from tapetum.kernels.norm import Scale, plain_rms_norm
+
+
+def plain_norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:
+    wide = x.float() if scale is None else plain_rms_norm(x.float(), scale)
+    half = cos.shape[-1] // 2
+    low, high, rest = wide.split([half, half, x.shape[-1] - 2 * half], -1)
+    cos, sin = cos[:, None, :half], sin[:, None, :half]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
+
+
+def norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x` is [tokens, heads, size]. `cos` and `sin` are float32 [tokens, rotated size], with equal halves."""
+    if not use_triton(x):
+        return plain_norm_rotate(x, scale, cos, sin)
+    from tapetum.kernels.fused.rotary import NormRotate
+
+    return NormRotate.apply(x, cos.contiguous(), sin.contiguous(), *(scale or (None, 0.0, 0.0)))
+
+
+def rotate_and_store(
+    q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None, cos: Tensor, sin: Tensor,
+    cache: Tensor, slots: Tensor,
+) -> Tensor:  # fmt: skip
+    """Write the new keys and values to `cache`, [2, heads, slots, size], and return the rotated queries."""
+    if use_triton(q):
+        from tapetum.kernels.fused import rotary
+
+        return rotary.rotate_and_store(q, k, v, scales, cos, sin, cache, slots)
+    q_scale, k_scale = scales or (None, None)
+    store(cache, slots, plain_norm_rotate(k, k_scale, cos, sin), v)
+    return plain_norm_rotate(q, q_scale, cos, sin)
+
+
+def store(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    cache[0].index_copy_(1, slots, k.transpose(0, 1))
+    cache[1].index_copy_(1, slots, v.transpose(0, 1))

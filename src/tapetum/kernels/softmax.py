@@ -1,0 +1,62 @@
+"""The one definition of a log-probability: logits over temperature, banned ids removed, log-softmax."""
+
+import torch
+from torch import Tensor
+
+from tapetum.kernels import use_triton
+
+
+def _logprobs(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
+    return (logits / temperature).masked_fill_(banned, -torch.inf).log_softmax(-1)
+
+
+def plain_score(
+    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    logprobs = _logprobs(logits, banned, temperature)
+    chosen, probs = logprobs.gather(1, targets[:, None]), logprobs.exp()
+    entropy = -logprobs.masked_fill_(banned, 0).mul_(probs).sum(-1)
+    slope = probs.neg_().scatter_(1, targets[:, None], -chosen.expm1()).to(slope_dtype) if slope_dtype else None
+    return chosen[:, 0], entropy, slope
+
+
+def score(
+    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each target's log-probability, the entropy and, if given a dtype for it, `one_hot(target) - probabilities`."""
+    if not use_triton(logits):
+        return plain_score(logits, banned, targets, temperature, slope_dtype)
+    from tapetum.kernels.fused import softmax
+
+    return softmax.score(logits, banned, targets, temperature, slope_dtype)
+
+
+def plain_draw(
+    logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float, top_k: int | None = None, top_p: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    logprobs = _logprobs(logits, banned, temperature)
+    if top_k == 1:
+        best, tokens = logprobs.max(-1)
+        return tokens, best
+    weights, order = logprobs.exp(), None
+    if top_k or top_p < 1:
+        weights, order = weights.topk(min(top_k or len(banned), len(banned)))
+        before = weights.cumsum(-1) - weights
+        weights = weights * (before < top_p * weights.sum(-1, keepdim=True))
+    # A parallel sum may wobble where nothing is added, so tokens of no weight are ruled out by name.
+    running = weights.cumsum(-1).masked_fill_(weights == 0, -1)
+    past = running >= uniforms[:, None] * running.amax(-1, keepdim=True)
+    picked = past.to(torch.uint8).argmax(-1, keepdim=True)
+    picked = picked if order is None else order.gather(1, picked)
+    return picked[:, 0], logprobs.gather(1, picked)[:, 0]
+
+
+def draw(
+    logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float, top_k: int | None = None, top_p: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """A token for each row and its log-probability, by inverting the distribution at one uniform number a row."""
+    if top_k or top_p < 1 or not use_triton(logits):
+        return plain_draw(logits, banned, uniforms, temperature, top_k, top_p)
+    from tapetum.kernels.fused import softmax
+
+    return softmax.draw(logits, banned, uniforms, temperature)

@@ -1,0 +1,124 @@
+"""The model: embedding, layers and head, with an optional vision tower before them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tapetum.device import upload
+from tapetum.model.experts import Experts
+from tapetum.model.features import FeatureCache
+from tapetum.model.head import Head
+from tapetum.model.layers import Embedding, Linear, Lora, Mlp, Norm, Rotary
+from tapetum.model.mixers import Attention, Core, DeltaNet
+from tapetum.model.spec import Spec
+from tapetum.model.trees import TreeRow
+from tapetum.model.vision import Tower
+
+
+class Visual(NamedTuple):
+    places: Tensor  # of the placeholders in the row
+    levels: tuple[Tensor, ...]
+
+
+class Decoded(NamedTuple):
+    hidden: Tensor
+    routes: Tensor | None  # [tokens, expert layers, top k]: what the routers preferred
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: Spec, index: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.mixer_norm = Norm(spec.hidden, spec.eps, spec.family.zero_centred, dtype)
+        self.mixer: Attention | DeltaNet = (
+            DeltaNet(spec, spec.delta_layers.index(index), dtype)
+            if index in spec.delta_layers
+            else Attention(spec, spec.attention_layers.index(index), dtype)
+        )
+        self.mlp_norm = Norm(spec.hidden, spec.eps, spec.family.zero_centred, dtype)
+        self.mlp: Experts | Mlp = (
+            Experts(spec, dtype)
+            if index in spec.expert_layers
+            else Mlp(spec.hidden, spec.mlp_width, dtype, spec.mlp_bias)
+        )
+
+    def forward(
+        self, x: Tensor, stream: Tensor | None, core: Core, replay: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The hidden state is `x + stream`. The sum is left to the next norm, which fuses it."""
+        x, stream = self.mixer_norm(x, stream)
+        x, stream = self.mlp_norm(self.mixer(x, core), stream)
+        x, preferred = self.mlp(x, replay) if isinstance(self.mlp, Experts) else (self.mlp(x), None)
+        return x, stream, preferred
+
+
+class Model(nn.Module):
+    def __init__(self, spec: Spec, dtype: torch.dtype, tied: bool, vision: bool = True) -> None:
+        super().__init__()
+        self.spec, self.dtype, self.tied = spec, dtype, tied
+        self.embedding = Embedding(spec, dtype)
+        self.rotary = Rotary(spec)
+        # Keyed by number, so that a range of them keeps its names.
+        self.layers = nn.ModuleDict({str(index): Layer(spec, index, dtype) for index in range(spec.layers)})
+        self.head = Head(spec, self.embedding.weight if tied else None, dtype)
+        self.tower = Tower(spec, dtype) if vision and spec.family.tower else None
+        self.features: FeatureCache | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.rotary.frequencies.device
+
+    def forward(self, row: TreeRow, replay: Tensor | None = None, recompute: bool = False) -> Decoded:
+        x, visual = self.embedding(upload(row.ids, self.device)), None
+        if row.media:
+            assert self.features is not None, "a prompt has media, and the model has no tower"
+            places = upload(np.flatnonzero(np.isin(row.ids, self.spec.placeholders)), self.device)
+            visual = Visual(places, self.features(row.media, recompute).unbind(1))
+            x = x.index_copy(0, places, visual.levels[0])
+        return self.run_layers(x, row, visual, replay, recompute)
+
+    def run_layers(
+        self, x: Tensor, core: Core, visual: Visual | None = None, replay: Tensor | None = None, recompute: bool = False
+    ) -> Decoded:
+        stream, routes = None, []
+        for name, layer in self.layers.items():
+            index, experts = int(name), self.spec.expert_layers
+            inputs = (
+                x,
+                stream,
+                core,
+                replay[:, experts.index(index)] if replay is not None and index in experts else None,
+            )
+            x, stream, preferred = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+            if visual is not None and index + 1 < len(visual.levels):
+                x = x.index_add(0, visual.places, visual.levels[index + 1])
+            if preferred is not None:
+                routes.append(preferred.short())
+        return Decoded(x if stream is None else x + stream, torch.stack(routes, 1) if routes else None)
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def add_lora(self, rank: int, alpha: float, seed: int) -> None:
+        """Freeze the language model, and adapt its projections. Routers and routed experts get no adapter."""
+        for part in (self.embedding, self.layers, self.head):
+            part.requires_grad_(False)
+        generator = torch.Generator().manual_seed(seed)
+        for module in list(self.layers.modules()):
+            if isinstance(module, Linear):
+                module.lora = Lora(module.weight, module.sizes, rank, alpha, generator)
+
+    @contextmanager
+    def without_lora(self) -> Iterator[None]:
+        adapters = [module for module in self.modules() if isinstance(module, Lora)]
+        for adapter in adapters:
+            adapter.enabled = False
+        try:
+            yield
+        finally:
+            for adapter in adapters:
+                adapter.enabled = True

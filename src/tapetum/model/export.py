@@ -1,0 +1,112 @@
+"""Write a model as a Hugging Face folder in the published layout, and its LoRA as a PEFT adapter."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tapetum.device import GIB
+from tapetum.model.decoder import Model
+from tapetum.model.load import carried_names
+from tapetum.model.names import name_table
+from tapetum.model.source import Source
+
+SHARD_BYTES = 2 * GIB
+
+
+def published_tensors(model: Model, source: Source) -> Iterator[tuple[str, Tensor]]:
+    """One tensor at a time, LoRA merged. What was not trained is the source's, bit for bit."""
+    for name, entry in name_table(model).items():
+        if entry.trained:
+            yield name, entry.published()
+        else:
+            yield name, source.read(name).mT if entry.transposed else source.read(name)
+    for name in carried_names(model, source):
+        yield name, source.read(name)
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) -> list[tuple[Path, list[str]]]:
+    """Holds one shard in host memory at a time. Gives each file with the names in it."""
+    shards: list[tuple[Path, list[str]]] = []
+    held: dict[str, Tensor] = {}
+    size = 0
+
+    def flush() -> None:
+        shards.append((folder / f"{stem}-{len(shards) + 1:05}.safetensors", list(held)))
+        save_file(held, shards[-1][0], {"format": "pt"})
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and size + tensor.nbytes > SHARD_BYTES:
+            flush()
+            size = 0
+        held[name] = tensor.detach().contiguous().to("cpu", copy=True)
+        size += tensor.nbytes
+    flush()
+    return shards
+
+
+def export_model(model: Model, source: Source, processor: Any, folder: Path) -> None:
+    shards = write_shards(published_tensors(model, source), folder, "model")
+    if len(shards) == 1:
+        shards[0][0].rename(folder / "model.safetensors")
+    else:
+        files = [path.rename(path.with_stem(f"{path.stem}-of-{len(shards):05}")) for path, _ in shards]
+        places = {name: file.name for file, (_, names) in zip(files, shards, strict=True) for name in names}
+        index = {"metadata": {"total_size": sum(file.stat().st_size for file in files)}, "weight_map": places}
+        _write_json(folder / "model.safetensors.index.json", index)
+    _write_json(folder / "config.json", _published_config(model, source))
+    if (source.folder / "generation_config.json").exists():
+        shutil.copyfile(source.folder / "generation_config.json", folder / "generation_config.json")
+    processor.save_pretrained(folder)
+
+
+def _published_config(model: Model, source: Source) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads((source.folder / "config.json").read_bytes())
+    text = config.get("text_config", config)
+    for section in (config, text, config.get("vision_config", {})):
+        for key in {"dtype", "torch_dtype"} & section.keys():
+            section[key] = str(model.dtype).removeprefix("torch.")
+    config["tie_word_embeddings"] = text["tie_word_embeddings"] = model.tied
+    if model.spec.family.experts_transposed and model.spec.experts:  # transformers re-saves these two otherwise
+        text.pop("num_local_experts", None)
+        text.update(num_experts=model.spec.experts.count, norm_topk_prob=True)
+    return config
+
+
+def export_adapter(model: Model, base: str, folder: Path) -> None:
+    """A trained tower goes along as one of PEFT's `modules_to_save`."""
+    family, tensors, targets = model.spec.family, {}, []
+    for name, entry in name_table(model).items():
+        if family.vision_prefix == "visual.":  # PEFT addresses modules, which transformers names otherwise here
+            name = "model." + (name if name.startswith("visual.") else "language_" + name)
+        if entry.lora is not None:
+            module = name.removesuffix(".weight")
+            targets.append(module)
+            rank, alpha = entry.lora.rank, entry.lora.factor * entry.lora.rank
+            for letter, tensor in zip("AB", entry.lora.pairs()[entry.part], strict=True):
+                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = tensor
+        elif entry.trained:
+            tensors[f"base_model.model.{name}"] = entry.view
+    tower = ["vision_model", "connector"] if family.tiled else ["visual"]
+    save_file(
+        {k: v.to("cpu", copy=True) for k, v in tensors.items()}, folder / "adapter_model.safetensors", {"format": "pt"}
+    )
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": targets,
+        "modules_to_save": tower if model.features is not None and model.features.trained else None,
+    }
+    _write_json(folder / "adapter_config.json", config)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

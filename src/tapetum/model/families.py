@@ -1,0 +1,50 @@
+"""How the supported architectures differ."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Family:
+    text_prefix: str = "model."
+    vision_prefix: str = ""
+    tower: str | None = None  # transformers' class for it
+    tiled: bool = False  # square tiles at plain text positions, not a grid with M-RoPE
+    mrope: Literal["sections", "interleaved"] | None = None
+    video_time: Literal["frames", "seconds", "timestamps"] | None = None
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    output_gate: bool = False
+    zero_centred: bool = False
+    experts_transposed: bool = False  # published as [experts, inputs, outputs]
+
+
+_QWEN2_VL = Family(
+    vision_prefix="visual.",
+    tower="Qwen2VisionTransformerPretrainedModel",
+    mrope="sections",
+    video_time="frames",
+    qkv_bias=True,
+)
+_QWEN3_VL = Family(
+    text_prefix="model.language_model.",
+    vision_prefix="model.visual.",
+    tower="Qwen3VLVisionModel",
+    mrope="interleaved",
+    video_time="timestamps",
+    qk_norm=True,
+)
+_QWEN3_5 = replace(_QWEN3_VL, tower="Qwen3_5VisionModel", output_gate=True, zero_centred=True)
+
+FAMILIES = {
+    "qwen2_vl": _QWEN2_VL,
+    "qwen2_5_vl": replace(_QWEN2_VL, tower="Qwen2_5_VisionTransformerPretrainedModel", video_time="seconds"),
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": replace(_QWEN3_VL, tower="Qwen3VLMoeVisionModel", experts_transposed=True),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": replace(_QWEN3_5, tower="Qwen3_5MoeVisionModel"),
+    "idefics3": Family("model.text_model.", "model.", "Idefics3VisionTransformer", tiled=True),  # SmolVLM
+    "qwen2": Family(qkv_bias=True),
+    "qwen3": Family(qk_norm=True),
+    "llama": Family(),
+}

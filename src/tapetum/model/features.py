@@ -1,0 +1,68 @@
+"""Encode each image once, and keep its features for as long as the tower's weights stand."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from tapetum.model.vision import Tower
+from tapetum.types import Media
+
+_TOKENS_PER_CALL = 8192
+
+
+class FeatureCache:
+    def __init__(self, tower: Tower, budget: int) -> None:
+        self.tower, self.budget = tower, budget
+        self.trained = any(weight.requires_grad for weight in tower.parameters())
+        self.encoded_tokens = 0
+        self._kept: OrderedDict[str, Tensor] = OrderedDict()  # least recently used first
+        self._in_use: set[str] = set()
+        self._bytes = 0
+
+    def __call__(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
+        needs_grad = self.trained and torch.is_grad_enabled()
+        found = {} if needs_grad else {item.key: self._touch(item.key) for item in media if item.key in self._kept}
+        missing = list({item.key: item for item in media if item.key not in found}.values())
+        for batch in self._batches(missing):
+            features = self.tower(batch, recompute and needs_grad)
+            self.encoded_tokens += len(features)
+            for item, part in zip(batch, features.split([item.tokens for item in batch]), strict=True):
+                found[item.key] = part
+                if not needs_grad:
+                    self._keep(item.key, part)
+        return torch.cat([found[item.key] for item in media])
+
+    def weights_changed(self) -> None:
+        self._in_use.clear()
+        if self.trained:
+            self._kept.clear()
+            self._bytes = 0
+
+    def _batches(self, media: list[Media]) -> Iterator[list[Media]]:
+        # A CPU gains nothing from batches, and alone an image gives the same bits whether or not it was cached.
+        limit = 0 if next(self.tower.parameters()).is_cpu else _TOKENS_PER_CALL
+        batch: list[Media] = []
+        for item in media:
+            if batch and sum(other.tokens for other in batch) + item.tokens > limit:
+                yield batch
+                batch = []
+            batch.append(item)
+        if batch:
+            yield batch
+
+    def _touch(self, key: str) -> Tensor:
+        self._kept.move_to_end(key)
+        self._in_use.add(key)
+        return self._kept[key]
+
+    def _keep(self, key: str, features: Tensor) -> None:
+        """This step's entries are never evicted: a step larger than the cache would then find none of them."""
+        while self._bytes + features.nbytes > self.budget:
+            if not self._kept or next(iter(self._kept)) in self._in_use:
+                return
+            self._bytes -= self._kept.popitem(last=False)[1].nbytes
+        self._kept[key] = features.clone()
+        self._in_use.add(key)
+        self._bytes += features.nbytes

@@ -1,0 +1,119 @@
+"""Norms, projections with their LoRA, the feed-forward block, and rotary angles."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tapetum.kernels.matmul import embedding, linear
+from tapetum.kernels.norm import Scale, add_rms_norm
+from tapetum.kernels.swiglu import swiglu
+from tapetum.model.spec import Spec
+
+
+def parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
+    """Left unset: every value comes from a checkpoint."""
+    return nn.Parameter(torch.empty(shape, dtype=dtype))
+
+
+class Embedding(nn.Module):
+    def __init__(self, spec: Spec, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = parameter(spec.vocab, spec.hidden, dtype=dtype)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return embedding(ids, self.weight)
+
+
+class Norm(nn.Module):
+    def __init__(self, width: int, eps: float, zero_centred: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.eps, self.offset = parameter(width, dtype=dtype), eps, float(zero_centred)
+
+    @property
+    def scale(self) -> Scale:
+        return Scale(self.weight, self.eps, self.offset)
+
+    def forward(self, x: Tensor, stream: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return add_rms_norm(x, stream, self.scale)
+
+
+class Lora(nn.Module):
+    """One low-rank pair for each part of a projection, stacked so that all of them take two products."""
+
+    blocks: Tensor
+
+    def __init__(self, weight: Tensor, sizes: list[int], rank: int, alpha: float, generator: torch.Generator) -> None:
+        super().__init__()
+        outputs, inputs = weight.shape
+        self.sizes, self.rank, self.factor, self.enabled = sizes, rank, alpha / rank, True
+        bound = 1 / math.sqrt(inputs)  # as PEFT starts
+        self.down = nn.Parameter(
+            torch.empty(len(sizes) * rank, inputs).uniform_(-bound, bound, generator=generator).to(weight)
+        )
+        self.up = nn.Parameter(weight.new_zeros(outputs, rank))
+        blocks = torch.eye(len(sizes)).repeat_interleave(torch.tensor(sizes), 0)
+        self.register_buffer("blocks", blocks[:, :, None].to(weight), persistent=False)
+
+    def forward(self, x: Tensor, base: Tensor) -> Tensor:
+        up = self.up if len(self.sizes) == 1 else (self.up[:, None] * self.blocks).flatten(1)
+        return base.addmm_(x @ self.down.T, up.T, alpha=self.factor)
+
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """PEFT's A and B for each part."""
+        return list(zip(self.down.detach().split(self.rank), self.up.detach().split(self.sizes), strict=True))
+
+
+class Linear(nn.Module):
+    """Several projections of one input, stacked. `sizes` are their widths."""
+
+    def __init__(self, inputs: int, sizes: list[int], dtype: torch.dtype, bias: bool = False) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.weight = parameter(sum(sizes), inputs, dtype=dtype)
+        self.bias = parameter(sum(sizes), dtype=dtype) if bias else None
+        self.lora: Lora | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = linear(x, self.weight, self.bias)
+        return self.lora(x, out) if self.lora is not None and self.lora.enabled else out
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden: int, width: int, dtype: torch.dtype, bias: bool = False) -> None:
+        super().__init__()
+        self.gate_up = Linear(hidden, [width, width], dtype, bias)
+        self.down = Linear(width, [hidden], dtype, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(swiglu(self.gate_up(x)))
+
+
+class Rotary(nn.Module):
+    """Each frequency turns with one of a token's three positions: time, height or width."""
+
+    frequencies: Tensor
+    axes: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        rope = spec.text.rope_parameters
+        size = int(spec.head_size * rope.get("partial_rotary_factor", 1.0))
+        frequencies, self.gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+        if rope.get("rope_type", "default") != "default":
+            frequencies, self.gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](spec.text)
+        axes = [0] * (size // 2)
+        if spec.family.mrope == "sections":
+            axes = [axis for axis, count in enumerate(rope["mrope_section"]) for _ in range(count)]
+        elif spec.family.mrope == "interleaved":
+            axes = [i % 3 if i < 3 * rope["mrope_section"][i % 3] else 0 for i in range(size // 2)]
+        self.register_buffer("frequencies", frequencies.repeat(2), persistent=False)
+        self.register_buffer("axes", torch.tensor(axes * 2), persistent=False)
+
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines for positions that are [3, tokens], or [tokens] where the three agree."""
+        along = positions[:, None] if positions.dim() == 1 else positions.T.index_select(1, self.axes)
+        angles = along * self.frequencies
+        cos, sin = angles.cos(), angles.sin()
+        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)

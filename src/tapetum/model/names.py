@@ -1,0 +1,99 @@
+"""The one table between published tensor names and our parameters. Loading and export both go through it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from torch import Tensor
+
+from tapetum.model.decoder import Model
+from tapetum.model.layers import Linear, Lora
+
+HEAD = "lm_head.weight"
+
+# Ours, inside a layer -> published. A stacked projection has a name for each of its parts.
+_PROJECTIONS = {
+    "mixer.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "mixer.inputs": [f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "b", "a")],
+    "mixer.out": ["{mixer}"],
+    "mlp.gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "mlp.down": ["mlp.down_proj"],
+    "mlp.shared.gate_up": ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"],
+    "mlp.shared.down": ["mlp.shared_expert.down_proj"],
+}
+_TENSORS = {
+    "mixer_norm.weight": "input_layernorm.weight",
+    "mlp_norm.weight": "post_attention_layernorm.weight",
+    "mixer.q_norm.weight": "self_attn.q_norm.weight",
+    "mixer.k_norm.weight": "self_attn.k_norm.weight",
+    "mixer.convolution": "linear_attn.conv1d.weight",
+    "mixer.log_rate": "linear_attn.A_log",
+    "mixer.a_bias": "linear_attn.dt_bias",
+    "mixer.norm.weight": "linear_attn.norm.weight",
+    "mlp.router": "mlp.gate.weight",
+    "mlp.gate_up": "mlp.experts.gate_up_proj",
+    "mlp.down": "mlp.experts.down_proj",
+    "mlp.shared_gate": "mlp.shared_expert_gate.weight",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # as published
+    parameter: Tensor
+    rows: slice | None = None
+    lora: Lora | None = None
+    part: int = 0
+    transposed: bool = False  # published with the last two axes swapped
+
+    @property
+    def view(self) -> Tensor:
+        """Our storage for this tensor, in our axis order."""
+        return self.parameter.detach()[self.rows or slice(None)]
+
+    @property
+    def trained(self) -> bool:
+        return self.parameter.requires_grad or self.lora is not None
+
+    def published(self) -> Tensor:
+        """The current value in the published order, with LoRA merged into a copy."""
+        tensor = self.view
+        if self.lora is not None:
+            down, up = self.lora.pairs()[self.part]
+            tensor = tensor.float().addmm(up.float(), down.float(), alpha=self.lora.factor).to(tensor.dtype)
+        return tensor.mT if self.transposed else tensor
+
+
+def name_table(model: Model) -> dict[str, Entry]:
+    return {entry.name: entry for entry in _entries(model)}
+
+
+def _entries(model: Model) -> Iterator[Entry]:
+    family = model.spec.family
+    yield Entry(f"{family.text_prefix}embed_tokens.weight", model.embedding.weight)
+    for index, layer in model.layers.items():
+        prefix = f"{family.text_prefix}layers.{index}."
+        mixer = "linear_attn.out_proj" if int(index) in model.spec.delta_layers else "self_attn.o_proj"
+        for path, module in layer.named_modules():
+            if isinstance(module, Linear):
+                yield from _parts(module, [prefix + name.format(mixer=mixer) for name in _PROJECTIONS[path]])
+            elif not isinstance(module, Lora):
+                for name, weight in module.named_parameters(path, recurse=False):
+                    yield Entry(
+                        prefix + _TENSORS[name], weight, transposed=family.experts_transposed and weight.dim() == 3
+                    )
+    yield Entry(f"{family.text_prefix}norm.weight", model.head.norm.weight)
+    if not model.tied:
+        yield Entry(HEAD, model.head.weight)
+    if model.tower is not None:
+        parts = {"vision_model." if family.tiled else "": model.tower.encoder, "connector.": model.tower.connector}
+        for prefix, part in parts.items():
+            for name, weight in part.named_parameters() if part is not None else ():
+                yield Entry(family.vision_prefix + prefix + name, weight)
+
+
+def _parts(linear: Linear, names: list[str]) -> Iterator[Entry]:
+    for part, (name, size, end) in enumerate(zip(names, linear.sizes, accumulate(linear.sizes), strict=True)):
+        yield Entry(f"{name}.weight", linear.weight, slice(end - size, end), linear.lora, part)
+        if linear.bias is not None:
+            yield Entry(f"{name}.bias", linear.bias, slice(end - size, end))

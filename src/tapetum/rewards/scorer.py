@@ -1,0 +1,97 @@
+"""Score groups in the background, by a weighted sum of reward functions."""
+
+import os
+import queue
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tapetum.config import Config
+from tapetum.errors import UserError
+from tapetum.rewards.builtin import BUILT_IN
+from tapetum.rewards.conventions import Answer, Verdict, build_calls
+from tapetum.rewards.process import RewardProcess
+from tapetum.settings import require, suggestion
+from tapetum.types import Task
+
+
+def _name(function: Any) -> str:
+    if not isinstance(function, str):
+        return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+    file, _, name = function.rpartition(":")
+    if function not in BUILT_IN and not file.endswith(".py"):
+        raise UserError(
+            f"reward: {function} is neither file.py:function nor built in ({', '.join(BUILT_IN)})."
+            + suggestion(function, list(BUILT_IN))
+        )
+    if file and not Path(file).is_file():
+        raise UserError(f"reward: there is no file {file}")
+    return name
+
+
+class Scorer:
+    def __init__(self, config: Config) -> None:
+        require(config, "reward")
+        self.config = config
+        names = [_name(term.function) for term in config.reward]
+        self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
+        try:
+            terms = cloudpickle.dumps([(term.function, term.kwargs) for term in config.reward])
+        except Exception as error:
+            raise UserError(f"reward: it cannot be sent to another process ({error}). Put it in a file.") from error
+        workers = config.scoring.workers or min(8, os.cpu_count() or 1)
+        self._processes = [RewardProcess(terms, config.scoring.timeout) for _ in range(workers)]
+        self._idle: queue.SimpleQueue[RewardProcess] = queue.SimpleQueue()
+        for process in self._processes:
+            self._idle.put(process)
+        self._threads = ThreadPoolExecutor(workers, "tapetum-reward")
+
+    def wait_until_loaded(self) -> None:
+        """Raises what went wrong in loading. Call it before the first `submit`."""
+        self._processes[0].signatures()
+
+    def submit(self, task: Task, answers: Sequence[Answer], step: int = 0) -> Future[list[Verdict]]:
+        return self._threads.submit(self._score, task, answers, step)
+
+    def _score(self, task: Task, answers: Sequence[Answer], step: int) -> list[Verdict]:
+        process = self._idle.get()
+        try:
+            by_term = [self._score_term(process, term, task, answers, step) for term in range(len(self.names))]
+        finally:
+            self._idle.put(process)
+        return [self._combine(verdicts) for verdicts in zip(*by_term, strict=True)]
+
+    def _score_term(
+        self, process: RewardProcess, term: int, task: Task, answers: Sequence[Answer], step: int
+    ) -> list[Verdict]:
+        signature = process.signatures()[term]
+
+        def call(some: Sequence[Answer]) -> list[Verdict]:
+            return process.call(term, build_calls(signature, task, some, step, self.config.steps), len(some))
+
+        if len(answers) > 1 and (signature.is_async or not signature.one_at_a_time):
+            verdicts = call(answers)
+            if not all(verdict.error for verdict in verdicts):
+                return verdicts
+        # One at a time, so that a completion that hangs or crashes the function does not fail its whole group.
+        return [call([answer])[0] for answer in answers]
+
+    def _combine(self, verdicts: Sequence[Verdict]) -> Verdict:
+        """As in TRL, a function that gives None does not apply and adds nothing."""
+        total, several = Verdict(), len(verdicts) > 1
+        for name, term, verdict in zip(self.names, self.config.reward, verdicts, strict=True):
+            if verdict.error:
+                return Verdict(error=f"{name}: {verdict.error}")
+            total.extras |= {f"{name}/{key}" if several else key: value for key, value in verdict.extras.items()}
+            if verdict.score is not None:
+                total.score = (total.score or 0.0) + term.weight * verdict.score
+                total.extras |= {name: verdict.score} if several else {}
+        return total if total.score is not None else Verdict(error=f"{', '.join(self.names)}: it returned None")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in self._processes:
+            process.close()

@@ -1,0 +1,31 @@
+"""The engine seam: prompts in, groups of completions out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tapetum.types import Group, Problem
+
+
+@dataclass(frozen=True)
+class Sampling:
+    group: int
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int | None = None  # 1 is greedy
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: Problem
+    seed: tuple[int, ...]
+    limits: Sequence[int] | None = None  # a length limit for each completion, where they differ
+
+
+class Engine(Protocol):
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Group]]:
+        """Each request's index with its group, as soon as the group is complete."""
+
+    def refresh(self, version: int) -> None:
+        """The learner's weights have changed; later tokens carry `version`."""

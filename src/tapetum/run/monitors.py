@@ -1,0 +1,75 @@
+"""Where a step's metrics are shown as it ends: the terminal, and TensorBoard or W&B if asked."""
+
+import hashlib
+import importlib
+import logging
+from collections import deque
+from contextlib import ExitStack
+from datetime import timedelta
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from tapetum.config import Config
+from tapetum.errors import UserError
+
+log = logging.getLogger("tapetum")
+_TRACKERS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
+
+
+def import_trackers(config: Config) -> dict[str, Any]:
+    modules = {}
+    for extra, module in _TRACKERS.items():
+        try:
+            modules |= {extra: importlib.import_module(module)} if getattr(config.log, extra) else {}
+        except ImportError as error:
+            raise UserError(f"log.{extra} needs the package {extra}: pip install {extra}") from error
+    return modules
+
+
+class Monitors:
+    def __init__(self, config: Config, step: int, cleanup: ExitStack) -> None:
+        self.steps, self._recent = config.steps, deque[dict[str, Any]](maxlen=10)
+        self._bar = self._board = self._wandb = None
+        if (console := Console(stderr=True)).is_terminal:
+            columns = MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+            self._bar = cleanup.enter_context(Progress(*columns, console=console, refresh_per_second=2))
+            self._task = self._bar.add_task("starting", total=config.steps, completed=step)
+        modules = import_trackers(config)
+        if "tensorboard" in modules:
+            writer = modules["tensorboard"].SummaryWriter(f"{config.output}/tensorboard", purge_step=step + 1)
+            self._board = cleanup.enter_context(writer)
+        if "wandb" in modules:
+            name = hashlib.sha256(config.output.encode()).hexdigest()[:12]  # the same run again on resuming
+            settings = config.model_dump(mode="json", fallback=repr)
+            run = modules["wandb"].init(
+                project=config.log.wandb, dir=config.output, id=name, resume="allow", config=settings
+            )
+            self._wandb = cleanup.enter_context(run)
+            run.define_metric("*", step_metric="step")
+
+    def step(self, line: dict[str, Any]) -> None:
+        self._track("train", line)
+        self._recent.append(line)
+        seconds = fmean(recent["step_seconds"] for recent in self._recent)
+        left = timedelta(seconds=round(seconds * (self.steps - line["step"])))
+        text = f"reward {line['reward']:.3f} | {line['step_seconds']:.1f} s/step, {line['tokens_per_second']:,.0f} tokens/s | {left} left"
+        if self._bar is None:
+            log.info("step %d/%d | %s", line["step"], self.steps, text)
+        else:
+            self._bar.update(self._task, completed=line["step"], description=text)
+
+    def evaluation(self, line: dict[str, Any]) -> None:
+        self._track("eval", line)
+        scores = ", ".join(f"{key} {value:.3f}" for key, value in line.items() if key == "reward" or "@" in key)
+        log.info("evaluation at step %d | %s on %d rows", line["step"], scores, line["rows"])
+
+    def _track(self, section: str, line: dict[str, Any]) -> None:
+        values = {f"{section}/{key}": value for key, value in line.items() if key != "step" and value is not None}
+        if self._board is not None:
+            for key, value in values.items():
+                self._board.add_scalar(key, value, line["step"])
+        if self._wandb is not None:
+            self._wandb.log({**values, "step": line["step"]})

@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM stop a run at once, except while the weights and the logs disagree."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+class Stopped(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+class Signals:
+    def __init__(self) -> None:
+        self._holds = 0
+        self._pending: int | None = None
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        if not self._holds or (self._pending == number == signal.SIGINT):  # a second Ctrl-C does not wait
+            raise Stopped(number)
+        self._pending = number
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+        if not self._holds and (number := self._pending):
+            self._pending = None
+            raise Stopped(number)
