@@ -13,11 +13,9 @@ from tapetum.config import Config
 from tapetum.data.feed import Problems
 from tapetum.data.prompts import PromptBuilder
 from tapetum.data.vocabulary import banned_ids, load_processor, stop_ids
-from tapetum.device import GIB, pick_device, pick_dtype, spare_memory
+from tapetum.device import GIB, pick_device, pick_dtype
 from tapetum.errors import UserError
-from tapetum.learn.budget import choose_budget
 from tapetum.learn.learner import TorchLearner
-from tapetum.learn.optimizer import Optimizer, state_bytes
 from tapetum.model.decoder import Model
 from tapetum.model.export import export_adapter, export_model
 from tapetum.model.features import FeatureCache
@@ -98,13 +96,9 @@ class Assembly:
         )
 
     def learner_and_engine(self, model: Model) -> tuple[TorchLearner, NativeEngine]:
-        """They split the memory that is left once the weights and the optimizer have theirs."""
-        config, reference = self.config, self.reference(model)
-        optimizer = Optimizer(model.trained_weights(), config.optim)
-        spare = spare_memory(self.device, state_bytes(model.trained_weights(), config.optim))
-        engine = self.engine(model, spare * 3 // 5)
-        budget = choose_budget(model, max(spare - engine.budget, spare // 8) * 3 // 4, config.optim)
-        return TorchLearner(model, optimizer, config, budget, reference), engine
+        """The engine may take most of the memory that the learner leaves. Micro-batches fit into the rest."""
+        learner = TorchLearner(model, self.config, self.reference(model))
+        return learner, self.engine(model, learner.spare_memory() * 3 // 5)
 
     def export(self, model: Model, folder: Path, adapter: Path | None = None) -> None:
         with staged(folder) as partial:

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 from tapetum.run.folder import staged
 
 CORNERS = {"top left": (128, 128), "top right": (384, 128), "bottom left": (128, 384), "bottom right": (384, 384)}
+QUESTION = "<image>What color is the {} circle? Answer with one word."
 COLORS = ["red", "green", "blue", "yellow"]
 
 
@@ -34,7 +35,7 @@ def write_task(folder: Path) -> Path:
                     corner, path = list(CORNERS)[index % 4], f"images/{split}-{index:03}.png"
                     image, answer = draw_problem(rng, corner)
                     image.save(partial / path)
-                    problem = f"<image>What color is the {corner} circle? Answer with one word."
+                    problem = QUESTION.format(corner)
                     lines.append(json.dumps({"problem": problem, "images": [path], "answer": answer}) + "\n")
                 (partial / f"{split}.jsonl").write_text("".join(lines))
             for name in ("config.yaml", "reward.py"):

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 from tapetum.config import OptimConfig
+from tapetum.device import GIB
 from tapetum.model.decoder import Model
 from tapetum.model.flops import tower_shape
+
+_RESERVE = 2 * GIB  # the output head's chunks and the optimizer's temporaries
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ def bytes_per_token(model: Model, recompute: bool) -> int:
 
 
 def choose_budget(model: Model, memory: int, config: OptimConfig) -> Budget:
+    memory = max(memory * 4 // 5 - _RESERVE * (model.device.type == "cuda"), memory // 4)
     kept, recomputed = (max(1, memory // bytes_per_token(model, recompute)) for recompute in (False, True))
     # Past these sizes, matrix products run no faster. Each expert sees only a share of the tokens.
     enough = (16384 if model.spec.experts else 8192) if model.device.type == "cuda" else 2048

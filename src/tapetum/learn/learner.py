@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tapetum.config import Config
-from tapetum.device import upload
+from tapetum.device import spare_memory, upload
 from tapetum.learn.advantages import counts_in_loss
-from tapetum.learn.budget import Budget
+from tapetum.learn.budget import choose_budget
 from tapetum.learn.losses import Tokens, token_losses
 from tapetum.learn.optimizer import Optimizer
 from tapetum.learn.packing import Bough, MicroBatch, merge_copies, pack
@@ -57,16 +57,9 @@ class _Means:
 class TorchLearner:
     """`reference` gives the KL term. With LoRA it shares the model's layers, and runs without their adapters."""
 
-    def __init__(
-        self, model: Model, optimizer: Optimizer, config: Config, budget: Budget, reference: Model | None
-    ) -> None:
-        self.model, self.optimizer, self.config, self.budget, self.reference = (
-            model,
-            optimizer,
-            config,
-            budget,
-            reference,
-        )
+    def __init__(self, model: Model, config: Config, reference: Model | None) -> None:
+        self.model, self.config, self.reference = model, config, reference
+        self.optimizer = Optimizer(model.trained_weights(), config.optim)
         self.version = 0
 
     def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
@@ -112,7 +105,14 @@ class TorchLearner:
             useful = [c for c in group.completions if counts_in_loss(c, algorithm) and (c.advantage or algorithm.kl)]
             if useful:
                 boughs.append(Bough(group, merge_copies(useful)))
-        return pack(boughs, self.budget.target, self.budget.limit)
+        budget = choose_budget(self.model, self.spare_memory(), self.config.optim)
+        batches = pack(boughs, budget.target, budget.limit)
+        for batch in batches:
+            batch.recompute = len(batch) > budget.kept
+        return batches
+
+    def spare_memory(self) -> int:
+        return spare_memory(self.model.device, self.optimizer.unallocated_bytes)
 
     def accumulate(self, groups: Sequence[Group], plan: list[MicroBatch], means: _Means | None = None) -> Tensor:
         """Add the gradient of the loss over `groups`, and give that loss. Tied groups count in its denominator."""
@@ -121,7 +121,7 @@ class TorchLearner:
         total = torch.zeros((), device=self.model.device)
         for batch in plan:
             reference = self._reference_logprobs(batch)
-            scored = self._score(self.model, batch, recompute=len(batch) > self.budget.kept)
+            scored = self._score(self.model, batch, batch.recompute)
             losses, tokens = self._losses(batch, scored, means or _Means(), reference)
             if algorithm.averaging == "sequence":
                 loss = (losses / tokens.lengths).sum() / len(lengths)

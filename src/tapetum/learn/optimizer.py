@@ -22,12 +22,6 @@ def learning_rate(step: int, steps: int, config: OptimConfig) -> float:
     )
 
 
-def state_bytes(weights: Mapping[str, Tensor], config: OptimConfig) -> int:
-    """What the first step will allocate on top of gradients and remainders."""
-    size = sum(weight.numel() for weight in weights.values())
-    return (8 * size if config.name == "adamw" else 0) + 12 * min(size, _BLOCK)
-
-
 class _Block:
     """Some rows of one weight. In bf16, their float32 value exists only during their update."""
 
@@ -73,6 +67,12 @@ class Optimizer:
             rows = max(1, _BLOCK * len(weight) // weight.numel())
             for number, parts in enumerate(zip(weight.detach().split(rows), weight.grad.split(rows), strict=True)):
                 self._blocks[f"{name}/{number}"] = _Block(*parts, config)
+
+    @property
+    def unallocated_bytes(self) -> int:
+        """The moments, which the libraries allocate in their first step."""
+        started = next(iter(self._blocks.values())).optimizer.state
+        return 0 if started or self.config.name != "adamw" else 2 * self.grads.nbytes
 
     def step(self, lr: float) -> float:
         """Clip, update, and clear the gradients. Gives their norm; if that is not finite, nothing is updated."""

@@ -33,6 +33,7 @@ class Bough:
 @dataclass
 class MicroBatch:
     boughs: list[Bough] = field(default_factory=list)
+    recompute: bool = False  # activation checkpointing
     old: Tensor | None = None  # log-probabilities from before the step's first update
 
     def __len__(self) -> int:

@@ -60,12 +60,12 @@ class Tower(nn.Module):
             self.encoder.patch_embed = _PatchEmbedding(self.encoder.patch_embed.proj)
             for block in self.encoder.blocks:
                 block.attn = _PackedAttention(block.attn)
+        enable = getattr(self.encoder, "activation_checkpointing_enable", None)  # its name in newer releases
+        (enable or self.encoder.gradient_checkpointing_enable)()
         for weight in self.parameters():  # not `.to(dtype)`, which would round the rotary frequencies too
             weight.data = weight.data.to(dtype)
 
     def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
-        if recompute and not self.encoder.is_gradient_checkpointing:
-            self.encoder.gradient_checkpointing_enable({"use_reentrant": False})
         self.encoder.train(recompute)  # transformers checkpoints in training mode only; these towers have no dropout
         weight = next(self.parameters())
         pixels = torch.cat([upload(item.pixels, weight.device) for item in media]).to(weight.dtype)

@@ -1,0 +1,55 @@
+"""The machine's two ceilings, and the least time that a step could take under them."""
+
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from tapetum.kernels.paged import PAGE
+from tapetum.model.flops import decoder_flops, tower_flops
+from tapetum.model.trees import Tree
+from tapetum.rollout.native.cache import page_bytes, slot_bytes
+
+
+def seconds(work, repeats=10):
+    """The quickest of three tries, each the mean of `repeats` calls."""
+    tries = []
+    for _ in range(3):
+        wait()
+        start = perf_counter()
+        for _ in range(repeats):
+            work()
+        wait()
+        tries.append((perf_counter() - start) / repeats)
+    return min(tries)
+
+
+def wait():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def ceilings(device, dtype):
+    """FLOPs a second in a large matrix product, and bytes a second (read plus written) in a large copy."""
+    size = 8192 if device.type == "cuda" else 1024
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    source, target = torch.rand((2, 2**28 if device.type == "cuda" else 2**25), device=device)
+    return 2 * size**3 / seconds(lambda: matrix @ matrix), 2 * source.nbytes / seconds(lambda: target.copy_(source))
+
+
+def trees_of(groups):
+    return [Tree(group.problem.prompt, [c.ids[:-1] for c in group.completions]) for group in groups]
+
+
+def least_work(model, groups, lora):
+    """FLOPs of vision, prefill and update, and bytes that decoding must move. A prompt counts once."""
+    spec, trees = model.spec, trees_of(groups)
+    flops = tower_flops(spec, (item for tree in trees for item in tree.prompt.media))
+    flops += decoder_flops(spec, [Tree(tree.prompt, []) for tree in trees], 1, 1)
+    flops += decoder_flops(spec, trees, 2 if lora else 3, 3)
+    longest = np.array([max(map(len, tree.branches)) for tree in trees])
+    own = np.array([len(branch) for tree in trees for branch in tree.branches])
+    keys = (longest * [len(tree.prompt) for tree in trees]).sum() + (own * (own + 1) // 2).sum()
+    weights = sum(weight.nbytes for part in (model.layers, model.head) for weight in part.parameters())
+    states = 2 * own.sum() * slot_bytes(spec, model.dtype)  # a delta net's state is read and written
+    return flops, int(longest.max() * weights + keys * page_bytes(spec, model.dtype) // PAGE + states)

@@ -1,0 +1,103 @@
+"""Time one workload through the real trainer, and print one JSON line. `benchmarks.run` starts this."""
+
+import json
+import os
+import resource
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import psutil
+import torch
+
+from benchmarks import floor
+from benchmarks.workloads import ALL
+from tapetum import demo
+from tapetum.loop import Trainer
+from tapetum.model.flops import decoder_flops
+from tapetum.settings import load_config
+
+
+def configure(workload, model, rows, output):
+    keys = {
+        "output": output,
+        "steps": workload.steps,
+        "model.path": model,
+        "data.train": rows,
+        "data.eval": None,
+        "data.shuffle": False,
+        "reward": f"{Path(__file__).with_name('reward.py')}:reward",
+        "rollout": {"prompts": workload.prompts, "group": workload.group, "max_new_tokens": workload.new_tokens},
+        **workload.keys,
+    }
+    return load_config(Path(demo.__file__).with_name("config.yaml") if workload.family == "demo" else None, keys)
+
+
+def fix_lengths(trainer, workload, sampled):
+    """Random weights have no reason to stop, so the workload decides the lengths. Keeps the groups in `sampled`."""
+    engine, generate = trainer.engine, trainer.engine.generate
+    if workload.family != "demo":
+        engine.stops = frozenset()
+
+    def limited(requests, sampling):
+        sampled.clear()
+        for index, group in generate([replace(r, limits=workload.limits(r.seed[-1])) for r in requests], sampling):
+            sampled.append(group)
+            yield index, group
+
+    engine.generate = limited
+
+
+def head_seconds(trainer, groups):
+    """The output head alone, forward and backward, on the update's micro-batches."""
+    model = trainer.model
+    sizes = [sum(len(branch) + 1 for branch in batch.branches) for batch in trainer.learner.plan(groups)]
+    hidden = torch.randn(max(sizes), model.spec.hidden, device=model.device, dtype=model.dtype, requires_grad=True)
+    targets = torch.zeros(max(sizes), dtype=torch.int64, device=model.device)
+    return floor.seconds(lambda: [model.head(hidden[:n], targets[:n], 1.0)[0].sum().backward() for n in sizes], 1)
+
+
+def compiled_kernels():
+    return len(list(Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")))
+
+
+def measure(trainer, workload):
+    model, engine, sampled, lines = trainer.model, trainer.engine, [], []
+    fix_lengths(trainer, workload, sampled)
+    for step in range(workload.steps):
+        engine.prefill_seconds = engine.decode_seconds = engine.decode_steps = 0
+        start = time.perf_counter()
+        line = trainer.train_step()
+        floor.wait()
+        line["step_seconds"] = time.perf_counter() - start  # with the logs written and the device idle
+        if step == 0:
+            startup, compiled = time.time() - psutil.Process().create_time(), compiled_kernels()
+        line["flops"], line["bytes"] = floor.least_work(model, sampled, trainer.config.model.lora.rank)
+        line |= {"prefill_seconds": engine.prefill_seconds, "decode_seconds": engine.decode_seconds}
+        lines.append({**line, "token_ms": 1000 * engine.decode_seconds / engine.decode_steps})
+        print({key: round(value, 3) for key, value in lines[-1].items() if key.endswith(("seconds", "_ms"))}, file=sys.stderr)
+    result = {key: median(line[key] for line in lines[1:]) for key in lines[0] if lines[0][key] is not None}
+    cuda = model.device.type == "cuda"
+    peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    result |= {"peak_gib": peak / 2**30, "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}
+    result |= {"prompt_tokens": len(sampled[0].problem.prompt), "tied": max(line["tied"] for line in lines)}
+    if model.spec.experts:
+        flops = decoder_flops(model.spec, floor.trees_of(sampled), 3, 3, head=False)
+        result["layer_mfu"] = flops / (result["update_seconds"] - head_seconds(trainer, sampled)) / trainer.metrics.peak
+    return result
+
+
+def main(name, model, rows, output):
+    with ExitStack() as cleanup:
+        trainer = Trainer(configure(ALL[name], model, rows, output), cleanup)
+        result = measure(trainer, ALL[name])
+    rate, bandwidth = floor.ceilings(trainer.model.device, trainer.model.dtype)
+    result |= {"tflops": rate / 1e12, "tb_per_second": bandwidth / 1e12}
+    print(json.dumps({**result, "floor_seconds": result["flops"] / rate + result["bytes"] / bandwidth}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,81 @@
+"""The workloads, and their rows. Every image differs, so nothing can be reused between steps."""
+
+import io
+import random
+import string
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from tapetum import demo
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@dataclass(frozen=True)
+class Workload:
+    family: str
+    size: str
+    prompts: int = 16
+    group: int = 8
+    new_tokens: int = 256
+    side: int = 896
+    frames: int = 0  # a clip in place of the image
+    long_tail: bool = False
+    trl: bool = False
+    steps: int = 5  # the first is warm-up
+    keys: dict = field(default_factory=dict)
+
+    def limits(self, draw):
+        """Log-normal completion lengths for one prompt."""
+        lengths = np.random.default_rng(draw).lognormal(5.7, 0.8, self.group)
+        return lengths.round().clip(1, self.new_tokens).astype(int).tolist() if self.long_tail else None
+
+
+LONG_PROMPT = {"prompts": 4, "side": 704, "frames": 32, "steps": 3}
+GPU = {
+    "reference": Workload("qwen3_vl", "2b", trl=True),
+    "qwen3.5": Workload("qwen3_5", "2b"),
+    "long-tail": Workload("qwen3_vl", "2b", 64, 5, 2048, 448, long_tail=True, steps=3),
+    "long-prompt": Workload("qwen3_vl", "2b", **LONG_PROMPT),
+    # A budget that no two completions fit into gives each its own copy of the prompt.
+    "long-prompt-repeated": Workload("qwen3_vl", "2b", **LONG_PROMPT, keys={"optim.tokens_per_microbatch": 1}),
+    "8b-lora": Workload("qwen3_vl", "8b", steps=3, keys={"model.lora.rank": 16}),
+    "8b-full": Workload("qwen3_vl", "8b", steps=3, keys={"optim.name": "adafactor"}),
+    "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
+}
+CPU = {
+    "demo": Workload("demo", "", 4, 16, 3, trl=True),
+    "tiny": Workload("qwen3_vl", "tiny", 4, 8, 64, 448, trl=True),
+}
+ALL = {**GPU, **CPU}
+
+
+def _png(image):
+    encoded = io.BytesIO()
+    image.save(encoded, "PNG")
+    return {"bytes": encoded.getvalue(), "path": None}
+
+
+def write_rows(workload: Workload, path: Path):
+    """In geometry3k's columns: one noise image and 100 characters a row, or the demo's task."""
+    rng, rows = random.Random(0), []
+
+    def noise():
+        return _png(Image.frombytes("RGB", (56, 56), rng.randbytes(56 * 56 * 3)).resize((workload.side,) * 2))
+
+    for index in range(workload.prompts * (workload.steps + 1)):
+        if workload.family == "demo":
+            corner = list(demo.CORNERS)[index % 4]
+            image, answer = demo.draw_problem(rng, corner)
+            rows.append({"images": [_png(image)], "problem": demo.QUESTION.format(corner), "answer": answer})
+            continue
+        kind = "video" if workload.frames else "image"
+        media = [noise() for _ in range(workload.frames)] if workload.frames else noise()
+        text = "".join(rng.choices(string.ascii_lowercase, k=100))
+        rows.append({f"{kind}s": [media], "problem": f"<{kind}>{text}", "answer": str(rng.randrange(100))})
+    pq.write_table(pa.Table.from_pylist(rows), path)

@@ -1,0 +1,76 @@
+"""Small inputs, and shortcuts to the parts of a run."""
+
+import io
+import json
+import zlib
+
+import numpy as np
+from PIL import Image
+
+from tapetum.assembly import Assembly
+from tapetum.learn.advantages import set_advantages
+from tapetum.rollout import Request, Sampling
+from tapetum.settings import load_config
+
+
+def noise(seed, size=(64, 96)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def mixed_rows(family="qwen3_vl", video=True):
+    """Text, one image, two images of which one is shared with another row, and a clip beside an image."""
+    rows = [{"problem": "Only text here, and long enough to fill more than one page of the cache.", "answer": "0"}]
+    if family in ("qwen2", "qwen3", "llama"):
+        return [*rows, {"problem": "Hi", "answer": "1"}, {"problem": "A third question?", "answer": "2"}]
+    rows.append({"problem": "<image>What?", "images": [noise(1)], "answer": "1"})
+    rows.append({"problem": "Is <image> like <image>?", "images": [noise(2, (128, 64)), noise(1)], "answer": "2"})
+    if video and family != "idefics3":
+        frames = [noise(10 + frame, (128, 96)) for frame in range(4)]
+        rows.append({"problem": "See <video> and <image>", "videos": [frames], "images": [noise(3)], "answer": "3"})
+    return rows
+
+
+def image_rows_file(folder, count=6):
+    rows = []
+    for index in range(count):
+        noise(index).save(folder / f"{index}.png")
+        rows.append({"problem": f"Picture {index}?", "images": [f"{index}.png"] * (index % 3), "answer": str(index)})
+    return write_lines(folder / "rows.jsonl", rows)
+
+
+def assemble(model, rows=None, **keys):
+    return Assembly(load_config(None, {"model.path": model, "data.train": rows, "model.dtype": "float32", **keys}))
+
+
+def build_problems(parts):
+    problems = parts.problems("data.train")
+    built = [problems.build(index) for index in range(len(problems))]
+    assert not [error for error in built if isinstance(error, Exception)]
+    return built
+
+
+def sample(parts, engine, limits=(1, 9, 2, 5), seed=0, **sampling):
+    """A scored group for every row, with completions of uneven lengths."""
+    settings = Sampling(len(limits), max(limits), parts.config.rollout.temperature, **sampling)
+    requests = [Request(problem, (seed, problem.row), limits) for problem in build_problems(parts)]
+    groups = [group for _, group in sorted(engine.generate(requests, settings), key=lambda pair: pair[0])]
+    for group in groups:
+        for completion in group.completions:
+            completion.reward = zlib.crc32(completion.ids.tobytes()) % 100 / 100
+        set_advantages(group, parts.config.algorithm, max(limits))
+    return groups
+
+
+def relative_error(ours, reference):
+    return ((ours.double() - reference.double()).norm() / reference.double().norm().clamp(min=1e-30)).item()

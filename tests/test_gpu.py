@@ -1,0 +1,109 @@
+"""The fast path in bf16. `test_exactness.py` and `test_kernels.py` also run on the GPU when there is one."""
+
+import numpy as np
+import pytest
+import torch
+from oracle import Oracle
+from support import assemble, mixed_rows, noise, relative_error, sample
+
+import tapetum
+from tapetum.learn.learner import score_batch
+from tapetum.learn.packing import Bough, Branch, MicroBatch
+from tapetum.rollout.native.cache import page_bytes
+from tools.make_checkpoint import FAMILIES
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def families(*names):
+    """One process tunes fla's kernels for all the tests that need them."""
+    return [pytest.param(n, marks=[pytest.mark.xdist_group("fla")] * n.startswith("qwen3_5")) for n in names]
+
+
+def vowels(completions, **_):
+    return [sum(letter in "aeiouAEIOU" for letter in text) / 24 + len(set(text)) / 1000 for text in completions]
+
+
+@pytest.mark.parametrize("family", families(*FAMILIES))
+@pytest.mark.parametrize("rank", [0, 8])
+def test_steps_agree_with_the_sampler(checkpoint, tmp_path, family, rank):
+    run = tapetum.train(
+        {"path": checkpoint(family, exaggerate=False), "lora": {"rank": rank}},
+        mixed_rows(family),
+        vowels,
+        output=tmp_path,
+        steps=3,
+        rollout={"prompts": 4, "group": 6, "max_new_tokens": 80},
+        optim={"lr": 1e-3},
+        scoring={"workers": 1},
+    )
+    gaps = [line["logprob_gap"] for line in run.metrics]
+    print(f"{family} rank {rank}: logprob_gap {max(gaps):.4f}, rerouted {run.metrics[-1].get('rerouted')}")
+    assert max(gaps) < 0.03 and all(line["grad_norm"] > 0 for line in run.metrics)
+
+
+def test_reward_rises_so_the_graphs_see_new_weights(checkpoint, tmp_path):
+    settings = {"rollout": {"prompts": 4, "group": 16, "max_new_tokens": 24}, "optim": {"lr": 3e-3}}
+    run = tapetum.train(checkpoint(exaggerate=False), mixed_rows(), vowels, output=tmp_path, steps=40, **settings)
+    first, last = run.metrics[0]["reward"], run.metrics[-1]["reward"]
+    print(f"reward {first:.3f} -> {last:.3f}, largest gap {max(line['logprob_gap'] for line in run.metrics):.4f}")
+    assert last > first + 0.4
+    assert max(line["logprob_gap"] for line in run.metrics) < 0.03
+
+
+@pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"))
+def test_gradients_follow_float32_transformers(checkpoint, family):
+    folder, rows = checkpoint(family, exaggerate=False), mixed_rows(family)
+    parts = assemble(folder, rows, **{"model.dtype": "bfloat16", "model.train_vision": True})
+    model = parts.model()
+    learner, engine = parts.learner_and_engine(model)
+    groups = sample(parts, engine, limits=(1, 90, 2, 40))
+    assert engine._decoder.graphed
+    learner.accumulate(groups, learner.plan(groups))
+    oracle = Oracle(folder, "cuda")
+    expected = oracle.backward(rows, groups)
+    assert np.concatenate([abs(c.logprobs - right.numpy()) for c, right in expected.items()]).mean() < 0.03
+    pairs = {name: (ours.flatten(), theirs.flatten()) for name, ours, theirs in oracle.gradient_pairs(model)}
+    errors = {name: relative_error(*pair) for name, pair in pairs.items()}
+    whole = relative_error(*(torch.cat(side) for side in zip(*pairs.values(), strict=True)))
+    print(f"{family}: gradient error {whole:.4f}, worst {max(errors.values()):.4f} in {max(errors, key=errors.get)}")
+    assert whole < 0.05
+    assert max(errors.values()) < 0.3  # an expert's few tokens may be routed otherwise in bf16
+
+
+@pytest.mark.parametrize("family", families("qwen3_vl", "qwen3_5"))
+@torch.no_grad()
+def test_packed_equals_unpacked_in_every_slot(checkpoint, family):
+    """With the exaggerated weights, whose slow decay would show a leaked state."""
+    rows = [{"problem": f"<image>Row {n}?", "images": [noise(n, (128, 96))]} for n in range(8)]
+    parts = assemble(checkpoint(family), rows, **{"model.dtype": "bfloat16"})
+    model = parts.model()
+    groups = sample(parts, parts.engine(model, 2**28), limits=(70, 100, 85, 64))
+    boughs = [Bough(group, [Branch(c) for c in group.completions]) for group in groups]
+    by_slot = []
+    alone = [
+        torch.cat([score_batch(model, MicroBatch([Bough(b.group, [one])]), 1.0).logprobs for one in b.branches])
+        for b in boughs
+    ]
+    for turn in range(8):  # every tree takes every slot, so that the slots differ in nothing else
+        order = np.roll(range(8), turn)
+        packed = score_batch(model, MicroBatch([boughs[n] for n in order]), 1.0).logprobs
+        parts = packed.split([len(alone[n]) for n in order])
+        by_slot.append([(part - alone[n]).abs().mean().item() for part, n in zip(parts, order, strict=True)])
+    errors = np.mean(by_slot, 0)
+    print(f"{family}: packed against unpacked, by slot: {np.round(errors, 4)}")
+    assert errors.max() < 0.03
+    assert errors[1:].max() <= errors[0] * 1.1 + 1e-6
+
+
+def test_graphs_with_too_little_cache(checkpoint):
+    parts = assemble(checkpoint(), mixed_rows())
+    model = parts.model()
+    engine = parts.engine(model, 24 * page_bytes(model.spec, model.dtype))
+    engine.stops = frozenset()
+    groups = sample(parts, engine, limits=(600, 500, 30, 450))
+    assert engine.parkings
+    with torch.no_grad():
+        for group in groups:
+            scored = score_batch(model, MicroBatch([Bough(group, [Branch(c) for c in group.completions])]), 1.0)
+            assert np.abs(scored.logprobs.cpu().numpy() - np.concatenate([c.logprobs for c in group.completions])).max() < 1e-4

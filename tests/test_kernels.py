@@ -1,0 +1,237 @@
+"""Each Triton kernel against its plain twin: on a GPU, or on a CPU in Triton's interpreter."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import relative_error
+
+from tapetum.kernels import attention, convolution, delta_rule, master, matmul, norm, paged, rotary, softmax, swiglu
+from tapetum.kernels.forest import Forest
+
+GPU = torch.cuda.is_available()
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cuda" if GPU else "cpu")
+fused = pytest.mark.skipif(not GPU and not INTERPRETED, reason="run by test_in_the_interpreter")
+gpu_only = pytest.mark.skipif(not GPU, reason="needs a GPU")
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU else [torch.float32], ids=str)
+
+
+@pytest.mark.skipif(GPU or INTERPRETED or not importlib.util.find_spec("triton"), reason="the kernels run directly, or cannot")
+def test_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-4000:]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_twins(fast, plain, inputs, bf16_bound=1e-2):
+    """Outputs and gradients. The plain twin runs in float32 on the same values."""
+    bound = bf16_bound if inputs[0].dtype == torch.bfloat16 else 2e-5
+    results = []
+    for function, leaves in ((fast, inputs), (plain, [x.float() for x in inputs])):
+        leaves = [x.detach().requires_grad_() for x in leaves]
+        outputs = function(*leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        torch.manual_seed(1)
+        loss = sum((out.float() * randn(*out.shape)).sum() for out in outputs)
+        results.append([*outputs, *torch.autograd.grad(loss, leaves)])
+    errors = [relative_error(ours, theirs) for ours, theirs in zip(*results, strict=True)]
+    assert all(error < bound for error in errors), errors
+
+
+def forest(scale=1):
+    """Empty branches, a tree with no tokens in its branches, and a prompt shorter than the convolution."""
+    return Forest([70 * scale, 2, 5, 9], [[3 * scale, 0, 66, 1], [4, 2], [0], [1]], DEVICE)
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize(("width", "offset"), [(96, 1.0), (2048, 0.0)])
+def test_add_rms_norm(dtype, width, offset):
+    x, stream, weight = randn(37, width, dtype=dtype), randn(37, width, dtype=dtype), randn(width, dtype=dtype)
+    twins = norm.add_rms_norm, norm.plain_add_rms_norm
+    assert_twins(*(lambda x, s, w, f=f: f(x, s, norm.Scale(w, 1e-6, offset)) for f in twins), [x, stream, weight])
+    assert_twins(*(lambda x, w, f=f: f(x, None, norm.Scale(w, 1e-6, offset)) for f in twins), [x, weight])
+
+
+def angles(tokens, size):
+    turned = randn(tokens, size // 2).repeat(1, 2)
+    return turned.cos(), turned.sin()
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize(("size", "rotated"), [(72, 72), (256, 64)])
+def test_norm_rotate(dtype, size, rotated):
+    x, weight, turns = randn(9, 3, 2, size, dtype=dtype), randn(size, dtype=dtype), angles(9, rotated)
+    twins = rotary.norm_rotate, rotary.plain_norm_rotate
+    assert_twins(*(lambda x, w, f=f: f(x[:, :, 0], norm.Scale(w, 1e-6, 1.0), *turns) for f in twins), [x, weight])
+    assert_twins(*(lambda x, f=f: f(x[:, :, 1], None, *turns) for f in twins), [x])
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotate_and_store(dtype, normed):
+    q, k, v = randn(4, 12, 64, dtype=dtype).split([6, 3, 3], 1)
+    scales = tuple(norm.Scale(randn(64), 1e-6, 0.0) for _ in "qk") if normed else None
+    cache, slots, turns = randn(2, 3, 128, 64, dtype=dtype), torch.tensor([5, 127, 0, 64], device=DEVICE), angles(4, 32)
+    expected = cache.clone()
+    rotary.store(expected, slots, rotary.plain_norm_rotate(k, scales and scales[1], *turns), v)
+    out = rotary.rotate_and_store(q, k, v, scales, *turns, cache, slots)
+    torch.testing.assert_close(out, rotary.plain_norm_rotate(q, scales and scales[0], *turns))
+    torch.testing.assert_close(cache, expected)
+
+
+@fused
+@dtypes
+def test_swiglu(dtype):
+    both, other = randn(5, 2400, dtype=dtype), randn(5, 100, dtype=dtype)
+    assert_twins(swiglu.swiglu, swiglu.plain_swiglu, [both])
+    assert_twins(*(lambda a, b, f=f: f(a[:, 8:108], b) for f in (swiglu.swiglu, swiglu.plain_swiglu)), [both, other])
+
+
+def logits_and_bans(rows):
+    banned = torch.rand(13000, device=DEVICE) < 0.1
+    banned[:4096] = banned[-5:] = True
+    return randn(rows, 13000) * 4 + banned * 50, banned
+
+
+@fused
+def test_score():
+    logits, banned = logits_and_bans(5)
+    targets = (~banned).nonzero()[[0, 7, 99, 5000, -1], 0]
+    ours, theirs = (f(logits, banned, targets, 0.6, torch.float32) for f in (softmax.score, softmax.plain_score))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+
+
+@fused
+def test_draw():
+    logits, banned = logits_and_bans(24)
+    uniforms = torch.rand(24, device=DEVICE)
+    ours, theirs = (f(logits, banned, uniforms, 1.3) for f in (softmax.draw, softmax.plain_draw))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-5)
+    for edge in (0.0, 1 - 2**-24):
+        for draw in (softmax.draw, softmax.plain_draw):
+            assert not banned[draw(logits[:4], banned, torch.full((4,), edge, device=DEVICE), 1.3)[0]].any()
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(6, 2, 48), (16, 8, 128), (8, 2, 256)][: 3 if GPU else 1])
+def test_paged_attention(dtype, heads, kv_heads, size):
+    own, prompts, members = np.array([1, 64, 65, 130, 7, 2, 1]), np.array([300, 3]), np.array([6, 1])
+    rows, rng = 8, np.random.default_rng(0)
+    lengths = np.zeros(2 * rows, np.int32)
+    lengths[:7], lengths[rows : rows + 2], lengths[7] = own, prompts, 1
+    tables = rng.permutation(2 * rows * 5).reshape(2 * rows, 5).astype(np.int32)
+    plan = paged.plan_pieces(own + 70, prompts, members, rows, 4, kv_heads)
+    reads = paged.Reads(*(torch.from_numpy(x).to(DEVICE) for x in (tables, lengths, *plan)), tile=4)
+    q, cache = randn(rows, heads, size, dtype=dtype), randn(2, kv_heads, 80 * paged.PAGE, size, dtype=dtype)
+    cache[:, :, tables[0, 0] * paged.PAGE + 1 : (tables[0, 0] + 1) * paged.PAGE] = torch.nan  # never written
+    ours, theirs = paged.paged_attention(q, cache, reads), paged.plain_paged_attention(q.float(), cache, reads)
+    assert relative_error(ours[:7], theirs[:7]) < (1e-5 if dtype == torch.float32 else 1e-2)
+    assert ours.isfinite().all()
+
+
+@fused
+@dtypes
+def test_convolution(dtype):
+    trees = forest()
+    x, weight = randn(trees.tokens, 200, dtype=dtype), randn(160, 1, 4, dtype=dtype)
+    twins = convolution.tree_convolution, convolution.plain_tree_convolution
+    assert_twins(*(lambda x, w, f=f: f(x[:, :160], w, trees.parents) for f in twins), [x, weight])
+    states, slots = randn(5, 3, 160, dtype=dtype), torch.tensor([4, 1], device=DEVICE)
+    expected = states.clone()
+    out = convolution.convolution_step(x[:2, :160], weight, states, slots)
+    torch.testing.assert_close(out, convolution.plain_convolution_step(x[:2, :160], weight, expected, slots))
+    assert torch.equal(states, expected)
+
+
+def delta_inputs(qkv, gates, log_rate, a_bias):
+    return delta_rule.DeltaInputs(*qkv.split([2, 2, 4], 1), *gates.chunk(2, 1), log_rate, a_bias)
+
+
+def delta_tensors(tokens, dtype):
+    return [randn(tokens, 8, 64, dtype=dtype), randn(tokens, 8, dtype=dtype), randn(4) - 2, randn(4)]
+
+
+@fused
+@dtypes
+def test_delta_step(dtype):
+    inputs, states = delta_inputs(*delta_tensors(3, dtype)), randn(5, 4, 64, 64)
+    expected, slots = states.clone(), torch.tensor([4, 0, 2], device=DEVICE)
+    out = delta_rule.delta_step(inputs, states, slots)
+    torch.testing.assert_close(out, delta_rule.plain_delta_step(inputs, expected, slots))
+    torch.testing.assert_close(states, expected)
+
+
+@pytest.mark.parametrize("twin", ["plain", pytest.param("fused", marks=fused)])
+def test_a_master_weight_survives_splitting(twin):
+    join, split = (master.join, master.split) if twin == "fused" else (master.plain_join, master.plain_split)
+    values = torch.cat([randn(5000) * 10.0 ** randn(5000), torch.tensor([0.0, -0.0, 1.00390625, -1e-40], device=DEVICE)])
+    weight, remainder = torch.empty_like(values, dtype=torch.bfloat16), torch.empty_like(values, dtype=torch.int16)
+    split(values, weight, remainder)
+    assert torch.equal(join(weight, remainder).view(torch.int32), values.view(torch.int32))
+    assert torch.equal((weight.float() - values).abs(), (values.bfloat16().float() - values).abs())
+
+
+@gpu_only
+@pytest.mark.parametrize("size", [32, 128, 256])
+@pytest.mark.parametrize("shape", ["mixed", "single tokens", "no branches"])
+def test_tree_attention(size, shape):
+    trees = forest(7) if shape == "mixed" else Forest([9, 300], [[1], [1]] if shape == "single tokens" else [[0], []], DEVICE)
+    twins = attention.tree_attention, attention.plain_tree_attention
+    qkv = randn(trees.tokens, 12, size, dtype=torch.bfloat16)
+    assert_twins(*(lambda x, f=f: f(*x.split([8, 2, 2], 1), trees) for f in twins), [qkv])
+
+
+@gpu_only
+def test_block_attention():
+    bounds, qkv = torch.tensor([0, 16, 300, 304], dtype=torch.int32, device=DEVICE), randn(304, 12, 72, dtype=torch.bfloat16)
+    assert_twins(
+        lambda x: attention.block_attention(*x.chunk(3, 1), bounds, 284),
+        lambda x: attention.plain_block_attention(*x.chunk(3, 1), bounds),
+        [qkv],
+    )
+
+
+@gpu_only
+def test_grouped_linear():
+    ends = torch.tensor([0, 3, 3, 140, 141, 141], dtype=torch.int32, device=DEVICE)
+    inputs = [randn(141, 128, dtype=torch.bfloat16), randn(6, 64, 128, dtype=torch.bfloat16)]
+    torch.full((2**22,), torch.nan, device=DEVICE).split(2**10)  # so that an unwritten gradient shows
+    assert_twins(*(lambda x, w, f=f: f(x, w, ends) for f in (matmul.grouped_linear, matmul.plain_grouped_linear)), inputs)
+
+
+@gpu_only
+def test_products_sum_in_float32():
+    a, b, total = randn(70, 64, dtype=torch.bfloat16), randn(70, 96, dtype=torch.bfloat16), randn(64, 96) * 1000
+    expected = total + a.float().T @ b.float()
+    matmul.add_product(total, a.T, b)
+    assert relative_error(total, expected) < 1e-6
+    assert relative_error(matmul.matmul_float32(a.T, b), a.float().T @ b.float()) < 1e-6
+
+
+@gpu_only
+@pytest.mark.xdist_group("fla")
+def test_delta_rule_through_forked_states():
+    trees = forest(3)
+
+    def run(*tensors):  # float32 takes the plain twin
+        return delta_rule.tree_delta_rule(delta_inputs(*tensors), trees)[0]
+
+    assert_twins(run, run, delta_tensors(trees.tokens, torch.bfloat16), bf16_bound=2e-2)
