@@ -78,7 +78,10 @@ def measure(trainer, workload):
         line["flops"], line["bytes"] = floor.least_work(model, sampled, trainer.config.model.lora.rank)
         line |= {"prefill_seconds": engine.prefill_seconds, "decode_seconds": engine.decode_seconds}
         lines.append({**line, "token_ms": 1000 * engine.decode_seconds / engine.decode_steps})
-        print({key: round(value, 3) for key, value in lines[-1].items() if key.endswith(("seconds", "_ms"))}, file=sys.stderr)
+        print(
+            {key: round(value, 3) for key, value in lines[-1].items() if key.endswith(("seconds", "_ms"))},
+            file=sys.stderr,
+        )
     result = {key: median(line[key] for line in lines[1:]) for key in lines[0] if lines[0][key] is not None}
     cuda = model.device.type == "cuda"
     peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -75,7 +75,9 @@ def show(results):
         if result and "layer_mfu" in result:
             notes.append(f"{name}: update MFU {result['layer_mfu']:.1%} with the head left out")
     if (once := results.get("long-prompt")) and (repeated := results.get("long-prompt-repeated")):
-        notes.append(f"long-prompt: update {repeated['update_seconds'] / once['update_seconds']:.1f}x faster than repeated")
+        notes.append(
+            f"long-prompt: update {repeated['update_seconds'] / once['update_seconds']:.1f}x faster than repeated"
+        )
     if measured := [result for result in results.values() if result and "tflops" in result]:
         notes.append(f"ceilings: {measured[0]['tflops']:.3g} TFLOP/s, {measured[0]['tb_per_second']:.3g} TB/s")
     Console(width=200).print(table, *notes, sep="\n", markup=False)

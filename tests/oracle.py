@@ -24,7 +24,9 @@ class Oracle:
         pieces = [piece for piece in re.split("(<image>|<video>)", row["problem"]) if piece]
         content = [{"type": p[1:-1]} if p in ("<image>", "<video>") else {"type": "text", "text": p} for p in pieces]
         messages = [{"role": "user", "content": content if self.visual else row["problem"]}]
-        text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **template_kwargs)
+        text = self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **template_kwargs
+        )
         media = {"images": row["images"]} if row.get("images") else {}
         if clips := row.get("videos"):
             metadata = [VideoMetadata(len(c), row.get("fps", 2), frames_indices=list(range(len(c)))) for c in clips]

@@ -91,7 +91,7 @@ def test_config_keys_for_packing_and_checkpointing(checkpoint):
 
 
 def test_a_head_in_many_chunks(checkpoint, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 320 * 4))
+    monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 320 * 2))
     Case(checkpoint(), "qwen3_vl").assert_exact()
 
 

@@ -106,4 +106,7 @@ def test_graphs_with_too_little_cache(checkpoint):
     with torch.no_grad():
         for group in groups:
             scored = score_batch(model, MicroBatch([Bough(group, [Branch(c) for c in group.completions])]), 1.0)
-            assert np.abs(scored.logprobs.cpu().numpy() - np.concatenate([c.logprobs for c in group.completions])).max() < 1e-4
+            assert (
+                np.abs(scored.logprobs.cpu().numpy() - np.concatenate([c.logprobs for c in group.completions])).max()
+                < 1e-4
+            )

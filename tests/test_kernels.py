@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import relative_error
 
-from tapetum.kernels import attention, convolution, delta_rule, master, matmul, norm, paged, rotary, softmax, swiglu
+from tapetum.kernels import adamw, attention, convolution, delta_rule, matmul, norm, paged, rotary, softmax, swiglu
 from tapetum.kernels.forest import Forest
 
 GPU = torch.cuda.is_available()
@@ -21,7 +21,9 @@ gpu_only = pytest.mark.skipif(not GPU, reason="needs a GPU")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU else [torch.float32], ids=str)
 
 
-@pytest.mark.skipif(GPU or INTERPRETED or not importlib.util.find_spec("triton"), reason="the kernels run directly, or cannot")
+@pytest.mark.skipif(
+    GPU or INTERPRETED or not importlib.util.find_spec("triton"), reason="the kernels run directly, or cannot"
+)
 def test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
@@ -114,16 +116,22 @@ def logits_and_bans(rows):
 def test_score():
     logits, banned = logits_and_bans(5)
     targets = (~banned).nonzero()[[0, 7, 99, 5000, -1], 0]
-    ours, theirs = (f(logits, banned, targets, 0.6, torch.float32) for f in (softmax.score, softmax.plain_score))
-    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+    slopes = torch.empty((2, *logits.shape), device=DEVICE)
+    ours = softmax.score(logits, banned, targets, 0.6, slopes[0])
+    theirs = softmax.plain_score(logits, banned, targets, 0.6, slopes[1])
+    torch.testing.assert_close((ours, slopes[0]), (theirs, slopes[1]), atol=2e-5, rtol=1e-4)
 
 
 @fused
 def test_draw():
     logits, banned = logits_and_bans(24)
     uniforms = torch.rand(24, device=DEVICE)
-    ours, theirs = (f(logits, banned, uniforms, 1.3) for f in (softmax.draw, softmax.plain_draw))
-    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-5)
+    exact = (logits.double() / 1.3).masked_fill(banned, -torch.inf).log_softmax(-1)
+    for draw in (softmax.draw, softmax.plain_draw):  # on a boundary they may differ, so each is held to the definition
+        tokens, logprobs = draw(logits, banned, uniforms, 1.3)
+        own, upper = exact[range(24), tokens], exact.exp().cumsum(-1)[range(24), tokens]
+        torch.testing.assert_close(logprobs.double(), own, atol=2e-5, rtol=1e-5)
+        assert ((upper - own.exp() - 1e-5 < uniforms) & (uniforms < upper + 1e-5)).all()
     for edge in (0.0, 1 - 2**-24):
         for draw in (softmax.draw, softmax.plain_draw):
             assert not banned[draw(logits[:4], banned, torch.full((4,), edge, device=DEVICE), 1.3)[0]].any()
@@ -179,21 +187,55 @@ def test_delta_step(dtype):
     torch.testing.assert_close(states, expected)
 
 
-@pytest.mark.parametrize("twin", ["plain", pytest.param("fused", marks=fused)])
-def test_a_master_weight_survives_splitting(twin):
-    join, split = (master.join, master.split) if twin == "fused" else (master.plain_join, master.plain_split)
-    values = torch.cat([randn(5000) * 10.0 ** randn(5000), torch.tensor([0.0, -0.0, 1.00390625, -1e-40], device=DEVICE)])
+def test_a_master_weight_survives_splitting():
+    values = torch.cat(
+        [randn(5000) * 10.0 ** randn(5000), torch.tensor([0.0, -0.0, 1.00390625, -1e-40], device=DEVICE)]
+    )
     weight, remainder = torch.empty_like(values, dtype=torch.bfloat16), torch.empty_like(values, dtype=torch.int16)
-    split(values, weight, remainder)
-    assert torch.equal(join(weight, remainder).view(torch.int32), values.view(torch.int32))
+    adamw.split(values, weight, remainder)
+    assert torch.equal(adamw.join(weight, remainder).view(torch.int32), values.view(torch.int32))
     assert torch.equal((weight.float() - values).abs(), (values.bfloat16().float() - values).abs())
+
+
+@fused
+def test_adamw_step():
+    start, grads, moved = randn(50, 70, dtype=torch.bfloat16) / 32, randn(3, 50, 70), []
+    for update in (adamw.adamw_step, adamw.plain_adamw_step):
+        weight, remainder, moments = (
+            start.clone(),
+            torch.zeros_like(start, dtype=torch.int16),
+            torch.zeros_like(grads[:2]),
+        )
+        for number, grad in enumerate(grads.clone(), 1):
+            update(weight, remainder, grad, *moments, adamw.Step(number, 1e-3, (0.9, 0.99), 1e-3, 0.1, 0.5))
+            assert not grad.any()
+        moved.append(adamw.join(weight, remainder) - start)
+    assert relative_error(*moved) < 1e-5
+
+
+@gpu_only
+@torch.no_grad()
+@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize(("inputs", "outputs"), [(512, 208), (4608, 256)])
+def test_products_of_few_rows(rows, inputs, outputs):
+    x, weight = randn(rows, inputs, dtype=torch.bfloat16) / inputs**0.5, randn(outputs, inputs, dtype=torch.bfloat16)
+    expected = x.float() @ weight.float().T
+    assert relative_error(matmul.linear(x, weight), expected) < 4e-3
+    assert relative_error(matmul.linear_swiglu(x, weight), swiglu.plain_swiglu(expected)) < 6e-3
+    stream, scale = randn(rows, outputs, dtype=torch.bfloat16), norm.Scale(randn(outputs), 1e-6, 0.0)
+    _, total = norm.add_rms_norm(matmul.linear_in_parts(x, weight), stream, scale)
+    assert relative_error(total, expected + stream) < 4e-3
 
 
 @gpu_only
 @pytest.mark.parametrize("size", [32, 128, 256])
 @pytest.mark.parametrize("shape", ["mixed", "single tokens", "no branches"])
 def test_tree_attention(size, shape):
-    trees = forest(7) if shape == "mixed" else Forest([9, 300], [[1], [1]] if shape == "single tokens" else [[0], []], DEVICE)
+    trees = (
+        forest(7)
+        if shape == "mixed"
+        else Forest([9, 300], [[1], [1]] if shape == "single tokens" else [[0], []], DEVICE)
+    )
     twins = attention.tree_attention, attention.plain_tree_attention
     qkv = randn(trees.tokens, 12, size, dtype=torch.bfloat16)
     assert_twins(*(lambda x, f=f: f(*x.split([8, 2, 2], 1), trees) for f in twins), [qkv])
@@ -201,7 +243,10 @@ def test_tree_attention(size, shape):
 
 @gpu_only
 def test_block_attention():
-    bounds, qkv = torch.tensor([0, 16, 300, 304], dtype=torch.int32, device=DEVICE), randn(304, 12, 72, dtype=torch.bfloat16)
+    bounds, qkv = (
+        torch.tensor([0, 16, 300, 304], dtype=torch.int32, device=DEVICE),
+        randn(304, 12, 72, dtype=torch.bfloat16),
+    )
     assert_twins(
         lambda x: attention.block_attention(*x.chunk(3, 1), bounds, 284),
         lambda x: attention.plain_block_attention(*x.chunk(3, 1), bounds),
@@ -214,7 +259,9 @@ def test_grouped_linear():
     ends = torch.tensor([0, 3, 3, 140, 141, 141], dtype=torch.int32, device=DEVICE)
     inputs = [randn(141, 128, dtype=torch.bfloat16), randn(6, 64, 128, dtype=torch.bfloat16)]
     torch.full((2**22,), torch.nan, device=DEVICE).split(2**10)  # so that an unwritten gradient shows
-    assert_twins(*(lambda x, w, f=f: f(x, w, ends) for f in (matmul.grouped_linear, matmul.plain_grouped_linear)), inputs)
+    assert_twins(
+        *(lambda x, w, f=f: f(x, w, ends) for f in (matmul.grouped_linear, matmul.plain_grouped_linear)), inputs
+    )
 
 
 @gpu_only

@@ -13,8 +13,9 @@ from tapetum.config import Config
 from tapetum.data.feed import Problems
 from tapetum.data.prompts import PromptBuilder
 from tapetum.data.vocabulary import banned_ids, load_processor, stop_ids
-from tapetum.device import GIB, pick_device, pick_dtype
+from tapetum.device import GIB, pick_device, pick_dtype, spare_memory
 from tapetum.errors import UserError
+from tapetum.kernels.delta_rule import use_tuned_scan
 from tapetum.learn.learner import TorchLearner
 from tapetum.model.decoder import Model
 from tapetum.model.export import export_adapter, export_model
@@ -43,6 +44,8 @@ class Assembly:
         config.model.dtype = "float32" if self.dtype == torch.float32 else "bfloat16"
         folder = find_model(self.name, weights=False)
         self.spec = read_spec(folder)
+        if delta := self.spec.delta:
+            use_tuned_scan(self.device, delta.key_size, delta.value_size)
         if config.model.train_vision and not self.spec.family.tower:
             raise UserError(f"model.train_vision: {self.name} has no vision tower")
         self.processor = load_processor(folder, self.spec, config.model.processor)
@@ -98,7 +101,7 @@ class Assembly:
     def learner_and_engine(self, model: Model) -> tuple[TorchLearner, NativeEngine]:
         """The engine may take most of the memory that the learner leaves. Micro-batches fit into the rest."""
         learner = TorchLearner(model, self.config, self.reference(model))
-        return learner, self.engine(model, learner.spare_memory() * 3 // 5)
+        return learner, self.engine(model, spare_memory(self.device) * 3 // 5)
 
     def export(self, model: Model, folder: Path, adapter: Path | None = None) -> None:
         with staged(folder) as partial:

@@ -25,13 +25,13 @@ def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
     return {"bfloat16": torch.bfloat16, "float32": torch.float32}[name]
 
 
-def spare_memory(device: torch.device, promised: int = 0) -> int:
-    """Bytes left for caches and activations, once `promised` more are allocated."""
+def spare_memory(device: torch.device) -> int:
+    """Bytes left for caches and activations."""
     if device.type != "cuda":
         return _SPARE_OFF_CUDA
     free, total = torch.cuda.mem_get_info(device)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(free + cached - promised - total // 20, GIB // 4)
+    return max(free + cached - total // 20, GIB // 4)
 
 
 def upload(values: Array | Tensor, device: torch.device) -> Tensor:

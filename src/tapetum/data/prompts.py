@@ -90,6 +90,8 @@ class PromptBuilder:
         if clips:
             metadata = [VideoMetadata(clip.length, clip.fps, frames_indices=list(clip.indices)) for clip in clips]
             options = {"do_sample_frames": False, "video_metadata": metadata, "input_data_format": "channels_last"}
+            if "cap_pixels_per_frame" in self.processor.video_processor.valid_kwargs.__annotations__:
+                options["cap_pixels_per_frame"] = True  # as Qwen's own tools do
             if limit := self.config.data.video.max_pixels:
                 # Qwen3's processor counts the pixels of a whole clip, and Qwen2's those of one frame.
                 limit *= min(len(clip.frames) for clip in clips) if self.spec.family.video_time == "timestamps" else 1

@@ -5,6 +5,7 @@ import os
 
 from torch import Tensor
 
+FEW_ROWS = 256  # up to here, a kernel waits on memory and on launches more than it computes
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's own switch: its kernels then run on CPU
 

@@ -1,5 +1,7 @@
 """The gated delta rule. A state is float32 [value heads, key size, value size]."""
 
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -56,6 +58,16 @@ def plain_scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -
         state = state * faded[:, :, -1:].exp() + (k * (faded[:, :, -1:] - faded).exp()).mT @ written
     out = torch.cat(outs, 2).transpose(1, 2)
     return torch.cat([rows[:length] for rows, length in zip(out, spans.lengths, strict=True)]).to(dtype), state
+
+
+def use_tuned_scan(device: torch.device, key_size: int, value_size: int) -> None:
+    """Give fla the tile sizes that its tuner picks on an H100, which spares a first run about six minutes.
+
+    fla reads these settings when it is imported, which transformers does along with Qwen3.5's tower.
+    """
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 and key_size == value_size == 128:
+        os.environ.setdefault("FLA_CACHE_MODE", "default")
+        os.environ.setdefault("FLA_CONFIG_DIR", str(Path(__file__).with_name("fla_hopper")))
 
 
 def _scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -> tuple[Tensor, Tensor]:

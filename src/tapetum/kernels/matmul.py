@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tapetum.kernels import use_triton
+from tapetum.kernels.swiglu import swiglu
+
 
 def matmul_float32(a: Tensor, b: Tensor) -> Tensor:
     if a.is_cuda and a.dtype != torch.float32:
@@ -54,8 +57,47 @@ class _Embedding(torch.autograd.Function):
         return None, None
 
 
+class _Accumulated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        ctx.buffer = weight.grad
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        from tapetum.kernels.fused.adamw import accumulate
+
+        accumulate(ctx.buffer, grad)
+
+
+def _is_skinny(x: Tensor) -> bool:
+    """A decode step's shape, on the GPUs that the kernel's tiles were chosen for."""
+    fits = len(x) <= 128 and x.shape[1] % 512 == 0 and x.dtype == torch.bfloat16 and not torch.is_grad_enabled()
+    return fits and x.is_cuda and use_triton(x) and torch.cuda.get_device_capability(x.device)[0] == 9
+
+
+def _skinny(x: Tensor, weight: Tensor, kind: str) -> Tensor:
+    from tapetum.kernels.fused.skinny import product
+
+    return product(x, weight, kind)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is None and _is_skinny(x):
+        return _skinny(x, weight, "plain")
     return _Linear.apply(x, weight, bias) if _has_buffer(weight) else F.linear(x, weight, bias)
+
+
+def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
+    return _skinny(x, weight, "gated") if _is_skinny(x) else swiglu(linear(x, weight))
+
+
+def linear_in_parts(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear`, or float32 partial sums of it as [parts, rows, outputs], for a caller that adds them anyway.
+
+    With few rows and few outputs, only cutting the inner dimension gives every multiprocessor a large tile.
+    """
+    return _skinny(x, weight, "parts") if _is_skinny(x) else linear(x, weight)
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:
@@ -75,5 +117,6 @@ def plain_grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Rows `ends[e - 1]:ends[e]` of `x` go through `weights[e]`, which is [outputs, inputs]."""
     if has_grouped_kernel(weights):
+        weights = _Accumulated.apply(weights) if _has_buffer(weights) and use_triton(x) else weights
         return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
     return plain_grouped_linear(x, weights, ends)

@@ -11,7 +11,7 @@ from tapetum.types import Array
 
 PAGE = 64  # tokens
 MAX_PIECES = 16  # of one sequence
-_PROGRAMS = 1024  # about what keeps a large GPU's memory busy
+_PROGRAMS = 512  # about what keeps a large GPU's memory busy
 
 
 class Reads(NamedTuple):

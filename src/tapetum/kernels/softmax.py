@@ -11,24 +11,25 @@ def _logprobs(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
 
 
 def plain_score(
-    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope: Tensor | None
+) -> tuple[Tensor, Tensor]:
     logprobs = _logprobs(logits, banned, temperature)
     chosen, probs = logprobs.gather(1, targets[:, None]), logprobs.exp()
     entropy = -logprobs.masked_fill_(banned, 0).mul_(probs).sum(-1)
-    slope = probs.neg_().scatter_(1, targets[:, None], -chosen.expm1()).to(slope_dtype) if slope_dtype else None
-    return chosen[:, 0], entropy, slope
+    if slope is not None:
+        slope.copy_(probs.neg_().scatter_(1, targets[:, None], -chosen.expm1()))
+    return chosen[:, 0], entropy
 
 
 def score(
-    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each target's log-probability, the entropy and, if given a dtype for it, `one_hot(target) - probabilities`."""
+    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and the entropy. Writes `one_hot(target) - probabilities` to `slope`."""
     if not use_triton(logits):
-        return plain_score(logits, banned, targets, temperature, slope_dtype)
+        return plain_score(logits, banned, targets, temperature, slope)
     from tapetum.kernels.fused import softmax
 
-    return softmax.score(logits, banned, targets, temperature, slope_dtype)
+    return softmax.score(logits, banned, targets, temperature, slope)
 
 
 def plain_draw(

@@ -45,7 +45,7 @@ def choose_budget(model: Model, memory: int, config: OptimConfig) -> Budget:
     memory = max(memory * 4 // 5 - _RESERVE * (model.device.type == "cuda"), memory // 4)
     kept, recomputed = (max(1, memory // bytes_per_token(model, recompute)) for recompute in (False, True))
     # Past these sizes, matrix products run no faster. Each expert sees only a share of the tokens.
-    enough = (16384 if model.spec.experts else 8192) if model.device.type == "cuda" else 2048
+    enough = (32768 if model.spec.experts else 8192) if model.device.type == "cuda" else 2048
     if config.activation_checkpointing is False:
         target, limit, kept = min(enough, kept), kept, 2**62
     elif config.activation_checkpointing or kept < enough // 4:

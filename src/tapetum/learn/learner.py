@@ -105,14 +105,11 @@ class TorchLearner:
             useful = [c for c in group.completions if counts_in_loss(c, algorithm) and (c.advantage or algorithm.kl)]
             if useful:
                 boughs.append(Bough(group, merge_copies(useful)))
-        budget = choose_budget(self.model, self.spare_memory(), self.config.optim)
+        budget = choose_budget(self.model, spare_memory(self.model.device), self.config.optim)
         batches = pack(boughs, budget.target, budget.limit)
         for batch in batches:
             batch.recompute = len(batch) > budget.kept
         return batches
-
-    def spare_memory(self) -> int:
-        return spare_memory(self.model.device, self.optimizer.unallocated_bytes)
 
     def accumulate(self, groups: Sequence[Group], plan: list[MicroBatch], means: _Means | None = None) -> Tensor:
         """Add the gradient of the loss over `groups`, and give that loss. Tied groups count in its denominator."""
@@ -179,10 +176,8 @@ class TorchLearner:
         yield from ((f"optimizer/{name}", tensor) for name, tensor in self.optimizer.state())
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        restore_weights(self.model, tensors)
-        for name in tensors:
-            if name.startswith("optimizer/"):
-                self.optimizer.restore(name.removeprefix("optimizer/"), tensors[name])
+        for name, tensor in self.state():
+            tensor.detach().copy_(tensors[name])
 
 
 def restore_weights(model: Model, tensors: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Library optimizers, run on float32 master weights."""
+"""AdamW, or Adafactor where memory is short, on float32 master weights."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapetum.config import OptimConfig
-from tapetum.kernels import master
+from tapetum.kernels.adamw import Step, adamw_step, join, split
 
 _BLOCK = 2**27  # values updated at once, which bounds the float32 temporaries
 
@@ -23,40 +23,38 @@ def learning_rate(step: int, steps: int, config: OptimConfig) -> float:
 
 
 class _Block:
-    """Some rows of one weight. In bf16, their float32 value exists only during their update."""
+    """Some rows of one weight, with their optimizer state."""
 
-    def __init__(self, weight: Tensor, grad: Tensor, config: OptimConfig) -> None:
-        self.weight, self.grad = weight, grad
-        self.remainder = None if weight.dtype == torch.float32 else torch.zeros_like(weight, dtype=torch.int16)
-        self._nothing = weight.new_empty(0, dtype=torch.float32)
-        self.master = self._nothing.clone()
-        decay = config.weight_decay
-        if config.name == "adamw":
-            self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
-                [self.master], config.lr, config.betas, config.eps, decay, fused=True
-            )
-        else:
-            from transformers.optimization import Adafactor
+    def __init__(self, weight: Tensor, grad: Tensor, adam: bool) -> None:
+        self.weight, self.grad, self.adam = weight, grad, adam
+        self.state = {} if weight.dtype == torch.float32 else {"remainder": torch.zeros_like(weight, dtype=torch.int16)}
+        shapes = {"exp_avg": grad.shape, "exp_avg_sq": grad.shape} if adam else {"exp_avg_sq": grad.shape}
+        if not adam and grad.dim() > 1:
+            shapes = {"exp_avg_sq_row": grad.shape[:-1], "exp_avg_sq_col": grad.shape[:-2] + grad.shape[-1:]}
+        self.state |= {name: grad.new_zeros(shape) for name, shape in shapes.items()}
 
-            self.optimizer = Adafactor(
-                [self.master], config.lr, weight_decay=decay, scale_parameter=False, relative_step=False
-            )
+    def update(self, step: Step) -> None:
+        remainder = self.state.get("remainder")
+        if self.adam:
+            return adamw_step(self.weight, remainder, self.grad, self.state["exp_avg"], self.state["exp_avg_sq"], step)
+        from transformers.optimization import Adafactor
 
-    def step(self, lr: float) -> None:
-        self.master.data = self.weight if self.remainder is None else master.join(self.weight, self.remainder)
-        self.master.grad = self.grad
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
-        if self.remainder is not None:
-            master.split(self.master, self.weight, self.remainder)
-        self.master.grad, self.master.data = None, self._nothing
+        master = join(self.weight, remainder).detach()
+        master.grad = self.grad.mul_(step.grad_scale)
+        optimizer = Adafactor(
+            [master], step.lr, weight_decay=step.weight_decay, scale_parameter=False, relative_step=False
+        )
+        optimizer.state[master] = {**self.state, "step": step.number - 1}
+        optimizer.step()
+        split(master, self.weight, remainder)
+        self.grad.zero_()
 
 
 class Optimizer:
     """Owns float32 gradients for `weights`, whatever their dtype, in one buffer."""
 
     def __init__(self, weights: Mapping[str, Tensor], config: OptimConfig) -> None:
-        self.config = config
+        self.config, self.steps = config, torch.zeros((), dtype=torch.int64)
         sizes = [-(-weight.numel() // 64) * 64 for weight in weights.values()]  # aligned for the matrix kernels
         self.grads = next(iter(weights.values())).new_zeros(sum(sizes), dtype=torch.float32)
         self._blocks: dict[str, _Block] = {}
@@ -66,39 +64,26 @@ class Optimizer:
             weight.grad = space[: weight.numel()].view_as(weight).data
             rows = max(1, _BLOCK * len(weight) // weight.numel())
             for number, parts in enumerate(zip(weight.detach().split(rows), weight.grad.split(rows), strict=True)):
-                self._blocks[f"{name}/{number}"] = _Block(*parts, config)
-
-    @property
-    def unallocated_bytes(self) -> int:
-        """The moments, which the libraries allocate in their first step."""
-        started = next(iter(self._blocks.values())).optimizer.state
-        return 0 if started or self.config.name != "adamw" else 2 * self.grads.nbytes
+                self._blocks[f"{name}/{number}"] = _Block(*parts, adam=config.name == "adamw")
 
     def step(self, lr: float) -> float:
         """Clip, update, and clear the gradients. Gives their norm; if that is not finite, nothing is updated."""
-        norms = [torch.linalg.vector_norm(part) for part in self.grads.split(2**30 if self.grads.is_cuda else 2**20)]
+        config = self.config
+        # In pieces, since a CPU loses digits over one long sum.
+        norms = [torch.linalg.vector_norm(part) for part in self.grads.split(2**30 if self.grads.is_cuda else 2**16)]
         norm = torch.linalg.vector_norm(torch.stack(norms)).item()
-        if math.isfinite(norm):
-            if self.config.max_grad_norm and norm > self.config.max_grad_norm:
-                self.grads *= self.config.max_grad_norm / (norm + 1e-6)
-            for block in self._blocks.values():
-                block.step(lr)
-        self.grads.zero_()
+        if not math.isfinite(norm):
+            self.grads.zero_()
+            return norm
+        self.steps += 1
+        scale = min(1.0, config.max_grad_norm / (norm + 1e-6)) if config.max_grad_norm else 1.0
+        step = Step(int(self.steps), lr, config.betas, config.eps, config.weight_decay, scale)
+        for block in self._blocks.values():
+            block.update(step)
         return norm
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors themselves, so writing to them restores a saved state."""
+        yield "steps", self.steps
         for name, block in self._blocks.items():
-            if block.remainder is not None:
-                yield f"{name}/remainder", block.remainder
-            for key, value in block.optimizer.state.get(block.master, {}).items():
-                yield f"{name}/{key}", torch.as_tensor(value)
-
-    def restore(self, name: str, tensor: Tensor) -> None:
-        """Take back one of the tensors from `state`."""
-        owner, _, key = name.rpartition("/")
-        block = self._blocks[owner]
-        if key == "remainder" and block.remainder is not None:
-            block.remainder.copy_(tensor)
-        else:  # Adafactor counts its steps in a Python integer
-            value = tensor.to(block.weight.device, copy=True) if tensor.is_floating_point() else tensor.item()
-            block.optimizer.state[block.master][key] = value
+            yield from ((f"{name}/{key}", tensor) for key, tensor in block.state.items())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tapetum.device import upload
+from tapetum.kernels.norm import add_to_stream
 from tapetum.model.experts import Experts
 from tapetum.model.features import FeatureCache
 from tapetum.model.head import Head
@@ -52,7 +53,7 @@ class Layer(nn.Module):
         """The hidden state is `x + stream`. The sum is left to the next norm, which fuses it."""
         x, stream = self.mixer_norm(x, stream)
         x, stream = self.mlp_norm(self.mixer(x, core), stream)
-        x, preferred = self.mlp(x, replay) if isinstance(self.mlp, Experts) else (self.mlp(x), None)
+        x, preferred = self.mlp(x, replay) if isinstance(self.mlp, Experts) else (self.mlp(x, into_stream=True), None)
         return x, stream, preferred
 
 
@@ -95,10 +96,10 @@ class Model(nn.Module):
             )
             x, stream, preferred = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
             if visual is not None and index + 1 < len(visual.levels):
-                x = x.index_add(0, visual.places, visual.levels[index + 1])
+                stream = stream.index_add(0, visual.places, visual.levels[index + 1])
             if preferred is not None:
                 routes.append(preferred.short())
-        return Decoded(x if stream is None else x + stream, torch.stack(routes, 1) if routes else None)
+        return Decoded(add_to_stream(x, stream), torch.stack(routes, 1) if routes else None)
 
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}

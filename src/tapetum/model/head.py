@@ -10,51 +10,55 @@ from tapetum.kernels.softmax import score
 from tapetum.model.layers import Norm, parameter
 from tapetum.model.spec import Spec
 
-CHUNK_LOGITS = {"cuda": 2**28, "other": 2**24}
-KEPT_CHUNKS = 4  # these take their gradient in the forward pass; any more are computed again in the backward pass
+CHUNK_LOGITS = {"cuda": 2**27, "other": 2**23}
+_CHUNKS_PER_BLOCK = 8
 
 
-def _chunks(x: Tensor, vocab: int) -> list[slice]:
-    size = max(1, CHUNK_LOGITS["cuda" if x.is_cuda else "other"] // vocab)
-    size = 1 << size.bit_length() - 1
-    return [slice(start, start + size) for start in range(0, len(x), size)]
+def _score(
+    x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, slopes: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A chunk of float32 logits at a time. Fills `slopes` for as many of the first tokens as it has rows."""
+    size, results = _chunk(x, weight), []
+    for start in range(0, len(x), size):
+        rows = slice(start, start + size)
+        slope = slopes[rows] if slopes is not None and start < len(slopes) else None
+        results.append(score(matmul_float32(x[rows], weight.T), banned, targets[rows], temperature, slope))
+    logprobs, entropy = map(torch.cat, zip(*results, strict=True))
+    return logprobs, entropy
+
+
+def _chunk(x: Tensor, weight: Tensor) -> int:
+    return 1 << max(1, CHUNK_LOGITS["cuda" if x.is_cuda else "other"] // len(weight)).bit_length() - 1
 
 
 class _Logprobs(torch.autograd.Function):
+    """The first block of tokens takes its gradient in the forward pass. Later blocks are computed again."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, training: bool
     ) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = x.new_empty((2, len(x)), dtype=torch.float32).unbind()
-        ctx.slopes, ctx.temperature = [], temperature
-        for number, rows in enumerate(_chunks(x, len(weight))):
-            kept = x.dtype if training and number < KEPT_CHUNKS else None
-            logprobs[rows], entropy[rows], slope = score(
-                matmul_float32(x[rows], weight.T), banned, targets[rows], temperature, kept
-            )
-            ctx.slopes.append(slope)
-        ctx.save_for_backward(x, weight, targets, banned)
-        ctx.buffer = weight.grad if weight.is_leaf else None
-        logprobs, entropy = logprobs.clone(), entropy.clone()
+        block = min(len(x), _CHUNKS_PER_BLOCK * _chunk(x, weight))
+        slopes = x.new_empty((block, len(weight))) if training else None
+        logprobs, entropy = _score(x, weight, targets, banned, temperature, slopes)
+        ctx.save_for_backward(x, weight, targets, banned, slopes)
+        ctx.temperature, ctx.buffer = temperature, weight.grad if weight.is_leaf else None
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, targets, banned = ctx.saved_tensors
+        x, weight, targets, banned, slopes = ctx.saved_tensors
         # A token's factor goes on the narrow tensors, so the wide one is only ever read by the products.
         factor, grad_x = (grad / ctx.temperature)[:, None], torch.empty_like(x)
-        fresh = (
-            torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] and ctx.buffer is None else None
-        )
-        for rows in _chunks(x, len(weight)):
-            slope = ctx.slopes.pop(0)
-            if slope is None:
-                *_unused, slope = score(
-                    matmul_float32(x[rows], weight.T), banned, targets[rows], ctx.temperature, x.dtype
-                )
+        trained = ctx.needs_input_grad[1]
+        fresh = torch.zeros_like(weight, dtype=torch.float32) if trained and ctx.buffer is None else None
+        for start in range(0, len(x), len(slopes)):
+            rows, slope = slice(start, start + len(slopes)), slopes[: len(x) - start]
+            if start:
+                _score(x[rows], weight, targets[rows], banned, ctx.temperature, slope)
             grad_x[rows] = (slope @ weight) * factor[rows]
-            if ctx.needs_input_grad[1]:
+            if trained:
                 add_product(ctx.buffer if fresh is None else fresh, slope.T, (x[rows] * factor[rows]).to(x.dtype))
         return grad_x, fresh, None, None, None, None
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tapetum.kernels.matmul import embedding, linear
+from tapetum.kernels.matmul import embedding, linear, linear_in_parts, linear_swiglu
 from tapetum.kernels.norm import Scale, add_rms_norm
 from tapetum.kernels.swiglu import swiglu
 from tapetum.model.spec import Spec
@@ -75,7 +75,15 @@ class Linear(nn.Module):
         self.bias = parameter(sum(sizes), dtype=dtype) if bias else None
         self.lora: Lora | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def bare(self) -> bool:
+        """Nothing is added to the product, so a fused kernel can stand in for `forward`."""
+        return self.bias is None and self.lora is None
+
+    def forward(self, x: Tensor, into_stream: bool = False) -> Tensor:
+        """What goes `into_stream` is summed by the next norm, so it may come in parts."""
+        if into_stream and self.bare:
+            return linear_in_parts(x, self.weight)
         out = linear(x, self.weight, self.bias)
         return self.lora(x, out) if self.lora is not None and self.lora.enabled else out
 
@@ -86,8 +94,9 @@ class Mlp(nn.Module):
         self.gate_up = Linear(hidden, [width, width], dtype, bias)
         self.down = Linear(width, [hidden], dtype, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate_up(x)))
+    def forward(self, x: Tensor, into_stream: bool = False) -> Tensor:
+        inner = linear_swiglu(x, self.gate_up.weight) if self.gate_up.bare else swiglu(self.gate_up(x))
+        return self.down(inner, into_stream)
 
 
 class Rotary(nn.Module):

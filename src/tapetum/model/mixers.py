@@ -39,7 +39,7 @@ class Attention(nn.Module):
             q, gate = q.unflatten(1, (-1, 2)).unbind(2)
         scales = (self.q_norm.scale, self.k_norm.scale) if self.q_norm and self.k_norm else None
         out = core.attend(self.index, q, k, v, scales)
-        return self.out((out * gate.sigmoid() if self.gated else out).flatten(1))
+        return self.out((out * gate.sigmoid() if self.gated else out).flatten(1), into_stream=True)
 
 
 class DeltaNet(nn.Module):
@@ -64,4 +64,4 @@ class DeltaNet(nn.Module):
         v = v.unflatten(1, (-1, self.shape.value_size))
         out = core.recur(self.index, DeltaInputs(q, k, v, a, b, self.log_rate, self.a_bias))
         normed, _ = self.norm(out.flatten(0, 1))
-        return self.out(swiglu(gate, normed.view(gate.shape)))
+        return self.out(swiglu(gate, normed.view(gate.shape)), into_stream=True)

@@ -56,16 +56,20 @@ class Tower(nn.Module):
         with no_init_weights():
             self.encoder = getattr(modeling, spec.family.tower)(spec.config.vision_config)
             self.connector = modeling.Idefics3Connector(spec.config) if self.tiled else None
+        self.encoder.main_input_name = "pixel_values"  # or checkpointing would look for token embeddings, and warn
         if not self.tiled:
             self.encoder.patch_embed = _PatchEmbedding(self.encoder.patch_embed.proj)
             for block in self.encoder.blocks:
                 block.attn = _PackedAttention(block.attn)
-        enable = getattr(self.encoder, "activation_checkpointing_enable", None)  # its name in newer releases
-        (enable or self.encoder.gradient_checkpointing_enable)()
+        self._can_recompute = False
         for weight in self.parameters():  # not `.to(dtype)`, which would round the rotary frequencies too
             weight.data = weight.data.to(dtype)
 
     def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
+        if recompute and not self._can_recompute:
+            enable = getattr(self.encoder, "activation_checkpointing_enable", None)  # its name in newer releases
+            (enable or self.encoder.gradient_checkpointing_enable)()
+            self._can_recompute = True
         self.encoder.train(recompute)  # transformers checkpoints in training mode only; these towers have no dropout
         weight = next(self.parameters())
         pixels = torch.cat([upload(item.pixels, weight.device) for item in media]).to(weight.dtype)

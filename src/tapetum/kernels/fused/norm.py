@@ -5,21 +5,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tapetum.kernels.fused.overlap import await_inputs, overlapped
+
 _BACKWARD_PROGRAMS = 1024
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
     x: tl.tensor, stream: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, rows: int,
-    EPS: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    EPS: tl.constexpr, OFFSET: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     at, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
     value = tl.load(x + at, live, 0.0)
+    for part in tl.static_range(1, PARTS):
+        value += tl.load(x + part * rows * WIDTH + at, live, 0.0)
     if stream is not None:
-        value = (value.to(tl.float32) + tl.load(stream + at, live, 0.0).to(tl.float32)).to(value.dtype)
+        value = (value.to(tl.float32) + tl.load(stream + at, live, 0.0).to(tl.float32)).to(total.dtype.element_ty)
         tl.store(total + at, value, live)
     wide = value.to(tl.float32)
     tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / WIDTH + EPS) * gain, live)
@@ -66,11 +72,14 @@ class AddRmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, stream: Tensor | None, weight: Tensor, eps: float, offset: float
     ) -> tuple[Tensor, Tensor | None]:
-        x, tile = x.contiguous(), _tile(x.shape[1])
-        out, total = torch.empty_like(x), None
+        x, tile, total = x.contiguous(), _tile(x.shape[-1]), None
         if stream is not None:
-            stream, total = stream.contiguous(), torch.empty_like(x)
-        _forward[(triton.cdiv(len(x), tile["ROWS"]),)](x, stream, weight, out, total, len(x), eps, offset, **tile)
+            stream = stream.contiguous()
+            total = torch.empty_like(stream)
+        out = torch.empty_like(x if total is None else total)
+        _forward[(triton.cdiv(len(out), tile["ROWS"]),)](
+            x, stream, weight, out, total, len(out), eps, offset, x.numel() // out.numel(), **tile, **overlapped(out),
+        )  # fmt: skip
         ctx.save_for_backward(x if total is None else total, weight)
         ctx.settings = eps, offset
         return out, total

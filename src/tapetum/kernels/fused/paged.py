@@ -3,9 +3,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tapetum.kernels.fused.overlap import await_inputs, overlapped
 from tapetum.kernels.paged import MAX_PIECES, PAGE, Reads
 
-LAUNCH = {"STEP": 64, "num_warps": 4, "num_stages": 3}
+LAUNCH = {"STEP": 64, "num_warps": 4, "num_stages": 2}
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -14,22 +15,24 @@ def _read_piece(
     partial_out: tl.tensor, partial_lse: tl.tensor, cache_stride: int, table_stride: int,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, SHARED: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     item, kv_head = pieces + tl.program_id(0) // KV_HEADS * 6, tl.program_id(0) % KV_HEADS
     first_row, served, sequence = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     piece, cuts, place = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    length, base = tl.load(lengths + sequence), kv_head.to(tl.int64) * cache_stride
+    span = tl.cdiv(tl.cdiv(length, STEP), tl.maximum(cuts, 1)) * STEP
+    end = tl.where(served > 0, tl.minimum(length, (piece + 1) * span), 0)
+    await_inputs(EARLY)
     if served == 0:
         return
     query, column = tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
     head = ((first_row + query // SHARED) * KV_HEADS + kv_head) * SHARED + query % SHARED
     asked = query < served * SHARED
     queries = tl.load(q + head[:, None] * SIZE + column, asked[:, None] & (column < SIZE), 0.0)
-    length = tl.load(lengths + sequence)
-    span = tl.cdiv(tl.cdiv(length, STEP), cuts) * STEP
-    end = tl.minimum(length, (piece + 1) * span)
     peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     out = tl.zeros((QUERIES, BLOCK), tl.float32)
-    token, base = tl.arange(0, STEP), kv_head.to(tl.int64) * cache_stride
+    token = tl.arange(0, STEP)
     for start in range(piece * span, end, STEP):
         page = tl.load(tables + sequence * table_stride + start // PAGE).to(tl.int64)
         at = base + (page * PAGE + start % PAGE) * SIZE + (token[:, None] * SIZE + column)
@@ -51,14 +54,22 @@ def _read_piece(
 @triton.jit
 def _merge_pieces(
     partial_out: tl.tensor, partial_lse: tl.tensor, counts: tl.tensor, out: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, place, column = tl.program_id(0).to(tl.int64), tl.arange(0, PLACES), tl.arange(0, BLOCK)
-    used, result = place < tl.load(counts + head // HEADS), head * PLACES + place
-    lse = tl.load(partial_lse + result, used, -1e30)
-    parts = tl.load(partial_out + result[:, None] * SIZE + column[None, :], used[:, None] & (column < SIZE), 0.0)
-    weights = tl.exp(lse - tl.max(lse))
-    tl.store(out + head * SIZE + column, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), column < SIZE)
+    head, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    count = tl.load(counts + head // HEADS)
+    await_inputs(EARLY)
+    peak, total, merged = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, count, 8):
+        place = first + tl.arange(0, 8)
+        used, result = place < count, head * PLACES + place
+        lse = tl.load(partial_lse + result, used, -1e30)
+        parts = tl.load(partial_out + result[:, None] * SIZE + column[None, :], used[:, None] & (column < SIZE), 0.0)
+        higher = tl.maximum(peak, tl.max(lse))
+        weights, fade = tl.exp(lse - higher), tl.exp(peak - higher)
+        merged = merged * fade + tl.sum(parts * weights[:, None], 0)
+        peak, total = higher, total * fade + tl.sum(weights)
+    tl.store(out + head * SIZE + column, merged / tl.maximum(total, 1e-30), column < SIZE)
 
 
 def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
@@ -71,8 +82,10 @@ def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
     _read_piece[(len(reads.pieces) * kv_heads,)](
         q, cache[0], cache[1], reads.tables, reads.lengths, reads.pieces, partial_out, partial_lse,
         cache.stride(1), reads.tables.stride(0), size**-0.5, kv_heads, shared, size, places, PAGE,
-        max(16, triton.next_power_of_2(reads.tile * shared)), block, **launch,
+        max(16, triton.next_power_of_2(reads.tile * shared)), block, **launch, **overlapped(q),
     )  # fmt: skip
     out = torch.empty_like(q)
-    _merge_pieces[(rows * heads,)](partial_out, partial_lse, reads.counts, out, heads, size, places, block, num_warps=2)
+    _merge_pieces[(rows * heads,)](
+        partial_out, partial_lse, reads.counts, out, heads, size, places, block, num_warps=1, **overlapped(q)
+    )
     return out

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tapetum.kernels.fused.norm import norm_backward
+from tapetum.kernels.fused.overlap import await_inputs, overlapped
 from tapetum.kernels.norm import Scale
 
 _BACKWARD_PROGRAMS = 2048
@@ -85,10 +86,11 @@ def _backward(
 def _rotate_and_store(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, cos: tl.tensor,
     sin: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, cache_stride: int,
-    KV_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, KV_ROWS: tl.constexpr,
+    KV_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, KV_ROWS: tl.constexpr, EARLY: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(EARLY)
     if tl.program_id(1) == 0:
         _forward(q, q_weight, cos, sin, out, TOKEN_STRIDE, HEAD_STRIDE, EPS, OFFSET, HEADS, SIZE, HALF, ROWS, BLOCK)
     else:
@@ -143,5 +145,6 @@ def rotate_and_store(
     _rotate_and_store[(len(q), 2)](
         q, k, v, q_weight, scales[1].weight if scales else None, cos, sin, out, cache[0], cache[1], slots,
         cache.stride(1), k.stride(0), kv_heads, triton.next_power_of_2(kv_heads), **_layout(q, cos, eps, offset),
+        **overlapped(q),
     )  # fmt: skip
     return out

@@ -40,15 +40,14 @@ def _score(
 
 
 def score(
-    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope: Tensor | None
+) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
     chosen, entropy = logits.new_empty(rows), logits.new_empty(rows)
-    slope = torch.empty_like(logits, dtype=slope_dtype) if slope_dtype else None
     _score[(rows,)](
         logits, banned.view(torch.uint8), targets, chosen, entropy, slope, 1 / temperature, vocab, _BLOCK, num_warps=8
     )
-    return chosen, entropy, slope
+    return chosen, entropy
 
 
 @triton.jit

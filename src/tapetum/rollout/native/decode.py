@@ -21,7 +21,7 @@ from tapetum.rollout import Sampling
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.jobs import Job
 
-GPU_BURST = 16
+GPU_BURST = 64
 
 
 class _Batch:
@@ -93,9 +93,8 @@ class _Batch:
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         cache = self.cache.kv[index]
-        return paged_attention(
-            rotate_and_store(q, k, v, scales, self.cos, self.sin, cache, self.places), cache, self.reads
-        )
+        q = rotate_and_store(q, k, v, scales, self.cos, self.sin, cache, self.places)
+        return paged_attention(q, cache, self.reads)
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
         return convolution_step(x, weight, self.cache.windows[index], self.slots)

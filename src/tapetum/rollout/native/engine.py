@@ -17,6 +17,7 @@ from tapetum.rollout.native.prefill import prefill
 from tapetum.types import Group
 
 _PREFILL_TOKENS = {"cuda": 16384, "other": 2048}
+_SHORT_BURST = 16
 _HEADROOM = 256  # tokens that every running completion can still grow by when another is let in
 
 
@@ -41,6 +42,7 @@ class NativeEngine:
         decoder = self._fit(waiting)
         cache, active = decoder.cache, list[Job]()
         cache.clear()
+        burst = _SHORT_BURST
         while waiting or active:
             start = perf_counter()
             if admitted := self._admit(waiting, active, cache):
@@ -48,10 +50,12 @@ class NativeEngine:
                 active += admitted
                 self.prefill_seconds += perf_counter() - start
             else:
-                steps = self._make_room(waiting, active, cache, decoder.burst)
+                steps = self._make_room(waiting, active, cache, min(burst, decoder.burst))
                 decoder.run(active, steps, sampling, self.stops)
                 self.decode_seconds += perf_counter() - start
                 self.decode_steps += steps
+                # A burst wastes the rows that end inside it, so it grows only while none does.
+                burst = _SHORT_BURST if any(s.done for job in active for s in job.running) else 2 * steps
             for job in list(active):
                 for sample in [sample for sample in job.running if sample.done]:
                     _stop(job, sample, active, waiting, cache)

@@ -1,0 +1,30 @@
+"""Programmatic dependent launch, on Hopper and later: a short kernel starts while the one before still runs."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tapetum.kernels import FEW_ROWS
+
+
+@cache
+def _supported(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def overlapped(x: Tensor) -> dict[str, bool]:
+    """Launch options for a kernel that calls `await_inputs`."""
+    early = len(x) <= FEW_ROWS and _supported(x.device)
+    return {"EARLY": early, "launch_pdl": early}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Nothing that a recent kernel writes may be read, and nothing at all written, before this."""
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()

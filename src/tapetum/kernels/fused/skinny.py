@@ -1,0 +1,88 @@
+"""A decode step's matrix products. Unlike cuBLAS's, they overlap with their neighbours and absorb the SwiGLU."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tapetum.kernels.fused.overlap import await_inputs, overlapped
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int
+    stages: int
+    warps: int
+    parts: int = 1
+    ahead: int = 0
+
+
+TILES = {
+    "plain": Tile(64, 64, 128, 4, 4),
+    "gated": Tile(128, 64, 64, 6, 8),
+    "short": Tile(64, 64, 128, 4, 4, 2),
+    "long": Tile(64, 64, 128, 4, 4, 2),
+}
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: int,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr, AHEAD: tl.constexpr,
+) -> None:  # fmt: skip
+    row, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inner = part * (INPUTS // PARTS) + tl.arange(0, DEPTH)
+    # Past an edge the last row is read again, which spares the loop its masks.
+    x += tl.minimum(row, rows - 1)[:, None] * INPUTS + inner[None, :]
+    source = tl.minimum(column, OUTPUTS - 1)
+    if GATED:  # each gate beside its value, so that one product gives both
+        pair = tl.arange(0, 2 * COLUMNS)
+        source = tl.minimum(tl.program_id(1) * COLUMNS + pair // 2, OUTPUTS - 1) + pair % 2 * OUTPUTS
+    if EARLY and AHEAD:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
+            "=r,l",
+            [
+                (weight + source[:, None] * INPUTS + part * (INPUTS // PARTS) + tl.arange(0, AHEAD)[None, :] * 32).to(
+                    tl.int64
+                )
+            ],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    weight += source[None, :] * INPUTS + inner[:, None]
+    await_inputs(EARLY)
+    total = tl.zeros((ROWS, source.shape[0]), tl.float32)
+    for start in range(0, INPUTS // PARTS, DEPTH):
+        total = tl.dot(tl.load(x + start), tl.load(weight + start), total)
+    if GATED:
+        gate, up = tl.split(total.reshape(ROWS, COLUMNS, 2))
+        result = gate * tl.sigmoid(gate) * up
+    else:
+        result = total
+    at = (part * rows + row[:, None]) * OUTPUTS + column[None, :]
+    tl.store(out + at, result, (row[:, None] < rows) & (column[None, :] < OUTPUTS))
+
+
+def product(x: Tensor, weight: Tensor, kind: str) -> Tensor:
+    (rows, inputs), gated = x.shape, kind == "gated"
+    tile = TILES[kind if kind != "parts" else "long" if inputs >= 4096 else "short"]
+    if tile is None:
+        from tapetum.kernels.swiglu import swiglu
+
+        return swiglu(x @ weight.T) if gated else x @ weight.T
+    outputs, height = len(weight) // (2 if gated else 1), min(tile.rows, max(16, triton.next_power_of_2(rows)))
+    out = (
+        x.new_empty((tile.parts, rows, outputs), dtype=torch.float32) if tile.parts > 1 else x.new_empty(rows, outputs)
+    )
+    _product[(triton.cdiv(rows, height), triton.cdiv(outputs, tile.outputs), tile.parts)](
+        x.contiguous(), weight, out, rows, inputs, outputs, gated, tile.parts, height, tile.outputs, tile.depth,
+        num_stages=tile.stages, num_warps=tile.warps, **overlapped(x), AHEAD=tile.ahead,
+    )  # fmt: skip
+    return out
