@@ -1,4 +1,4 @@
-"""The workloads, and their rows. Every image differs, so nothing can be reused between steps."""
+"""The workloads, and their rows. Unless rows repeat, every image differs and nothing can be reused between steps."""
 
 import io
 import random
@@ -25,6 +25,7 @@ class Workload:
     new_tokens: int = 256
     side: int = 896
     frames: int = 0  # a clip in place of the image
+    epoch: int = 0  # steps after which the rows repeat; 0 is never
     long_tail: bool = False
     trl: bool = False
     steps: int = 5  # the first is warm-up
@@ -49,7 +50,8 @@ GPU = {
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
 }
 CPU = {
-    "demo": Workload("demo", "", 4, 16, 3, trl=True),
+    "demo": Workload("demo", "", 4, 16, 3, trl=True, epoch=1, steps=7),
+    "demo-new-images": Workload("demo", "", 4, 16, 3, steps=7),
     "tiny": Workload("qwen3_vl", "tiny", 4, 8, 64, 448, trl=True),
 }
 ALL = {**GPU, **CPU}
@@ -68,7 +70,7 @@ def write_rows(workload: Workload, path: Path):
     def noise():
         return _png(Image.frombytes("RGB", (56, 56), rng.randbytes(56 * 56 * 3)).resize((workload.side,) * 2))
 
-    for index in range(workload.prompts * (workload.steps + 1)):
+    for index in range(workload.prompts * (workload.epoch or workload.steps + 1)):
         if workload.family == "demo":
             corner = list(demo.CORNERS)[index % 4]
             image, answer = demo.draw_problem(rng, corner)

@@ -2,15 +2,24 @@
 
 import io
 import json
+import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from safetensors.torch import load_file
 
+import tapetum
 from tapetum.assembly import Assembly
 from tapetum.learn.advantages import set_advantages
 from tapetum.rollout import Request, Sampling
 from tapetum.settings import load_config
+
+ROOT = Path(__file__).parent.parent
+VARIED = f"{ROOT}/benchmarks/reward.py:reward"
+# Published configs and MATH-Vision problems are not ours to ship. Tests that need them skip where they are absent.
+OUTSIDE_DATA = Path(os.environ.get("TAPETUM_TEST_DATA", ROOT / "no outside data"))
 
 
 def noise(seed, size=(64, 96)):
@@ -74,3 +83,28 @@ def sample(parts, engine, limits=(1, 9, 2, 5), seed=0, **sampling):
 
 def relative_error(ours, reference):
     return ((ours.double() - reference.double()).norm() / reference.double().norm().clamp(min=1e-30)).item()
+
+
+QUICK = {
+    "steps": 2,
+    "model.dtype": "float32",
+    "rollout.prompts": 2,
+    "rollout.group": 4,
+    "rollout.max_new_tokens": 5,
+    "optim.lr": 1e-3,
+    "scoring.workers": 1,
+}
+
+
+def quick_train(model, rows, output, reward=VARIED, **keys):
+    return tapetum.train(model, rows, reward, output=output, **{**QUICK, **keys})
+
+
+def arguments(model, rows, output, **keys):
+    """The same run for the command line."""
+    keys = {**QUICK, "model.path": model, "data.train": rows, "output": output, "reward": VARIED, **keys}
+    return [f"{key}={value}" for key, value in keys.items()]
+
+
+def final_weights(run):
+    return load_file(Path(run) / "final/model.safetensors")

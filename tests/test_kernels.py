@@ -63,10 +63,12 @@ def forest(scale=1):
 @dtypes
 @pytest.mark.parametrize(("width", "offset"), [(96, 1.0), (2048, 0.0)])
 def test_add_rms_norm(dtype, width, offset):
-    x, stream, weight = randn(37, width, dtype=dtype), randn(37, width, dtype=dtype), randn(width, dtype=dtype)
+    x, stream, weight = randn(37, width, dtype=dtype), randn(37, width), randn(width, dtype=dtype)
     twins = norm.add_rms_norm, norm.plain_add_rms_norm
-    assert_twins(*(lambda x, s, w, f=f: f(x, s, norm.Scale(w, 1e-6, offset)) for f in twins), [x, stream, weight])
-    assert_twins(*(lambda x, w, f=f: f(x, None, norm.Scale(w, 1e-6, offset)) for f in twins), [x, weight])
+    assert_twins(
+        *(lambda x, s, w, f=f: f(x, s, norm.Scale(w, 1e-6, offset), x.dtype) for f in twins), [x, stream, weight]
+    )
+    assert_twins(*(lambda x, w, f=f: f(x, None, norm.Scale(w, 1e-6, offset), x.dtype) for f in twins), [x, weight])
 
 
 def angles(tokens, size):
@@ -150,7 +152,7 @@ def test_paged_attention(dtype, heads, kv_heads, size):
     reads = paged.Reads(*(torch.from_numpy(x).to(DEVICE) for x in (tables, lengths, *plan)), tile=4)
     q, cache = randn(rows, heads, size, dtype=dtype), randn(2, kv_heads, 80 * paged.PAGE, size, dtype=dtype)
     cache[:, :, tables[0, 0] * paged.PAGE + 1 : (tables[0, 0] + 1) * paged.PAGE] = torch.nan  # never written
-    ours, theirs = paged.paged_attention(q, cache, reads), paged.plain_paged_attention(q.float(), cache, reads)
+    ours, theirs = paged.paged_attention(reads)(q, cache), paged.PlainAttention(reads)(q.float(), cache)
     assert relative_error(ours[:7], theirs[:7]) < (1e-5 if dtype == torch.float32 else 1e-2)
     assert ours.isfinite().all()
 
@@ -223,7 +225,7 @@ def test_products_of_few_rows(rows, inputs, outputs):
     assert relative_error(matmul.linear(x, weight), expected) < 4e-3
     assert relative_error(matmul.linear_swiglu(x, weight), swiglu.plain_swiglu(expected)) < 6e-3
     stream, scale = randn(rows, outputs, dtype=torch.bfloat16), norm.Scale(randn(outputs), 1e-6, 0.0)
-    _, total = norm.add_rms_norm(matmul.linear_in_parts(x, weight), stream, scale)
+    _, total = norm.add_rms_norm(matmul.linear_in_parts(x, weight), stream, scale, x.dtype)
     assert relative_error(total, expected + stream) < 4e-3
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from tapetum.kernels import use_triton
 from tapetum.kernels.forest import Forest
 
-_BUNDLE = 256  # short branches share a masked call up to this many tokens
+_BUNDLE = 128  # short branches share a masked call up to this many tokens
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:

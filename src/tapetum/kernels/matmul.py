@@ -13,7 +13,7 @@ from tapetum.kernels.swiglu import swiglu
 def matmul_float32(a: Tensor, b: Tensor) -> Tensor:
     if a.is_cuda and a.dtype != torch.float32:
         return torch.mm(a, b, out_dtype=torch.float32)
-    return (a @ b).float()
+    return linear(a, b.T).float()
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -85,6 +85,8 @@ def _skinny(x: Tensor, weight: Tensor, kind: str) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None and _is_skinny(x):
         return _skinny(x, weight, "plain")
+    if x.is_cpu and len(x) <= 64 and bias is None and not torch.is_grad_enabled():
+        return (weight @ x.T).T.contiguous()  # MKL is about half again as fast this way round for a few rows
     return _Linear.apply(x, weight, bias) if _has_buffer(weight) else F.linear(x, weight, bias)
 
 

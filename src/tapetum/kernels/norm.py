@@ -17,28 +17,29 @@ class Scale(NamedTuple):
 
 
 def plain_rms_norm(x: Tensor, scale: Scale) -> Tensor:
+    gain = scale.weight.float() + scale.offset if scale.offset else scale.weight.float()
     wide = x.float()
-    unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + scale.eps)
-    return (unit * (scale.weight.float() + scale.offset)).to(x.dtype)
+    return (wide * (wide * wide).sum(-1, keepdim=True).mul_(1 / len(gain)).add_(scale.eps).rsqrt_() * gain).to(x.dtype)
 
 
 def add_to_stream(x: Tensor, stream: Tensor | None) -> Tensor:
-    """`x` may come as [parts, rows, width], the unsummed result of `linear_in_parts`."""
-    if stream is None:
-        return x
-    return x + stream if x.dim() == 2 else (x.sum(0) + stream).to(stream.dtype)
+    """The residual stream is float32: its rounding would be the largest error of a bf16 model.
+
+    `x` may come as [parts, rows, width], the unsummed result of `linear_in_parts`.
+    """
+    return x if stream is None else (x if x.dim() == 2 else x.sum(0)).float() + stream
 
 
-def plain_add_rms_norm(x: Tensor, stream: Tensor | None, scale: Scale) -> tuple[Tensor, Tensor]:
+def plain_add_rms_norm(x: Tensor, stream: Tensor | None, scale: Scale, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     stream = add_to_stream(x, stream)
-    return plain_rms_norm(stream, scale), stream
+    return plain_rms_norm(stream, scale).to(dtype), stream
 
 
-def add_rms_norm(x: Tensor, stream: Tensor | None, scale: Scale) -> tuple[Tensor, Tensor]:
-    """The norm of `x + stream`, and that sum."""
+def add_rms_norm(x: Tensor, stream: Tensor | None, scale: Scale, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The norm of `x + stream` in `dtype`, and that sum."""
     if not use_triton(x):
-        return plain_add_rms_norm(x, stream, scale)
+        return plain_add_rms_norm(x, stream, scale, dtype)
     from tapetum.kernels.fused.norm import AddRmsNorm
 
-    normed, total = AddRmsNorm.apply(x, stream, *scale)
+    normed, total = AddRmsNorm.apply(x, stream, *scale, dtype, torch.is_grad_enabled())
     return normed, x if stream is None else total

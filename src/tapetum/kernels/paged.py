@@ -1,9 +1,12 @@
 """Attention of one new token a row over a paged cache. A prompt's pages are read once for all its rows."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import use_triton
@@ -62,42 +65,48 @@ def _counting(sizes: Array) -> Array:
     return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
-def _gather(cache: Tensor, tables: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Keys and values as [heads, sequences, tokens, size], and which of the tokens are padding."""
-    index = torch.arange(int(lengths.max()), device=cache.device)
+def _slots(tables: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sequence's places in the cache, padded to the longest, and the bias that hides the padding."""
+    index = torch.arange(int(lengths.max()), device=tables.device)
     padding = index >= lengths[:, None]
     slots = tables[:, index // PAGE] * PAGE + index % PAGE
-    slots = torch.where(padding, slots[:, :1], slots)  # an unwritten slot may hold NaN
-    keys, values = cache.flatten(0, 1).index_select(1, slots.flatten()).view(2, -1, *slots.shape, cache.shape[-1])
-    return keys.float(), values.float(), padding
+    # Padding repeats the first slot, since an unwritten one may hold NaN.
+    return torch.where(padding, slots[:, :1], slots), torch.where(padding, -torch.inf, 0.0)[:, None]
 
 
-def plain_paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
-    rows, heads, size = q.shape
-    kv_heads = cache.shape[1]
-    first, served, prompt = reads.pieces[(reads.pieces[:, 2] >= rows) & (reads.pieces[:, 3] == 0), :3].T
-    offset = torch.arange(int(served.max()), device=q.device)
-    tiled, real = (first[:, None] + offset).clamp_(max=rows - 1), offset < served[:, None]
-    queries = (q.float() * size**-0.5).view(rows, kv_heads, -1, size).transpose(0, 1)
+class PlainAttention:
+    """Works out what a step reads once, for all its layers."""
 
-    def attend(queries: Tensor, sequences: Tensor | slice) -> tuple[Tensor, Tensor]:
-        keys, values, padding = _gather(cache, reads.tables[sequences], reads.lengths[sequences])
-        scores = (queries @ keys.mT).masked_fill_(padding[:, None], -torch.inf)
-        return scores.softmax(-1) @ values, scores.logsumexp(-1, keepdim=True)
+    def __init__(self, reads: Reads) -> None:
+        rows, pieces = len(reads.counts), reads.pieces
+        first, served, prompt = pieces[(pieces[:, 2] >= rows) & (pieces[:, 3] == 0), :3].long().T
+        offset = torch.arange(int(served.max()), device=pieces.device)
+        self.tiled, real = (first[:, None] + offset).clamp_(max=rows - 1), offset < served[:, None]
+        self.untiled = first.new_zeros(rows).index_copy_(0, self.tiled[real], real.flatten().nonzero()[:, 0])
+        self.own, self.prompts = (_slots(reads.tables[which], reads.lengths[which]) for which in (slice(rows), prompt))
 
-    out, lse = attend(queries, slice(rows))
-    shared_out, shared_lse = (
-        x.unflatten(2, (len(offset), -1))[:, real] for x in attend(queries[:, tiled].flatten(2, 3), prompt)
-    )
-    live = tiled[real]
-    out[:, live] = out[:, live].lerp(shared_out, (shared_lse - lse[:, live]).sigmoid())
-    return out.transpose(0, 1).reshape(rows, heads, size).to(q.dtype)
+    @staticmethod
+    def _attend(queries: Tensor, cache: Tensor, slots: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        heads = torch.arange(2 * cache.shape[1], device=cache.device).view(2, -1, 1, 1) * cache.shape[2]
+        keys, values = F.embedding(heads + slots, cache.flatten(0, 2)).float()
+        scores = (queries @ keys.mT).add_(bias)
+        peak = scores.amax(-1, keepdim=True)
+        total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
+        return (scores @ values).div_(total), total.log_().add_(peak)
+
+    def __call__(self, q: Tensor, cache: Tensor) -> Tensor:
+        rows, _, size = q.shape
+        queries = (q.float() * size**-0.5).view(rows, cache.shape[1], -1, size).transpose(0, 1)
+        out, lse = self._attend(queries, cache, *self.own)
+        shared = self._attend(queries[:, self.tiled].flatten(2, 3), cache, *self.prompts)
+        shared_out, shared_lse = (x.view(len(x), -1, queries.shape[2], x.shape[-1])[:, self.untiled] for x in shared)
+        return out.lerp_(shared_out, (shared_lse - lse).sigmoid_()).transpose(0, 1).reshape(q.shape).to(q.dtype)
 
 
-def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
-    """`q` is [rows, heads, size] and `cache` is [2, key heads, slots, size]."""
-    if not use_triton(q):
-        return plain_paged_attention(q, cache, reads)
+def paged_attention(reads: Reads) -> Callable[[Tensor, Tensor], Tensor]:
+    """One step's attention, from queries [rows, heads, size] and a layer's cache [2, key heads, slots, size]."""
+    if not use_triton(reads.tables):
+        return PlainAttention(reads)
     from tapetum.kernels.fused import paged
 
-    return paged.paged_attention(q, cache, reads)
+    return partial(paged.paged_attention, reads=reads)

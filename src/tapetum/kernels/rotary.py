@@ -9,10 +9,11 @@ from tapetum.kernels.norm import Scale, plain_rms_norm
 
 def plain_norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:
     wide = x.float() if scale is None else plain_rms_norm(x.float(), scale)
-    half = cos.shape[-1] // 2
-    low, high, rest = wide.split([half, half, x.shape[-1] - 2 * half], -1)
-    cos, sin = cos[:, None, :half], sin[:, None, :half]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
+    size = cos.shape[-1]
+    turning = wide if size == x.shape[-1] else wide[..., :size]
+    low, high = turning.chunk(2, -1)
+    turned = (turning * cos[:, None]).addcmul_(torch.cat([-high, low], -1), sin[:, None])
+    return (turned if turning is wide else torch.cat([turned, wide[..., size:]], -1)).to(x.dtype)
 
 
 def norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def _layer_values(model: Model) -> list[int]:
 
 def bytes_per_token(model: Model, recompute: bool) -> int:
     layers = _layer_values(model)
-    values = 2 * model.spec.hidden * len(layers) + 3 * max(layers) if recompute else sum(layers) + 2 * max(layers)
+    values = 3 * model.spec.hidden * len(layers) + 3 * max(layers) if recompute else sum(layers) + 2 * max(layers)
     if model.features is not None and model.features.trained:  # as if every token were an image's
         depth, hidden, mlp = tower_shape(model.spec)
         patches, block = getattr(model.spec.config, "scale_factor", 2) ** 2, 10 * hidden + mlp
@@ -45,7 +45,9 @@ def choose_budget(model: Model, memory: int, config: OptimConfig) -> Budget:
     memory = max(memory * 4 // 5 - _RESERVE * (model.device.type == "cuda"), memory // 4)
     kept, recomputed = (max(1, memory // bytes_per_token(model, recompute)) for recompute in (False, True))
     # Past these sizes, matrix products run no faster. Each expert sees only a share of the tokens.
-    enough = (32768 if model.spec.experts else 8192) if model.device.type == "cuda" else 2048
+    # A delta net launches many short kernels, which must each have enough to do.
+    enough = 32768 if model.spec.experts else 16384 if model.spec.delta else 8192
+    enough = enough if model.device.type == "cuda" else 2048
     if config.activation_checkpointing is False:
         target, limit, kept = min(enough, kept), kept, 2**62
     elif config.activation_checkpointing or kept < enough // 4:

@@ -36,7 +36,8 @@ class FeatureCache:
 
     def weights_changed(self) -> None:
         self._in_use.clear()
-        if self.trained:
+        # On a GPU, memory is worth more than the chance that a later epoch finds its images still here.
+        if self.trained or next(self.tower.parameters()).is_cuda:
             self._kept.clear()
             self._bytes = 0
 

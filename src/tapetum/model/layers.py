@@ -27,16 +27,17 @@ class Embedding(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, width: int, eps: float, zero_centred: bool, dtype: torch.dtype) -> None:
+    def __init__(self, width: int, eps: float, zero_centred: bool, dtype: torch.dtype, wide: bool = False) -> None:
         super().__init__()
-        self.weight, self.eps, self.offset = parameter(width, dtype=dtype), eps, float(zero_centred)
+        self.weight = parameter(width, dtype=torch.float32 if wide else dtype)
+        self.eps, self.offset, self.dtype = eps, float(zero_centred), dtype
 
     @property
     def scale(self) -> Scale:
         return Scale(self.weight, self.eps, self.offset)
 
     def forward(self, x: Tensor, stream: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return add_rms_norm(x, stream, self.scale)
+        return add_rms_norm(x, stream, self.scale, self.dtype)
 
 
 class Lora(nn.Module):

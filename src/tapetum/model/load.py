@@ -44,7 +44,7 @@ def load_model(
     model.head.banned[list(banned)] = True
     if model.tower is not None:
         model.tower.requires_grad_(train_vision)
-        model.features = FeatureCache(model.tower, GIB // 2 if device.type == "cuda" else GIB // 16)
+        model.features = FeatureCache(model.tower, 2 * GIB if device.type == "cuda" else GIB // 16)
     return model
 
 

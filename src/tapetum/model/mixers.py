@@ -53,7 +53,7 @@ class DeltaNet(nn.Module):
         self.a_bias = parameter(heads, dtype=dtype)
         # Qwen3.5 publishes these two in float32.
         self.log_rate = parameter(heads, dtype=torch.float32)
-        self.norm = Norm(size, spec.eps, False, torch.float32)
+        self.norm = Norm(size, spec.eps, False, dtype, wide=True)
         self.out = Linear(heads * size, [spec.hidden], dtype)
 
     def forward(self, x: Tensor, core: Core) -> Tensor:

@@ -12,7 +12,7 @@ _BACKWARD_PROGRAMS = 1024
 
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
-    x: tl.tensor, stream: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, rows: int,
+    x: tl.tensor, stream: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, kept: tl.tensor, rows: int,
     EPS: tl.constexpr, OFFSET: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -21,14 +21,15 @@ def _forward(
     column = tl.arange(0, BLOCK)[None, :]
     at, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
-    value = tl.load(x + at, live, 0.0)
+    value = tl.load(x + at, live, 0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
         value += tl.load(x + part * rows * WIDTH + at, live, 0.0)
     if stream is not None:
-        value = (value.to(tl.float32) + tl.load(stream + at, live, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        value += tl.load(stream + at, live, 0.0).to(tl.float32)
         tl.store(total + at, value, live)
-    wide = value.to(tl.float32)
-    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / WIDTH + EPS) * gain, live)
+    if kept is not None:
+        tl.store(kept + at, value, live)
+    tl.store(out + at, value * tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / WIDTH + EPS) * gain, live)
 
 
 @triton.jit
@@ -44,7 +45,7 @@ def norm_backward(
 @triton.jit(do_not_specialize=["rows"])
 def _backward(
     total: tl.tensor, weight: tl.tensor, grad_out: tl.tensor, grad_total: tl.tensor, grad_x: tl.tensor,
-    grad_weight: tl.tensor, rows: int,
+    grad_stream: tl.tensor, grad_weight: tl.tensor, rows: int,
     EPS: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
@@ -58,6 +59,8 @@ def _backward(
         if grad_total is not None:
             grad += tl.load(grad_total + at, live, 0.0).to(tl.float32)
         tl.store(grad_x + at, grad, live)
+        if grad_stream is not None:
+            tl.store(grad_stream + at, grad, live)
         summed += share
     tl.store(grad_weight + tl.program_id(0) * WIDTH + column, tl.sum(summed, 0, keep_dims=True), column < WIDTH)
 
@@ -70,29 +73,40 @@ def _tile(width: int) -> dict[str, int]:
 class AddRmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, stream: Tensor | None, weight: Tensor, eps: float, offset: float
-    ) -> tuple[Tensor, Tensor | None]:
-        x, tile, total = x.contiguous(), _tile(x.shape[-1]), None
+        ctx: Any, x: Tensor, stream: Tensor | None, weight: Tensor, eps: float, offset: float, dtype: torch.dtype,
+        training: bool,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        x, tile, total, kept = x.contiguous(), _tile(x.shape[-1]), None, None
+        out = x.new_empty(x.shape[-2:], dtype=dtype)
         if stream is not None:
-            stream = stream.contiguous()
-            total = torch.empty_like(stream)
-        out = torch.empty_like(x if total is None else total)
+            stream, total = stream.contiguous(), torch.empty_like(out, dtype=torch.float32)
+            kept = torch.empty_like(out) if training else None  # the backward pass needs no more than bf16
         _forward[(triton.cdiv(len(out), tile["ROWS"]),)](
-            x, stream, weight, out, total, len(out), eps, offset, x.numel() // out.numel(), **tile, **overlapped(out),
+            x, stream, weight, out, total, kept, len(out), eps, offset, x.numel() // out.numel(), **tile,
+            **overlapped(out),
         )  # fmt: skip
-        ctx.save_for_backward(x if total is None else total, weight)
+        ctx.save_for_backward(x if kept is None else kept, weight)
         ctx.settings = eps, offset
         return out, total
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        tile = _tile(total.shape[1])
+        tile, needs = _tile(total.shape[1]), ctx.needs_input_grad
         programs = min(triton.cdiv(len(total), tile["ROWS"]), _BACKWARD_PROGRAMS)
         grad, shares = torch.empty_like(total), total.new_empty((programs, len(weight)), dtype=torch.float32)
+        grad_stream = torch.empty_like(total, dtype=torch.float32) if needs[1] else None
         grad_total = None if grad_total is None else grad_total.contiguous()
         _backward[(programs,)](
-            total, weight, grad_out.contiguous(), grad_total, grad, shares, len(total), *ctx.settings, **tile
+            total,
+            weight,
+            grad_out.contiguous(),
+            grad_total,
+            grad,
+            grad_stream,
+            shares,
+            len(total),
+            *ctx.settings,
+            **tile,
         )
-        needs = ctx.needs_input_grad
-        return grad, grad if needs[1] else None, shares.sum(0) if needs[2] else None, None, None
+        return grad, grad_stream, shares.sum(0) if needs[2] else None, None, None, None, None

@@ -16,15 +16,16 @@ class Tile(NamedTuple):
     depth: int
     stages: int
     warps: int
-    parts: int = 1
-    ahead: int = 0
+    parts: int
+    ahead: int  # 64-byte pieces of each weight row that are fetched while the inputs are awaited
 
 
+# The quickest on an H100 inside Qwen3-VL-2B's decode step, at 128 rows.
 TILES = {
-    "plain": Tile(64, 64, 128, 4, 4),
-    "gated": Tile(128, 64, 64, 6, 8),
-    "short": Tile(64, 64, 128, 4, 4, 2),
-    "long": Tile(64, 64, 128, 4, 4, 2),
+    "plain": Tile(64, 64, 128, 6, 4, 1, 8),
+    "gated": Tile(64, 32, 64, 4, 4, 1, 8),
+    "parts": Tile(64, 64, 128, 4, 4, 2, 8),
+    "long parts": Tile(64, 64, 128, 4, 4, 2, 16),
 }
 
 
@@ -43,19 +44,10 @@ def _product(
     if GATED:  # each gate beside its value, so that one product gives both
         pair = tl.arange(0, 2 * COLUMNS)
         source = tl.minimum(tl.program_id(1) * COLUMNS + pair // 2, OUTPUTS - 1) + pair % 2 * OUTPUTS
-    if EARLY and AHEAD:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
-            "=r,l",
-            [
-                (weight + source[:, None] * INPUTS + part * (INPUTS // PARTS) + tl.arange(0, AHEAD)[None, :] * 32).to(
-                    tl.int64
-                )
-            ],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+    if EARLY:
+        ahead = tl.minimum(part * (INPUTS // PARTS) + tl.arange(0, AHEAD) * 32, INPUTS - 1)
+        addresses = (weight + source[:, None] * INPUTS + ahead[None, :]).to(tl.int64)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
     weight += source[None, :] * INPUTS + inner[:, None]
     await_inputs(EARLY)
     total = tl.zeros((ROWS, source.shape[0]), tl.float32)
@@ -72,11 +64,7 @@ def _product(
 
 def product(x: Tensor, weight: Tensor, kind: str) -> Tensor:
     (rows, inputs), gated = x.shape, kind == "gated"
-    tile = TILES[kind if kind != "parts" else "long" if inputs >= 4096 else "short"]
-    if tile is None:
-        from tapetum.kernels.swiglu import swiglu
-
-        return swiglu(x @ weight.T) if gated else x @ weight.T
+    tile = TILES["long parts" if kind == "parts" and inputs >= 4096 else kind]
     outputs, height = len(weight) // (2 if gated else 1), min(tile.rows, max(16, triton.next_power_of_2(rows)))
     out = (
         x.new_empty((tile.parts, rows, outputs), dtype=torch.float32) if tile.parts > 1 else x.new_empty(rows, outputs)

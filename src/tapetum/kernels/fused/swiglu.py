@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tapetum.kernels.fused.overlap import await_inputs, overlapped
+
 _BLOCK = 1024
 
 
@@ -12,9 +14,10 @@ _BLOCK = 1024
 def _swiglu(
     gate: tl.tensor, up: tl.tensor, out: tl.tensor, grad_gate: tl.tensor, grad_up: tl.tensor,
     GATE_STRIDE: tl.constexpr, UP_STRIDE: tl.constexpr, GRAD_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward, or backward when given places for the gradients: `out` is then the output's gradient."""
+    await_inputs(EARLY)
     blocks = tl.cdiv(WIDTH, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -38,7 +41,7 @@ def _launch(gate: Tensor, up: Tensor, out: Tensor, *grads: Tensor) -> None:
     rows, width = out.shape
     _swiglu[(rows * triton.cdiv(width, _BLOCK),)](
         gate, up, out, *(grads or (None, None)), gate.stride(0), up.stride(0), grads[0].stride(0) if grads else 0,
-        width, _BLOCK,
+        width, _BLOCK, **overlapped(out),
     )  # fmt: skip
 
 

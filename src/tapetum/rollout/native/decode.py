@@ -20,8 +20,9 @@ from tapetum.model.decoder import Model
 from tapetum.rollout import Sampling
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.jobs import Job
+from tapetum.rollout.native.twins import Twins
 
-GPU_BURST = 64
+GPU_BURST = 128
 
 
 class _Batch:
@@ -30,6 +31,7 @@ class _Batch:
     def __init__(self, model: Model, cache: Cache, rows: int, pages: int, burst: int, sampling: Sampling) -> None:
         self.model, self.cache, self.rows, self.sampling = model, cache, rows, sampling
         spec = model.spec
+        self.twins: Twins | None = None
         self.graph: torch.cuda.CUDAGraph | None = None
         with model.device:
             self.inputs = torch.zeros((3, rows), dtype=torch.int64)
@@ -79,11 +81,10 @@ class _Batch:
         self.places = at % PAGE + self.reads.tables.gather(1, at[:, None] // PAGE)[:, 0] * PAGE
         own += 1
         self.cos, self.sin = model.rotary(self.positions)
-        hidden, routes = model.run_layers(model.embedding(self.tokens), self)
+        self.attention = paged_attention(self.reads)
+        logits, routes = self._distinct_rows() if self.twins else self._all_rows()
         uniforms = self.uniforms.index_select(0, self.turn)[0]
-        ids, logprobs = draw(
-            model.head.logits(hidden), model.head.banned, uniforms, sampling.temperature, sampling.top_k, sampling.top_p
-        )
+        ids, logprobs = draw(logits, model.head.banned, uniforms, sampling.temperature, sampling.top_k, sampling.top_p)
         for record, values in ((self.ids, ids), (self.logprobs, logprobs), (self.routes, routes)):
             if values is not None:
                 record.index_copy_(0, self.turn, values[None])
@@ -91,10 +92,20 @@ class _Batch:
         self.positions += 1
         self.turn += 1
 
+    def _all_rows(self) -> tuple[Tensor, Tensor | None]:
+        hidden, routes = self.model.run_layers(self.model.embedding(self.tokens), self)
+        return self.model.head.logits(hidden), routes
+
+    def _distinct_rows(self) -> tuple[Tensor, Tensor | None]:
+        assert self.twins is not None
+        first, spread = self.twins.first, self.twins.spread
+        hidden, routes = self.model.run_layers(self.model.embedding(self.tokens[first]), self.twins)
+        return self.model.head.logits(hidden)[spread], None if routes is None else routes[spread]
+
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         cache = self.cache.kv[index]
         q = rotate_and_store(q, k, v, scales, self.cos, self.sin, cache, self.places)
-        return paged_attention(q, cache, self.reads)
+        return self.attention(q, cache)
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
         return convolution_step(x, weight, self.cache.windows[index], self.slots)
@@ -115,11 +126,14 @@ class Decoder:
         self._pool: Any = torch.cuda.graph_pool_handle() if self.graphed else None
         self._stream = torch.cuda.Stream() if self.graphed else None
 
+    @torch.inference_mode()
     def run(self, jobs: Sequence[Job], steps: int, sampling: Sampling, stops: frozenset[int]) -> None:
         """`steps` tokens for every running sample. What a sample draws after its end is thrown away."""
         samples = [sample for job in jobs for sample in job.running]
         batch = self._batch(len(samples), sampling)
         batch.load(jobs, steps)
+        if self.burst == 1:
+            batch.twins = Twins.among(jobs, batch, self.model.device)
         for _ in range(steps):
             batch.graph.replay() if batch.graph else batch.step()
         ids, logprobs = (record[:steps, : len(samples)].cpu().T.tolist() for record in (batch.ids, batch.logprobs))

@@ -55,7 +55,7 @@ class NativeEngine:
                 self.decode_seconds += perf_counter() - start
                 self.decode_steps += steps
                 # A burst wastes the rows that end inside it, so it grows only while none does.
-                burst = _SHORT_BURST if any(s.done for job in active for s in job.running) else 2 * steps
+                burst = _SHORT_BURST if any(s.done for job in active for s in job.running) else 3 * steps
             for job in list(active):
                 for sample in [sample for sample in job.running if sample.done]:
                     _stop(job, sample, active, waiting, cache)
