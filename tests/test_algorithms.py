@@ -64,14 +64,20 @@ FORMULAS = {
     "grpo by sequence": ({"average": "sequence"}, lambda p, r, a: clipped(r, a), sequence_mean),
     "dr_grpo": ({"advantage": "dr_grpo"}, lambda p, r, a: clipped(r, a), lambda v: torch.cat(v).sum() / (len(v) * 512)),
     "clip higher": ({"clip_low": 0.1, "clip_high": 0.28}, lambda p, r, a: clipped(r, a, 0.1, 0.28), token_mean),
-    "dual clip": ({"dual_clip": 1.3}, lambda p, r, a: clipped(r, a).clamp(min=1.3 * a) if a < 0 else clipped(r, a), token_mean),
+    "dual clip": (
+        {"dual_clip": 1.3},
+        lambda p, r, a: clipped(r, a).clamp(min=1.3 * a) if a < 0 else clipped(r, a),
+        token_mean,
+    ),
     "gspo": ({"loss": "gspo"}, lambda p, r, a: clipped(r.log().mean().exp(), a, 3e-4, 4e-4), sequence_mean),
     "cispo": ({"loss": "cispo", "clip_high": 0.3}, lambda p, r, a: r.clamp(max=1.3).detach() * a * p, token_mean),
     "sapo": ({"loss": "sapo"}, lambda p, r, a: sapo(r, a), sequence_mean),
     "sapo's temperatures": (
-        {"loss": "sapo", "sapo_tau_positive": 2, "sapo_tau_negative": 3}, lambda p, r, a: sapo(r, a, 2, 3), sequence_mean
+        {"loss": "sapo", "sapo_tau_positive": 2, "sapo_tau_negative": 3},
+        lambda p, r, a: sapo(r, a, 2, 3),
+        sequence_mean,
     ),
-}  # fmt: skip
+}
 
 
 class Batch:

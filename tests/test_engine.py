@@ -15,7 +15,7 @@ import tapetum
 from tapetum.kernels import paged
 from tapetum.model.head import Head
 from tapetum.rollout import Request, Sampling
-from tapetum.rollout.native.cache import page_bytes, slot_bytes
+from tapetum.rollout.native.cache import page_bytes
 
 
 def tokens(groups):
@@ -30,7 +30,7 @@ def test_a_small_cache_changes_no_token(checkpoint, monkeypatch, family):
     roomy, tight = parts.engine(model, 2**28), parts.engine(model, 4 * page_bytes(model.spec, model.dtype))
     roomy.stops = tight.stops = frozenset()
     tight.max_batch = 3
-    tight.budget += 3 * slot_bytes(model.spec, model.dtype)
+    monkeypatch.setattr("tapetum.rollout.native.engine.slot_bytes", lambda *_: 0)  # the whole budget goes to pages
     expected, groups = sample(parts, roomy, limits), sample(parts, tight, limits)
     assert tight.parkings and not roomy.parkings
     assert tokens(groups) == tokens(expected)

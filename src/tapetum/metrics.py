@@ -62,7 +62,7 @@ class StepMetrics:
             warnings["tied"] = "within every group the rewards are tied, so there is no advantage to learn from."
         if (line["logprob_gap"] or 0) > _SUSPECT_GAP:
             warnings["gap"] = (
-                f"the sampler's log-probabilities are {line['logprob_gap']:.2f} from the trainer's, too far for rounding."
+                f"sampler and trainer differ by {line['logprob_gap']:.2f} in log-probability: too much for rounding."
             )
         if line["skipped_updates"]:
             warnings["skipped"] = "the gradient was not finite, so the update was skipped."

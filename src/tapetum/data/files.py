@@ -9,7 +9,7 @@ import weakref
 from array import array
 from bisect import bisect_right
 from codecs import BOM_UTF8
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
@@ -91,7 +91,7 @@ def open_csv(path: Path) -> Shard:
     """Every cell is text, so that an answer of 007 or 1.50 stays as written."""
     with path.open(encoding="utf-8-sig") as file:
         header = next((line for line in file if line.strip()), "")
-    parsing = pyarrow.csv.ParseOptions(max(",;\t", key=header.count), newlines_in_values=True)
+    parsing = pyarrow.csv.ParseOptions(delimiter=max(",;\t", key=header.count), newlines_in_values=True)
     reading = pyarrow.csv.ReadOptions(block_size=2**24)
     names = pyarrow.csv.open_csv(path, reading, parsing).schema.names
     if repeated := {name for name in names if name and names.count(name) > 1}:
@@ -147,7 +147,7 @@ def _parse_json(value: Any, kind: Any) -> Any:
 
 
 # In a folder, the first of these kinds that is present counts.
-READERS = {
+READERS: dict[str, Callable[[Path], Shard]] = {
     ".parquet": Parquet,
     ".jsonl": JsonLines,
     ".ndjson": JsonLines,

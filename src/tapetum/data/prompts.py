@@ -114,8 +114,8 @@ class PromptBuilder:
         tokens = (side // config.scale_factor) ** 2
         if tokens * len(tiles) != placeholders or side % config.scale_factor:
             raise UserError(
-                f"model.processor: a tile of {tiles.shape[-1]} pixels gives {side**2 / config.scale_factor**2:g} tokens, "
-                f"but image_seq_len is {self.processor.image_seq_len}. Set max_image_size and image_seq_len together."
+                f"model.processor: a tile of {tiles.shape[-1]} pixels gives {(side / config.scale_factor) ** 2:g} "
+                f"tokens, but image_seq_len is {self.processor.image_seq_len}. Set it and max_image_size together."
             )
         return [self._media(tile[None], (1, side, side), tokens) for tile in tiles]
 

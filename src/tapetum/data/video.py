@@ -1,6 +1,7 @@
 """A clip's frames, sampled once, with their places in the source."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ def _from_frames(cells: list[Any], folder: Path, config: DataConfig) -> Clip:
         _check(len(indices), *frames[-1].size, config)
         if frames[-1].size != frames[0].size:
             raise ValueError("its frames differ in size")
-    return Clip(np.stack(frames), indices, config.video.fps, length)
+    return Clip(np.stack([np.asarray(frame) for frame in frames]), indices, config.video.fps, length)
 
 
 def _from_file(container: Any, config: DataConfig) -> Clip:
@@ -79,7 +80,8 @@ def _from_file(container: Any, config: DataConfig) -> Clip:
     _check(len(chosen), stream.width, stream.height, config)
     keyframes = [number for number, (_, key) in enumerate(packets) if key]
     frames: list[Array] = []
-    at, decoded, frame = -1, iter(()), None
+    decoded: Iterator[Any] = iter(())
+    at, frame = -1, None
     for number in chosen:
         keyframe = keyframes[bisect_right(keyframes, number) - 1] if keyframes and keyframes[0] <= number else 0
         if keyframe > at:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -144,7 +144,7 @@ class TorchLearner:
     ) -> tuple[Tensor, Tokens]:
         completions = [branch.completion for branch in batch.branches]
         sizes = np.array([len(completion.ids) for completion in completions])
-        each = [
+        each: list[Any] = [
             [completion.advantage for completion in completions],
             [branch.copies for branch in batch.branches],
             [completion.version == self.version for completion in completions],

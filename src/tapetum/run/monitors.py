@@ -20,7 +20,7 @@ _TRACKERS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
 
 def import_trackers(config: Config) -> dict[str, Any]:
-    modules = {}
+    modules: dict[str, Any] = {}
     for extra, module in _TRACKERS.items():
         try:
             modules |= {extra: importlib.import_module(module)} if getattr(config.log, extra) else {}
@@ -55,7 +55,8 @@ class Monitors:
         self._recent.append(line)
         seconds = fmean(recent["step_seconds"] for recent in self._recent)
         left = timedelta(seconds=round(seconds * (self.steps - line["step"])))
-        text = f"reward {line['reward']:.3f} | {line['step_seconds']:.1f} s/step, {line['tokens_per_second']:,.0f} tokens/s | {left} left"
+        speed = f"{line['step_seconds']:.1f} s/step, {line['tokens_per_second']:,.0f} tokens/s"
+        text = f"reward {line['reward']:.3f} | {speed} | {left} left"
         if self._bar is None:
             log.info("step %d/%d | %s", line["step"], self.steps, text)
         else:

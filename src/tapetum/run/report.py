@@ -38,7 +38,7 @@ def _groups(file: Path) -> list[dict[str, Any]]:
 def write_report(run: Path) -> Path:
     files = sorted((run / "rollouts").glob("step-*.jsonl"))
     islands: dict[str, str] = {}
-    steps, size = [], 0
+    steps, size = list[int](), 0
     for index in _spread(len(files)):
         groups, step = _groups(files[index]), int(files[index].stem.removeprefix("step-"))
         new = {f"step-{step}": _island(f"step-{step}", groups)}

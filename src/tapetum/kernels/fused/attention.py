@@ -29,7 +29,7 @@ def _merge(
     merged = peak + tl.log(tl.exp(a - peak) + tl.exp(b - peak))
     column = tl.arange(0, BLOCK)[None, :]
     at, live = (token[:, None] * HEADS + head) * SIZE + column, present[:, None] & (column < SIZE)
-    own = out + first.to(tl.int64) * HEADS * SIZE + at
+    own = out + tl.cast(first, tl.int64) * HEADS * SIZE + at
     mixed = (
         tl.load(own, live) * tl.exp(a - merged)[:, None] + tl.load(other_out + at, live) * tl.exp(b - merged)[:, None]
     )
