@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tapetum.kernels.delta_rule import DeltaInputs
 
-LAUNCH = {"BLOCK": 64, "num_warps": 4}
+LAUNCH = {"BLOCK": 16, "num_warps": 1}
 
 
 @triton.jit
