@@ -51,6 +51,7 @@ def fingerprint(problem):
         ("a.json", "\ufeff\n" + json.dumps(ROWS, indent=2)),
         ("a.csv", CSV.format(",")),
         ("a.csv", "\ufeff" + CSV.format(";").replace("7\n", "7\r\n").replace("r\n", "r\r\n")),
+        ("a.csv", CSV.format(",").replace(",007\n", ", 007 \n  ")),
         ("a.tsv", "\n" + CSV.format("\t")),
     ],
 )
@@ -279,3 +280,16 @@ def test_processor_settings(checkpoint, build):
     assert np.sum([item.tokens for item in problem.prompt.media]) == 4
     with pytest.raises(UserError, match="gives 4 tokens, but image_seq_len is 16"):
         build_problems(assemble(checkpoint("idefics3"), [row], **{"model.processor": small}))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_change_in_a_late_row_changes_the_fingerprint(checkpoint, tmp_path, suffix):
+    def vet(last):
+        rows, path = (
+            [{"problem": "?", "answer": "1"}] * 1500 + [{"problem": "?", "answer": last}],
+            tmp_path / f"a.{suffix}",
+        )
+        write_lines(path, rows) if suffix == "jsonl" else pq.write_table(pa.Table.from_pylist(rows), path)
+        return assemble(checkpoint(), path).problems("data.train").vet()
+
+    assert vet("1") == vet("1") != vet("2")

@@ -160,6 +160,8 @@ def test_what_cannot_be_loaded(tmp_path):
         ("math", "The answer is $12$.", ["11", "$12$"], 1),
         ("math", r"\boxed{B}", "B", 1),
         ("math", r"\boxed{}", "0", 0),
+        ("math", r"\boxed{10^{-7}}", 1e-7, 1),
+        ("exact_match", "170", 170.0, 1),
         ("exact_match", "  New   York. ", "new york", 1),
         ("exact_match", "<think>cat</think><answer>dog</answer>", ["cat", "Dog"], 1),
         ("exact_match", r"\boxed{\text{cat}}", "cats", 0),

@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show(text: str) -> None:
-    print(printable(text))
+    print(printable(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -41,7 +41,7 @@ class Problems:
     def vet(self) -> str:
         """Refuse a malformed row among the first ones, without opening media. Gives a fingerprint of the data."""
         unseen = {role: name for role, name in self.config.columns if name}
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(self.table.digest() if len(self) > VETTED_ROWS else b"")
         for index in range(min(len(self), VETTED_ROWS)):
             try:
                 row = self.row(index)

@@ -88,10 +88,14 @@ def open_json(path: Path) -> Shard:
 
 
 def open_csv(path: Path) -> Shard:
-    """Every cell is text, so that an answer of 007 or 1.50 stays as written."""
+    """Every cell is text, so that an answer of 007 or 1.50 stays as written. Spaces around it are dropped."""
     with path.open(encoding="utf-8-sig") as file:
         header = next((line for line in file if line.strip()), "")
-    parsing = pyarrow.csv.ParseOptions(delimiter=max(",;\t", key=header.count), newlines_in_values=True)
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=max(",;\t", key=header.count),
+        newlines_in_values=True,
+        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+    )
     reading = pyarrow.csv.ReadOptions(block_size=2**24)
     names = pyarrow.csv.open_csv(path, reading, parsing).schema.names
     if repeated := {name for name in names if name and names.count(name) > 1}:
@@ -100,7 +104,7 @@ def open_csv(path: Path) -> Shard:
     spool = _Spool()
     for batch in pyarrow.csv.open_csv(path, reading, parsing, types):
         rows = (row for row in batch.to_pylist() if any(cell.strip() for cell in row.values()))
-        spool.extend({name: cell or None for name, cell in row.items() if name} for row in rows)
+        spool.extend({name: cell.strip() or None for name, cell in row.items() if name} for row in rows)
     return spool
 
 

@@ -1,5 +1,6 @@
 """A file, a folder of shards, a hub name or a Python object, as one table of rows."""
 
+import hashlib
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from tapetum.data.files import READERS, JsonLines, Shard, python_rows
+from tapetum.data.files import READERS, JsonLines, Parquet, Shard, python_rows
 from tapetum.errors import RowError, UserError
 
 _SPLITS = {"data.train": ["train"], "data.eval": ["validation", "val", "valid", "dev", "eval", "test"]}
@@ -19,6 +20,7 @@ class Part(NamedTuple):
     name: str
     folder: Path  # media paths are relative to it
     rows: Shard
+    file: Path | None = None
 
 
 class Table:
@@ -42,6 +44,16 @@ class Table:
         if not isinstance(row, Mapping):
             raise RowError(f"a row must map column names to values, and this is {type(row).__name__}")
         return dict(row), part.folder
+
+    def digest(self) -> bytes:
+        """Of the files. Parquet's footer stands for the rest, since it holds every column's sizes and extremes."""
+        digests = []
+        for part in self.parts:
+            if part.file is not None:
+                with part.file.open("rb") as file:
+                    file.seek(max(0, part.file.stat().st_size - 2**20) if isinstance(part.rows, Parquet) else 0)
+                    digests.append(hashlib.file_digest(file, "sha256").digest())
+        return b"".join(digests)
 
     def where(self, index: int) -> str:
         part, inside = self._find(index)
@@ -133,6 +145,6 @@ def _open_file(path: Path, key: str) -> Part:
     if path.suffix.lower() not in READERS:
         raise UserError(f"{key}: {path} is none of the kinds {', '.join(READERS)}")
     try:
-        return Part(str(path), path.parent, READERS[path.suffix.lower()](path))
+        return Part(str(path), path.parent, READERS[path.suffix.lower()](path), path)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise UserError(f"{key}: cannot read {path}: {error}") from error

@@ -13,6 +13,7 @@ from tapetum.errors import RowError
 from tapetum.types import Array
 
 MAX_CLIP_PIXELS = 2**30  # over all sampled frames
+_LOCAL_ONLY = {"protocol_whitelist": "file"}  # a playlist could otherwise name URLs
 
 
 class Clip(NamedTuple):
@@ -41,7 +42,7 @@ def load_video(cell: Any, folder: Path, config: DataConfig) -> Clip:
     try:
         if isinstance(cell, list):
             return _from_frames(cell, folder, config)
-        with open_cell(cell, folder) as file, av.open(file, "r") as container:
+        with open_cell(cell, folder) as file, av.open(file, "r", options=_LOCAL_ONLY) as container:
             return _from_file(container, config)
     except (OSError, ValueError, av.FFmpegError) as error:
         raise RowError(f"cannot use the video {describe(cell)}: {error}") from None

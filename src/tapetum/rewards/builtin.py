@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 _NUMBER = r"-?\d+(?:\.\d+)?"
@@ -34,7 +35,9 @@ def final_answer(response: str) -> str:
 def _accepted(ground_truth: Any) -> list[str]:
     if ground_truth is None:
         raise ValueError("the row has no answer. Name its column with data.columns.answer")
-    return [str(answer) for answer in (ground_truth if isinstance(ground_truth, list) else [ground_truth])]
+    answers = ground_truth if isinstance(ground_truth, list) else [ground_truth]
+    # A column of floats holds 17 as 17.0, and LaTeX would read the e in 1e-07 as Euler's number.
+    return [f"{Decimal(str(answer)).normalize():f}" if isinstance(answer, float) else str(answer) for answer in answers]
 
 
 def math(solution_str: str, ground_truth: Any) -> float:

@@ -111,8 +111,8 @@ class RunFolder:
         write_atomically(self.path / "config.yaml", resolved.encode())
 
     def append(self, name: str, line: dict[str, Any]) -> None:
-        with (self.path / name).open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(to_json(line, inf_nan_mode="null").decode() + "\n")
 
     def flush(self) -> None:
         for name in ("metrics.jsonl", "eval.jsonl"):
