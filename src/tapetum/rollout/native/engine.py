@@ -67,6 +67,8 @@ class NativeEngine:
         spec, dtype = self.model.spec, self.model.dtype
         per_page, per_slot = page_bytes(spec, dtype), slot_bytes(spec, dtype)
         slots = min(self.max_batch, sum(len(job.samples) for job in jobs), max(1, self.budget // 2 // (per_slot or 1)))
+        old = self._decoder
+        slots = max(slots, old.cache.slots if old else 0)
         prompt, limit = max(len(job.prompt) for job in jobs), max(s.limit for job in jobs for s in job.samples)
         least = pages_for(prompt) + pages_for(limit)
         if (needed := least * per_page + slots * per_slot) > self.budget:
@@ -77,12 +79,10 @@ class NativeEngine:
         most = (self.budget - slots * per_slot) // per_page
         pages = min(most, min(slots, len(jobs)) * pages_for(prompt) + slots * pages_for(limit))
         span = pages_for(max(prompt, limit + GPU_BURST))
-        if old := self._decoder:
+        if old:
             if old.cache.pages >= pages and old.cache.slots >= slots and old.pages >= span:
                 return old
-            slots = max(slots, old.cache.slots)
-            pages = min((self.budget - slots * per_slot) // per_page, max(pages, old.cache.pages) * 5 // 4)
-            span = max(span, old.pages)
+            pages, span = min(most, max(pages, old.cache.pages) * 5 // 4), max(span, old.pages // 2)
         self._decoder = old = None  # freed before its successor is allocated
         self._decoder = Decoder(self.model, Cache(spec, pages, slots, dtype, self.model.device), 2 * span)
         return self._decoder
