@@ -23,7 +23,9 @@ from tapetum.model.features import FeatureCache
 from tapetum.model.load import load_model
 from tapetum.model.source import Source, find_model
 from tapetum.model.spec import read_spec
+from tapetum.rollout import Engine
 from tapetum.rollout.native.engine import NativeEngine
+from tapetum.rollout.native.replica import ReplicaEngine
 from tapetum.run.folder import staged
 from tapetum.settings import flatten, lookup, require
 
@@ -92,16 +94,15 @@ class Assembly:
             reference.features = FeatureCache(copy.deepcopy(model.features.tower).requires_grad_(False), 0)
         return reference
 
-    def engine(self, model: Model, memory: int) -> NativeEngine:
+    def engine(self, model: Model, memory: int | None = None) -> NativeEngine:
+        """By default its cache may take most of the spare memory. Micro-batches fit into the rest."""
         rollout = self.config.rollout
-        return NativeEngine(
-            model, self.stops, int(rollout.cache_gib * GIB) if rollout.cache_gib else memory, rollout.max_batch
-        )
+        budget = int(rollout.cache_gib * GIB) if rollout.cache_gib else memory or spare_memory(self.device) * 3 // 5
+        return NativeEngine(model, self.stops, budget, rollout.max_batch)
 
-    def learner_and_engine(self, model: Model) -> tuple[TorchLearner, NativeEngine]:
-        """The engine may take most of the memory that the learner leaves. Micro-batches fit into the rest."""
+    def learner_and_engine(self, model: Model) -> tuple[TorchLearner, Engine]:
         learner = TorchLearner(model, self.config, self.reference(model))
-        return learner, self.engine(model, spare_memory(self.device) * 3 // 5)
+        return learner, ReplicaEngine(model, self.engine) if self.config.rollout.max_staleness else self.engine(model)
 
     def export(self, model: Model, folder: Path, adapter: Path | None = None) -> None:
         with staged(folder) as partial:

@@ -108,6 +108,7 @@ class RolloutConfig(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: PositiveInt | None = None
     engine: Literal["native"] = "native"
+    max_staleness: NonNegativeInt = 0
     cache_gib: PositiveFloat | None = None
     max_batch: PositiveInt = 1024
 

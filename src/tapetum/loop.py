@@ -13,6 +13,7 @@ from tapetum.data.feed import Cursor, Feed
 from tapetum.errors import UserError
 from tapetum.learn.optimizer import learning_rate
 from tapetum.metrics import StepMetrics
+from tapetum.pipeline import Pipeline
 from tapetum.rewards.scorer import Scorer
 from tapetum.run.checkpoints import newest_checkpoint, save_checkpoint
 from tapetum.run.folder import RunFolder, read_lines
@@ -56,8 +57,9 @@ class Trainer:
         self.engine.refresh(self.step)
         self.folder.rewind(self.step, config)
         order = config.seed if config.data.shuffle else None
-        self.feed = cleanup.enter_context(closing(Feed(problems, order, parts.data_threads, self.cursor)))
+        feed = cleanup.enter_context(closing(Feed(problems, order, parts.data_threads, self.cursor)))
         self.sampler = Sampler(self.engine, scorer, parts.builder.tokenizer, config, parts.data_threads)
+        self.pipeline = cleanup.enter_context(closing(Pipeline(self.sampler, feed)))
         self.metrics, self.monitors = StepMetrics(self.model, config), Monitors(config, self.step, cleanup)
 
     def run(self) -> None:
@@ -80,13 +82,10 @@ class Trainer:
 
     def train_step(self) -> dict[str, Any]:
         start = perf_counter()
-        batch = self.sampler.batch(self.feed, self.step)
+        batch = self.pipeline.batch(self.step)
         with self.signals.held():
-            self.updating, lr, sampled = (
-                True,
-                learning_rate(self.step + 1, self.config.steps, self.config.optim),
-                perf_counter(),
-            )
+            self.updating, sampled = True, perf_counter()
+            lr = learning_rate(self.step + 1, self.config.steps, self.config.optim)
             learned = self.learner.update(batch.trained, lr)
             self.engine.refresh(self.learner.version)
             line = self.metrics.line(self.step + 1, batch, {**learned, "lr": lr}, start, sampled)
@@ -99,11 +98,9 @@ class Trainer:
     def evaluate_if_due(self) -> None:
         every, step = self.config.eval.every, self.step
         due = step in (0, self.config.steps) or (every and step % every == 0)
-        if (
-            self.held_out is not None
-            and due
-            and all(line["step"] != step for line in read_lines(self.folder.path / "eval.jsonl"))
-        ):
+        if self.held_out is None or not due:
+            return
+        if all(line["step"] != step for line in read_lines(self.folder.path / "eval.jsonl")):
             line = self.sampler.evaluate(self.held_out, step)
             self.folder.append("eval.jsonl", line)
             self.monitors.evaluation(line)

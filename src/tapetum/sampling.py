@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from concurrent.futures import Future
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from time import perf_counter
 from typing import Any
@@ -20,7 +21,8 @@ from tapetum.rollout import Engine, Request, Sampling
 from tapetum.types import Completion, Group
 
 _TRAINING, _EVALUATION = 0, 1  # keep their random numbers apart
-_EVALUATED_AT_ONCE = 256
+_EVALUATED_AT_ONCE, _EVALUATED_AT_ONCE_ON_CPU = 256, 16
+_Scoring = tuple[Group, Future[list[Verdict]]]
 
 
 @dataclass
@@ -38,63 +40,78 @@ class Batch:
 class Sampler:
     def __init__(self, engine: Engine, scorer: Scorer, tokenizer: Any, config: Config, threads: int) -> None:
         self.engine, self.scorer, self.tokenizer, self.config, self.threads = engine, scorer, tokenizer, config, threads
-        self._seconds: dict[str, float] = defaultdict(float)
+        self._cancelled = False
 
     def _settings(self, group: int) -> Sampling:
         rollout = self.config.rollout
         return Sampling(group, rollout.max_new_tokens, rollout.temperature, rollout.top_k, rollout.top_p)
 
-    def groups(self, requests: Sequence[Request], sampling: Sampling, step: int) -> list[Group]:
-        """A group is scored as soon as it is complete, while the others are still being sampled."""
-        start, pending = perf_counter(), dict[int, tuple[Group, Future[list[Verdict]]]]()
+    def cancel(self) -> None:
+        """Sampling in another thread ends with its next complete group."""
+        self._cancelled = True
+
+    def _sample(self, requests: Sequence[Request], sampling: Sampling, step: int) -> list[_Scoring]:
+        """A group is sent to be scored as soon as it is complete, while the others are still being sampled."""
+        scoring: dict[int, _Scoring] = {}
         for index, group in self.engine.generate(requests, sampling):
+            if self._cancelled:
+                raise CancelledError
             ids = [completion.ids.tolist() for completion in group.completions]
             texts = self.tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
             for completion, text in zip(group.completions, texts, strict=True):
                 completion.text = text
-            pending[index] = group, self.scorer.submit(group.problem.task, list(map(Answer, texts, ids)), step)
-        sampled = perf_counter()
-        for group, verdicts in pending.values():
-            for completion, verdict in zip(group.completions, verdicts.result(), strict=True):
-                completion.reward, completion.scores, completion.error = verdict.score, verdict.extras, verdict.error
-        self._seconds["sample_seconds"] += sampled - start
-        self._seconds["reward_seconds"] += perf_counter() - sampled
-        return [pending[index][0] for index in sorted(pending)]
+            scoring[index] = group, self.scorer.submit(group.problem.task, list(map(Answer, texts, ids)), step)
+        return [scoring[index] for index in sorted(scoring)]
 
-    def batch(self, feed: Feed, step: int) -> Batch:
+    def _draw(self, feed: Feed, step: int, seconds: dict[str, float]) -> tuple[list[_Scoring], Cursor]:
+        with _timed(seconds, "data_seconds"):
+            drawn = feed.take(self.config.rollout.prompts)
+            requests = [Request(problem, (self.config.seed, _TRAINING, draw)) for draw, problem in drawn]
+        with _timed(seconds, "sample_seconds"):
+            return self._sample(requests, self._settings(self.config.rollout.group), step), feed.cursor
+
+    def start(self, feed: Feed, step: int) -> Callable[[], Batch]:
+        """Sample a step's groups. The function given back waits for their rewards, and no longer needs the feed."""
+        seconds: dict[str, float] = defaultdict(float)
+        finish = partial(self._finish, *self._draw(feed, step, seconds), feed, step, seconds)
+        if not self.config.algorithm.max_refills:
+            return finish
+        batch = finish()  # now, since the rewards decide how many rows this step takes from the feed
+        return lambda: batch
+
+    def _finish(
+        self, scoring: list[_Scoring], cursor: Cursor, feed: Feed, step: int, seconds: dict[str, float]
+    ) -> Batch:
         """With `algorithm.max_refills`, groups that teach nothing are replaced by new ones, that many times at most."""
         algorithm, rollout = self.config.algorithm, self.config.rollout
         sampled, useful = list[Group](), list[Group]()
-        self._seconds.clear()
-        for _ in range(algorithm.max_refills + 1):
-            start, drawn = perf_counter(), feed.take(rollout.prompts)
-            requests = [Request(problem, (self.config.seed, _TRAINING, draw)) for draw, problem in drawn]
-            self._seconds["data_seconds"] += perf_counter() - start
-            groups = self.groups(requests, self._settings(rollout.group), step)
+        for refills_left in range(algorithm.max_refills, -1, -1):
+            with _timed(seconds, "reward_seconds"):
+                groups = _scored(scoring)
             _require_a_reward(_completions(groups))
             for group in groups:
                 set_advantages(group, algorithm, rollout.max_new_tokens)
             sampled += groups
             useful += [g for g in groups if not g.tied and any(counts_in_loss(c, algorithm) for c in g.completions)]
-            if len(useful) >= rollout.prompts:
+            if len(useful) >= rollout.prompts or not refills_left:
                 break
+            scoring, cursor = self._draw(feed, step, seconds)
         trained = useful[: rollout.prompts] if algorithm.max_refills and useful else sampled[: rollout.prompts]
-        return Batch(sampled, trained, feed.cursor, dict(self._seconds))
+        return Batch(sampled, trained, cursor, dict(seconds))
 
     def evaluate(self, problems: Problems, step: int) -> dict[str, Any]:
         """Greedy, and with `eval.samples` also sampled, for pass@k."""
         settings, greedy = self.config.eval, Sampling(1, self.config.rollout.max_new_tokens, top_k=1)
         best, drawn = list[Completion](), list[list[Completion]]()  # not groups, which would keep every image
         with closing(Feed(problems, None, self.threads, Cursor())) as feed:
-            rows, at_once = (
-                min(len(problems), settings.rows or len(problems)),
-                _EVALUATED_AT_ONCE if self.threads else 16,
-            )
+            rows = min(len(problems), settings.rows or len(problems))
+            at_once = _EVALUATED_AT_ONCE if self.threads else _EVALUATED_AT_ONCE_ON_CPU
             while chunk := list(feed.take(at_once, until=rows)):
                 requests = [Request(problem, (self.config.seed, _EVALUATION, draw)) for draw, problem in chunk]
-                best += _completions(self.groups(requests, greedy, step))
+                best += _completions(_scored(self._sample(requests, greedy, step)))
                 if settings.samples:
-                    drawn += [g.completions for g in self.groups(requests, self._settings(settings.samples), step)]
+                    groups = _scored(self._sample(requests, self._settings(settings.samples), step))
+                    drawn += [group.completions for group in groups]
         if not best:
             raise UserError("data.eval has no usable row")
         _require_a_reward(best)
@@ -109,6 +126,20 @@ class Sampler:
             for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
                 line[f"pass@{k}"] = fmean(1 - math.comb(count - passed, k) / math.comb(count, k) for passed in right)
         return line
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], name: str) -> Iterator[None]:
+    start = perf_counter()
+    yield
+    seconds[name] += perf_counter() - start
+
+
+def _scored(scoring: list[_Scoring]) -> list[Group]:
+    for group, verdicts in scoring:
+        for completion, verdict in zip(group.completions, verdicts.result(), strict=True):
+            completion.reward, completion.scores, completion.error = verdict.score, verdict.extras, verdict.error
+    return [group for group, _ in scoring]
 
 
 def _completions(groups: Sequence[Group]) -> list[Completion]:

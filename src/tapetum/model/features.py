@@ -1,5 +1,6 @@
 """Encode each image once, and keep its features for as long as the tower's weights stand."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,7 @@ from tapetum.model.vision import Tower
 from tapetum.types import Media
 
 _TOKENS_PER_CALL = 8192
+_LOCK = threading.Lock()  # a sampler in another thread shares the cache; an attribute could not be deep-copied
 
 
 class FeatureCache:
@@ -23,7 +25,8 @@ class FeatureCache:
 
     def __call__(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
         needs_grad = self.trained and torch.is_grad_enabled()
-        found = {} if needs_grad else {item.key: self._touch(item.key) for item in media if item.key in self._kept}
+        with _LOCK:
+            found = {} if needs_grad else {item.key: self._touch(item.key) for item in media if item.key in self._kept}
         missing = list({item.key: item for item in media if item.key not in found}.values())
         for batch in self._batches(missing):
             features = self.tower(batch, recompute and needs_grad)
@@ -31,15 +34,17 @@ class FeatureCache:
             for item, part in zip(batch, features.split([item.tokens for item in batch]), strict=True):
                 found[item.key] = part
                 if not needs_grad:
-                    self._keep(item.key, part)
+                    with _LOCK:
+                        self._keep(item.key, part)
         return torch.cat([found[item.key] for item in media])
 
     def weights_changed(self) -> None:
-        self._in_use.clear()
-        # On a GPU, memory is worth more than the chance that a later epoch finds its images still here.
-        if self.trained or next(self.tower.parameters()).is_cuda:
-            self._kept.clear()
-            self._bytes = 0
+        with _LOCK:
+            self._in_use.clear()
+            # On a GPU, memory is worth more than the chance that a later epoch finds its images still here.
+            if self.trained or next(self.tower.parameters()).is_cuda:
+                self._kept.clear()
+                self._bytes = 0
 
     def _batches(self, media: list[Media]) -> Iterator[list[Media]]:
         # A CPU gains nothing from batches, and alone an image gives the same bits whether or not it was cached.
@@ -60,6 +65,8 @@ class FeatureCache:
 
     def _keep(self, key: str, features: Tensor) -> None:
         """This step's entries are never evicted: a step larger than the cache would then find none of them."""
+        if key in self._kept:  # the other thread was quicker
+            return
         while self._bytes + features.nbytes > self.budget:
             if not self._kept or next(iter(self._kept)) in self._in_use:
                 return
