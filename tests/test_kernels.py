@@ -141,6 +141,36 @@ def test_draw():
 
 @fused
 @dtypes
+@pytest.mark.parametrize("rows", [5, 128][: 1 + GPU])
+def test_draw_without_logits(dtype, rows):
+    from tapetum.kernels.fused import head_draw
+
+    x, weight = randn(rows, 1024, dtype=dtype), randn(1000, 1024, dtype=dtype) / 16
+    banned = torch.rand(1000, device=DEVICE) < 0.2
+    banned[:200] = banned[-3:] = True
+    uniforms = torch.rand(rows, device=DEVICE)
+    uniforms[:2] = torch.tensor([0.0, 1 - 2**-24])
+    exact = (x.double() @ weight.double().T / 1.3).masked_fill(banned, -torch.inf).log_softmax(-1)
+    tokens, logprobs = head_draw.draw(x, weight, banned, uniforms, 1.3)
+    own, upper = exact[range(rows), tokens], exact.exp().cumsum(-1)[range(rows), tokens]
+    torch.testing.assert_close(logprobs.double(), own, atol=2e-5, rtol=1e-5)
+    assert ((upper - own.exp() - 1e-5 < uniforms) & (uniforms < upper + 1e-5)).all()
+
+
+@fused
+def test_advance():
+    tables, frequencies = torch.randperm(18, device=DEVICE).view(6, 3).int(), torch.rand(48, device=DEVICE)
+    results = []
+    for advance in (paged.advance, paged.plain_advance):
+        lengths = torch.tensor([0, 63, 128, 9, 9, 9], dtype=torch.int32, device=DEVICE)
+        positions = torch.tensor([0, 700, 200_000], device=DEVICE)
+        results.append([*advance(paged.Reads(tables, lengths, None, None, 1), positions, frequencies, 1.1), lengths])
+        assert positions.tolist() == [1, 701, 200_001]
+    torch.testing.assert_close(*results)
+
+
+@fused
+@dtypes
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(6, 2, 48), (16, 8, 128), (8, 2, 256)][: 3 if GPU else 1])
 def test_paged_attention(dtype, heads, kv_heads, size):
     own, prompts, members = np.array([1, 64, 65, 130, 7, 2, 1]), np.array([300, 3]), np.array([6, 1])

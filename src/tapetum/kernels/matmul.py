@@ -70,7 +70,7 @@ class _Accumulated(torch.autograd.Function):
         accumulate(ctx.buffer, grad)
 
 
-def _is_skinny(x: Tensor) -> bool:
+def is_skinny(x: Tensor) -> bool:
     """A decode step's shape, on the GPUs that the kernel's tiles were chosen for."""
     fits = len(x) <= 128 and x.shape[1] % 512 == 0 and x.dtype == torch.bfloat16 and not torch.is_grad_enabled()
     return fits and x.is_cuda and use_triton(x) and torch.cuda.get_device_capability(x.device)[0] == 9
@@ -83,7 +83,7 @@ def _skinny(x: Tensor, weight: Tensor, kind: str) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is None and _is_skinny(x):
+    if bias is None and is_skinny(x):
         return _skinny(x, weight, "plain")
     if x.is_cpu and len(x) <= 64 and bias is None and not torch.is_grad_enabled():
         return (weight @ x.T).T.contiguous()  # MKL is about half again as fast this way round for a few rows
@@ -91,7 +91,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
-    return _skinny(x, weight, "gated") if _is_skinny(x) else swiglu(linear(x, weight))
+    return _skinny(x, weight, "gated") if is_skinny(x) else swiglu(linear(x, weight))
 
 
 def linear_in_parts(x: Tensor, weight: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def linear_in_parts(x: Tensor, weight: Tensor) -> Tensor:
 
     With few rows and few outputs, only cutting the inner dimension gives every multiprocessor a large tile.
     """
-    return _skinny(x, weight, "parts") if _is_skinny(x) else linear(x, weight)
+    return _skinny(x, weight, "parts") if is_skinny(x) else linear(x, weight)
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:

@@ -110,3 +110,21 @@ def paged_attention(reads: Reads) -> Callable[[Tensor, Tensor], Tensor]:
     from tapetum.kernels.fused import paged
 
     return partial(paged.paged_attention, reads=reads)
+
+
+def plain_advance(reads: Reads, positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tensor, Tensor, Tensor]:
+    own, angles = reads.lengths[: len(positions)], positions[:, None] * frequencies
+    at = own.long()
+    places = at % PAGE + reads.tables.gather(1, at[:, None] // PAGE)[:, 0] * PAGE
+    own += 1
+    positions += 1
+    return places, angles.cos() * gain, angles.sin() * gain
+
+
+def advance(reads: Reads, positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Lengthen every row by a token. Gives that token's place in the cache, and its rotary cosines and sines."""
+    if not use_triton(positions):
+        return plain_advance(reads, positions, frequencies, gain)
+    from tapetum.kernels.fused import advance as fused
+
+    return fused.advance(reads, positions, frequencies, gain)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tapetum.kernels import use_triton
+from tapetum.kernels.matmul import is_skinny, matmul_float32
 
 
 def _logprobs(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
@@ -61,3 +62,14 @@ def draw(
     from tapetum.kernels.fused import softmax
 
     return softmax.draw(logits, banned, uniforms, temperature)
+
+
+def project_and_draw(
+    x: Tensor, weight: Tensor, banned: Tensor, uniforms: Tensor, temperature: float, top_k: int | None, top_p: float
+) -> tuple[Tensor, Tensor]:
+    """`draw` from the logits `x @ weight.T`."""
+    if top_k or top_p < 1 or not is_skinny(x):
+        return draw(matmul_float32(x, weight.T), banned, uniforms, temperature, top_k, top_p)
+    from tapetum.kernels.fused import head_draw
+
+    return head_draw.draw(x, weight, banned, uniforms, temperature)

@@ -122,8 +122,7 @@ class Rotary(nn.Module):
         self.register_buffer("axes", torch.tensor(axes * 2), persistent=False)
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines for positions that are [3, tokens], or [tokens] where the three agree."""
-        along = positions[:, None] if positions.dim() == 1 else positions.T.index_select(1, self.axes)
-        angles = along * self.frequencies
+        """Cosines and sines for positions that are [3, tokens]."""
+        angles = positions.T.index_select(1, self.axes) * self.frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)

@@ -4,13 +4,13 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 4096
-_BANNED = tl.constexpr(-1e30)  # finite, so that a block of banned ids alone gives no NaN
+BANNED = tl.constexpr(-1e30)  # finite, so that a block of banned ids alone gives no NaN
 
 
 @triton.jit
 def _scaled(row: tl.tensor, banned: tl.tensor, ids: tl.tensor, scale: float, VOCAB: tl.constexpr) -> tl.tensor:
     logits = tl.load(row + ids, ids < VOCAB, 0.0)
-    return tl.where(tl.load(banned + ids, ids < VOCAB, 1) != 0, _BANNED, logits * scale)
+    return tl.where(tl.load(banned + ids, ids < VOCAB, 1) != 0, BANNED, logits * scale)
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def _score(
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row, target = logits + index * VOCAB, tl.load(targets + index)
-    peak, total = tl.full((), _BANNED, tl.float32), tl.zeros((), tl.float32)
+    peak, total = tl.full((), BANNED, tl.float32), tl.zeros((), tl.float32)
     for first in range(0, VOCAB, BLOCK):
         x = _scaled(row, banned, first + tl.arange(0, BLOCK), scale, VOCAB)
         higher = tl.maximum(peak, tl.max(x))
@@ -61,7 +61,7 @@ def _block_masses(
 
 
 @triton.jit
-def _invert(weights: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def invert(weights: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The first place of some weight whose running sum passes `target`; after rounding, the last of some weight."""
     places = tl.arange(0, SIZE)
     last = tl.max(tl.where(weights > 0, places, 0))
@@ -69,21 +69,30 @@ def _invert(weights: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def choose_block(
+    masses: tl.tensor, count: int, uniform: tl.tensor, BLOCKS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """From the logarithms of the blocks' masses: a block, what is left of `uniform` inside it, and the normaliser."""
+    blocks = tl.arange(0, BLOCKS)
+    mass = tl.load(masses + blocks, blocks < count, BANNED)
+    peak = tl.max(mass)
+    normaliser = peak + tl.log(tl.sum(tl.exp(mass - peak)))
+    shares = tl.exp(mass - normaliser)
+    target = uniform * tl.sum(shares)
+    block = invert(shares, target, BLOCKS)
+    return block, target - tl.sum(tl.where(blocks < block, shares, 0.0)), normaliser
+
+
+@triton.jit
 def _pick(
     logits: tl.tensor, banned: tl.tensor, masses: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
     chosen: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, blocks, count = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS), tl.cdiv(VOCAB, BLOCK)
-    mass = tl.load(masses + index * count + blocks, blocks < count, _BANNED)
-    peak = tl.max(mass)
-    normaliser = peak + tl.log(tl.sum(tl.exp(mass - peak)))
-    shares = tl.exp(mass - normaliser)
-    target = tl.load(uniforms + index) * tl.sum(shares)
-    block = _invert(shares, target, BLOCKS)
-    target -= tl.sum(tl.where(blocks < block, shares, 0.0))
+    index, count = tl.program_id(0).to(tl.int64), tl.cdiv(VOCAB, BLOCK)
+    block, target, normaliser = choose_block(masses + index * count, count, tl.load(uniforms + index), BLOCKS)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     logprobs = _scaled(logits + index * VOCAB, banned, ids, scale, VOCAB) - normaliser
-    token = block * BLOCK + _invert(tl.exp(logprobs), target, BLOCK)
+    token = block * BLOCK + invert(tl.exp(logprobs), target, BLOCK)
     tl.store(tokens + index, token)
     tl.store(chosen + index, tl.sum(tl.where(ids == token, logprobs, 0.0)))
 

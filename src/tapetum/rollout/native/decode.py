@@ -13,16 +13,16 @@ from tapetum.kernels.convolution import convolution_step
 from tapetum.kernels.delta_rule import DeltaInputs, delta_step
 from tapetum.kernels.matmul import has_grouped_kernel
 from tapetum.kernels.norm import Scale
-from tapetum.kernels.paged import PAGE, Reads, capacity, paged_attention, plan_pieces, tile_rows
+from tapetum.kernels.paged import Reads, advance, capacity, paged_attention, plan_pieces, tile_rows
 from tapetum.kernels.rotary import rotate_and_store
-from tapetum.kernels.softmax import draw
+from tapetum.kernels.softmax import draw, project_and_draw
 from tapetum.model.decoder import Model
 from tapetum.rollout import Sampling
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.jobs import Job
 from tapetum.rollout.native.twins import Twins
 
-GPU_BURST = 128
+GPU_BURST = 256
 
 
 class _Batch:
@@ -68,7 +68,7 @@ class _Batch:
                 row += 1
         members = np.array([len(job.running) for job in jobs])
         prompts, kv_heads = lengths[self.rows : self.rows + len(jobs)], self.model.spec.kv_heads
-        plan = plan_pieces(lengths[:row] + steps, prompts, members, self.rows, self.reads.tile, kv_heads)
+        plan = plan_pieces(lengths[:row] + (steps + 1) // 2, prompts, members, self.rows, self.reads.tile, kv_heads)
         buffers = (self.inputs, self.uniforms, *self.reads[:4])
         for buffer, values in zip(buffers, (inputs, uniforms, tables, lengths, *plan), strict=True):
             buffer.copy_(upload(values, buffer.device))
@@ -76,31 +76,24 @@ class _Batch:
 
     def step(self) -> None:
         """One token for every row. It reads and writes device buffers only, so a CUDA graph can hold it."""
-        model, sampling, own = self.model, self.sampling, self.reads.lengths[: self.rows]
-        at = own.long()
-        self.places = at % PAGE + self.reads.tables.gather(1, at[:, None] // PAGE)[:, 0] * PAGE
-        own += 1
-        self.cos, self.sin = model.rotary(self.positions)
+        rotary = self.model.rotary
+        self.places, self.cos, self.sin = advance(self.reads, self.positions, rotary.frequencies, rotary.gain)
         self.attention = paged_attention(self.reads)
-        logits, routes = self._distinct_rows() if self.twins else self._all_rows()
-        uniforms = self.uniforms.index_select(0, self.turn)[0]
-        ids, logprobs = draw(logits, model.head.banned, uniforms, sampling.temperature, sampling.top_k, sampling.top_p)
+        ids, logprobs, routes = self._draw(self.uniforms.index_select(0, self.turn)[0])
         for record, values in ((self.ids, ids), (self.logprobs, logprobs), (self.routes, routes)):
             if values is not None:
                 record.index_copy_(0, self.turn, values[None])
         self.tokens.copy_(ids)
-        self.positions += 1
         self.turn += 1
 
-    def _all_rows(self) -> tuple[Tensor, Tensor | None]:
-        hidden, routes = self.model.run_layers(self.model.embedding(self.tokens), self)
-        return self.model.head.logits(hidden), routes
-
-    def _distinct_rows(self) -> tuple[Tensor, Tensor | None]:
-        assert self.twins is not None
-        first, spread = self.twins.first, self.twins.spread
-        hidden, routes = self.model.run_layers(self.model.embedding(self.tokens[first]), self.twins)
-        return self.model.head.logits(hidden)[spread], None if routes is None else routes[spread]
+    def _draw(self, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        model, head, twins, sampling = self.model, self.model.head, self.twins, self.sampling
+        settings = head.banned, uniforms, sampling.temperature, sampling.top_k, sampling.top_p
+        if twins is None:
+            hidden, routes = model.run_layers(model.embedding(self.tokens), self)
+            return *project_and_draw(head.norm(hidden)[0], head.weight, *settings), routes
+        hidden, routes = model.run_layers(model.embedding(self.tokens[twins.first]), twins)
+        return *draw(head.logits(hidden)[twins.spread], *settings), None if routes is None else routes[twins.spread]
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         cache = self.cache.kv[index]

@@ -30,6 +30,7 @@ class NativeEngine:
         self.prefill_seconds = self.decode_seconds = 0.0
         self.decode_steps = self.parkings = 0
         self._decoder: Decoder | None = None
+        self._shortest = 0  # completion of the last batch
 
     def refresh(self, version: int) -> None:
         self.version = version
@@ -42,7 +43,7 @@ class NativeEngine:
         decoder = self._fit(waiting)
         cache, active = decoder.cache, list[Job]()
         cache.clear()
-        burst = _SHORT_BURST
+        burst, self._shortest = max(_SHORT_BURST, self._shortest), sampling.max_new_tokens
         while waiting or active:
             start = perf_counter()
             if admitted := self._admit(waiting, active, cache):
@@ -58,6 +59,7 @@ class NativeEngine:
                 burst = _SHORT_BURST if any(s.done for job in active for s in job.running) else 3 * steps
             for job in list(active):
                 for sample in [sample for sample in job.running if sample.done]:
+                    self._shortest = min(self._shortest, len(sample.ids))
                     _stop(job, sample, active, waiting, cache)
                 if not job.running and not job.parked:
                     yield job.index, job.group(self.version)

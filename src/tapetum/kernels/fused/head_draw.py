@@ -1,0 +1,67 @@
+"""Draw from the output head without writing logits: keep each block's mass, then compute the chosen block again."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tapetum.kernels.fused.overlap import await_inputs, overlapped
+from tapetum.kernels.fused.softmax import BANNED, choose_block, invert
+
+LAUNCH = {"COLUMNS": 128, "BLOCK": 32, "DEPTH": 64, "num_stages": 3, "num_warps": 4}
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _masses(
+    x: tl.tensor, weight: tl.tensor, banned: tl.tensor, masses: tl.tensor, scale: float, rows: int,
+    INPUTS: tl.constexpr, VOCAB: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    row, inner, ids = tl.arange(0, ROWS), tl.arange(0, DEPTH), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    x += tl.minimum(row, rows - 1)[:, None] * INPUTS + inner[None, :]
+    weight += tl.minimum(ids, VOCAB - 1).to(tl.int64)[None, :] * INPUTS + inner[:, None]
+    await_inputs(EARLY)
+    logits = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        logits = tl.dot(tl.load(x + start), tl.load(weight + start), logits, input_precision="ieee")
+    logits = tl.where(tl.load(banned + ids, ids < VOCAB, 1)[None, :] != 0, BANNED, logits * scale)
+    logits = logits.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
+    peak = tl.max(logits, 2)
+    mass = peak + tl.log(tl.sum(tl.exp(logits - peak[:, :, None]), 2))
+    block, count = tl.program_id(0) * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK), tl.cdiv(VOCAB, BLOCK)
+    tl.store(masses + row[:, None] * count + block[None, :], mass, (row[:, None] < rows) & (block[None, :] < count))
+
+
+@triton.jit
+def _pick(
+    x: tl.tensor, weight: tl.tensor, banned: tl.tensor, masses: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
+    chosen: tl.tensor, scale: float, INPUTS: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    row, inner, count = tl.program_id(0), tl.arange(0, 512), tl.cdiv(VOCAB, BLOCK)
+    await_inputs(EARLY)
+    block, target, normaliser = choose_block(masses + row * count, count, tl.load(uniforms + row), BLOCKS)
+    ids = block * BLOCK + tl.arange(0, BLOCK)
+    weight += tl.minimum(ids, VOCAB - 1).to(tl.int64)[:, None] * INPUTS + inner[None, :]
+    sums = tl.zeros((BLOCK, 512), tl.float32)
+    for start in tl.static_range(0, INPUTS, 512):
+        sums += tl.load(weight + start).to(tl.float32) * tl.load(x + row * INPUTS + start + inner).to(tl.float32)
+    logprobs = tl.where(tl.load(banned + ids, ids < VOCAB, 1) != 0, BANNED, tl.sum(sums, 1) * scale) - normaliser
+    token = block * BLOCK + invert(tl.exp(logprobs), target, BLOCK)
+    tl.store(tokens + row, token)
+    tl.store(chosen + row, tl.sum(tl.where(ids == token, logprobs, 0.0)))
+
+
+def draw(x: Tensor, weight: Tensor, banned: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    (rows, inputs), vocab, flags, block = x.shape, len(weight), banned.view(torch.uint8), LAUNCH["BLOCK"]
+    masses = x.new_empty((rows, triton.cdiv(vocab, block)), dtype=torch.float32)
+    tokens, chosen = x.new_empty(rows, dtype=torch.int64), masses.new_empty(rows)
+    _masses[(triton.cdiv(vocab, LAUNCH["COLUMNS"]),)](
+        x, weight, flags, masses, 1 / temperature, rows, inputs, vocab, max(16, triton.next_power_of_2(rows)),
+        **LAUNCH, **overlapped(x),
+    )  # fmt: skip
+    _pick[(rows,)](
+        x, weight, flags, masses, uniforms, tokens, chosen, 1 / temperature, inputs, vocab, block,
+        triton.next_power_of_2(masses.shape[1] + 1), num_warps=16, **overlapped(x),
+    )  # fmt: skip
+    return tokens, chosen
