@@ -143,9 +143,11 @@ def test_the_reference_stays_put_when_the_tower_is_trained(checkpoint, rank):
     parts = assemble(checkpoint(), mixed_rows()[1:2], **keys)
     learner, engine = parts.learner_and_engine(parts.model())
     groups = sample(parts, engine)
-    before = learner._reference_logprobs(learner.plan(groups)[0])
+    before, after = learner.plan(groups), learner.plan(groups)
+    learner.accumulate(groups, before)
     learner.update(groups, 1e-2)
-    assert torch.equal(learner._reference_logprobs(learner.plan(groups)[0]), before)
+    learner.accumulate(groups, after)
+    assert torch.equal(after[0].reference, before[0].reference)
     assert learner.update(groups, 0.0)["kl"] > 1e-3
 
 

@@ -73,17 +73,16 @@ def evaluate(
     """Score a model on `data`, or on the config's `data.eval`. The arguments are those of `train`."""
     settings = _configure(config, keys, {"model.path": model, "data.eval": data, "reward": reward})
     from tapetum.assembly import Assembly, explained_memory_errors
-    from tapetum.device import spare_memory
+    from tapetum.equipment import evaluating_engine
     from tapetum.rewards.scorer import Scorer
     from tapetum.sampling import Sampler
 
-    with closing(Scorer(settings)) as scorer, explained_memory_errors():
+    with closing(Scorer(settings)) as scorer, ExitStack() as cleanup, explained_memory_errors():
         parts = Assembly(settings)
         problems = parts.problems("data.eval")
         problems.vet()
         scorer.wait_until_loaded()
-        loaded = parts.model()
-        engine = parts.engine(loaded, spare_memory(parts.device) * 3 // 4)
+        engine = evaluating_engine(parts, problems, cleanup)
         line = Sampler(engine, scorer, parts.builder.tokenizer, settings, parts.data_threads).evaluate(problems, 0)
     del line["step"]
     return line
@@ -102,7 +101,7 @@ def export(run: str | Path, folder: str | Path) -> Path:
 
     if (checkpoint := newest_checkpoint(run)) is None:
         raise UserError(f"{run} has no checkpoint yet")
-    parts = Assembly(_configure(run / "config.yaml", {"device": "cpu"}, {}))
+    parts = Assembly(_configure(run / "config.yaml", {"device": "cpu", "rollout.device": None}, {}))
     checkpoint.require_same(parts.identity())
     model = parts.model()
     restore_weights(model, checkpoint)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tapetum.config import Config
 from tapetum.data.feed import Problems
@@ -21,11 +22,12 @@ from tapetum.model.decoder import Model
 from tapetum.model.export import export_adapter, export_model
 from tapetum.model.features import FeatureCache
 from tapetum.model.load import load_model
+from tapetum.model.names import Value
 from tapetum.model.source import Source, find_model
 from tapetum.model.spec import read_spec
 from tapetum.rollout import Engine
 from tapetum.rollout.native.engine import NativeEngine
-from tapetum.rollout.native.replica import ReplicaEngine
+from tapetum.rollout.native.replica import ReplicaEngine, replicate
 from tapetum.run.folder import staged
 from tapetum.settings import flatten, lookup, require
 
@@ -42,6 +44,7 @@ class Assembly:
         require(config, "model.path")
         self.config, self.name = config, str(config.model.path)
         self.device = pick_device(config.device)
+        self.sampling_device = pick_device(config.rollout.device or str(self.device), "rollout.device")
         self.dtype = pick_dtype(config.model.dtype, self.device)
         config.model.dtype = "float32" if self.dtype == torch.float32 else "bfloat16"
         folder = find_model(self.name, weights=False)
@@ -73,16 +76,19 @@ class Assembly:
         }
         return {"model.path": f"weights with digest {self.source.fingerprint()}", **fixed}
 
-    def model(self) -> Model:
+    def model(self, device: torch.device | None = None) -> Model:
         settings = self.config.model
-        model = self._load(vision=not settings.text_only, train_vision=settings.train_vision)
+        model = self._load(not settings.text_only, settings.train_vision, device)
         if rank := settings.lora.rank:
             model.add_lora(rank, settings.lora.alpha or 2 * rank, self.config.seed)
         return model
 
-    def _load(self, vision: bool, train_vision: bool = False) -> Model:
-        banned = banned_ids(self.builder.tokenizer, self.spec)
-        return load_model(self.source, self.dtype, self.device, banned, vision, train_vision)
+    @cached_property
+    def banned(self) -> list[int]:
+        return banned_ids(self.builder.tokenizer, self.spec)
+
+    def _load(self, vision: bool, train_vision: bool = False, device: torch.device | None = None) -> Model:
+        return load_model(self.source, self.dtype, device or self.device, self.banned, vision, train_vision)
 
     def reference(self, model: Model) -> Model | None:
         """The model as it is before training. Only the parts that will change are copied."""
@@ -97,19 +103,23 @@ class Assembly:
     def engine(self, model: Model, memory: int | None = None) -> NativeEngine:
         """By default its cache may take most of the spare memory. Micro-batches fit into the rest."""
         rollout = self.config.rollout
-        budget = int(rollout.cache_gib * GIB) if rollout.cache_gib else memory or spare_memory(self.device) * 3 // 5
+        budget = int(rollout.cache_gib * GIB) if rollout.cache_gib else memory or spare_memory(model.device) * 3 // 5
         return NativeEngine(model, self.stops, budget, rollout.max_batch)
 
     def learner_and_engine(self, model: Model) -> tuple[TorchLearner, Engine]:
-        learner = TorchLearner(model, self.config, self.reference(model))
-        return learner, ReplicaEngine(model, self.engine) if self.config.rollout.max_staleness else self.engine(model)
+        """For one process and the native engine."""
+        learner, ahead = TorchLearner(model, self.config, self.reference(model)), self.config.rollout.max_staleness
+        if self.sampling_device == self.device and not ahead:
+            return learner, self.engine(model)
+        replica = replicate(model) if self.sampling_device == self.device else self.model(self.sampling_device)
+        return learner, ReplicaEngine(replica, learner.copy_weight, self.engine, buffered=bool(ahead))
 
-    def export(self, model: Model, folder: Path, adapter: Path | None = None) -> None:
+    def export(self, model: Model, folder: Path, adapter: Path | None = None, value: Value = Tensor.detach) -> None:
         with staged(folder) as partial:
-            export_model(model, self.source, self.processor, partial)
+            export_model(model, self.source, self.processor, partial, value)
         if adapter is not None and self.config.model.lora.rank:
             with staged(adapter) as partial:
-                export_adapter(model, self.name, partial)
+                export_adapter(model, self.name, partial, value)
 
 
 @contextmanager

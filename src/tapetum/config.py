@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -32,8 +34,27 @@ def _describe(value: Any) -> Any:
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int) else value
+
+
+def _server_address(url: str) -> str:
+    parts = urlsplit(url if "://" in url else f"http://{url}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"rollout.url: {url!r} is not an address such as http://127.0.0.1:8000")
+    return parts.geturl().rstrip("/").removesuffix("/v1")
+
+
+Address = Annotated[str, AfterValidator(_server_address)]
 Text = Annotated[str, BeforeValidator(_path_as_text)]
 Rows = Annotated[Any, BeforeValidator(_path_as_text), PlainSerializer(_describe)]
+
+
+def _refuse(faults: dict[str, Any]) -> None:
+    if fault := next((text for text, present in faults.items() if present), None):
+        raise ValueError(fault)
 
 
 class Section(BaseModel):
@@ -100,6 +121,23 @@ class ScoringConfig(Section):
     workers: PositiveInt | None = None
 
 
+class VllmConfig(Section):
+    command: Text = "vllm"
+    args: list[str] = []
+    gpus: Annotated[list[NonNegativeInt] | None, BeforeValidator(_as_list), Field(min_length=1)] = None
+    servers: PositiveInt | None = None
+    tensor: PositiveInt = 1
+    sleep: bool | None = None
+    transport: Literal["disk", "nccl"] = "disk"
+    lora: Literal["merged", "adapter"] = "merged"
+    folder: Text | None = None
+    bucket_mib: PositiveFloat = 512.0
+    max_gap: PositiveFloat | None = None
+    timeout: PositiveFloat = 1800.0
+    patience: PositiveFloat = 120.0
+    retries: NonNegativeInt = 3
+
+
 class RolloutConfig(Section):
     prompts: PositiveInt = 16
     group: Annotated[int, Field(ge=2)] = 8
@@ -107,10 +145,38 @@ class RolloutConfig(Section):
     temperature: PositiveFloat = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: PositiveInt | None = None
-    engine: Literal["native"] = "native"
+    engine: Literal["native", "vllm"] = "native"
+    url: Annotated[list[Address] | None, BeforeValidator(_as_list), Field(min_length=1)] = None
+    device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None = None
     max_staleness: NonNegativeInt = 0
     cache_gib: PositiveFloat | None = None
     max_batch: PositiveInt = 1024
+    vllm: VllmConfig = VllmConfig()
+
+    @model_validator(mode="after")
+    def _engine_can(self) -> Self:
+        if self.url and "engine" not in self.model_fields_set:
+            self.engine = "vllm"
+        native, vllm = self.engine == "native", self.vllm
+        _refuse(
+            {
+                "rollout.url needs rollout.engine=vllm": native and self.url,
+                "rollout.url names a server twice": self.url and len(set(self.url)) < len(self.url),
+                "rollout.device is for the native engine. Place vLLM with rollout.vllm.gpus": self.device
+                and not native,
+                "rollout.top_p and rollout.top_k need the native engine: vLLM reports log-probabilities after "
+                "narrowing, which the trainer could not match": not native and (self.top_k or self.top_p < 1),
+                "rollout.vllm.sleep stops sampling during updates, which defeats rollout.max_staleness": (
+                    vllm.sleep and self.max_staleness
+                ),
+                "rollout.vllm.gpus must hold rollout.vllm.tensor GPUs for each of rollout.vllm.servers": vllm.gpus
+                and len(vllm.gpus) != vllm.tensor * (vllm.servers or len(vllm.gpus) // vllm.tensor),
+                "rollout.vllm.lora=adapter goes through files, so it needs rollout.vllm.transport=disk": (
+                    vllm.lora == "adapter" and vllm.transport != "disk"
+                ),
+            }
+        )
+        return self
 
 
 class AlgorithmConfig(Section):
@@ -215,4 +281,6 @@ class Config(Section):
             raise ValueError("algorithm.updates is more than rollout.prompts, and an update needs a whole group")
         if self.algorithm.overlong_buffer > self.rollout.max_new_tokens:
             raise ValueError("algorithm.overlong_buffer is longer than rollout.max_new_tokens")
+        if self.rollout.vllm.lora == "adapter" and (self.model.train_vision or not self.model.lora.rank):
+            raise ValueError("rollout.vllm.lora=adapter needs model.lora.rank, and cannot carry model.train_vision")
         return self

@@ -1,5 +1,7 @@
 """Choosing a device, and moving small arrays to it."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -10,13 +12,19 @@ GIB = 2**30
 _SPARE_OFF_CUDA = 4 * GIB  # fixed, so that a run is batched the same way whatever else the machine does
 
 
-def pick_device(name: str = "auto") -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+def pick_device(name: str = "auto", key: str = "device") -> torch.device:
+    present = {"cuda": torch.cuda.device_count(), "mps": torch.backends.mps.is_available(), "cpu": 1}
     if name == "auto":
-        name = next(kind for kind, there in present.items() if there)
-    if not present[name]:
-        raise UserError(f"device: this machine has no {name} device that PyTorch can use")
-    return torch.device(name)
+        name = "cuda" if torch.cuda.is_available() else "mps" if present["mps"] else "cpu"
+    device = torch.device(name)
+    if (device.index or 0) >= present[device.type]:
+        raise UserError(f"{key}: this machine has no {name} device that PyTorch can use")
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Triton and CUDA graphs use a thread's current GPU, whichever holds their tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:

@@ -10,6 +10,7 @@ from typing import Any
 from tapetum.assembly import Assembly
 from tapetum.config import Config
 from tapetum.data.feed import Cursor, Feed
+from tapetum.equipment import equip
 from tapetum.errors import UserError
 from tapetum.learn.optimizer import learning_rate
 from tapetum.metrics import StepMetrics
@@ -20,7 +21,7 @@ from tapetum.run.folder import RunFolder, read_lines
 from tapetum.run.monitors import Monitors, import_trackers
 from tapetum.run.report import write_report
 from tapetum.run.signals import Signals
-from tapetum.sampling import Sampler
+from tapetum.sampling import Batch, Sampler
 from tapetum.settings import require
 
 log = logging.getLogger("tapetum")
@@ -46,21 +47,21 @@ class Trainer:
         if (checkpoint := newest_checkpoint(self.folder.path)) is not None:
             checkpoint.require_same(self.identity)
 
-        self.model = parts.model()
-        self.learner, self.engine = parts.learner_and_engine(self.model)
+        self.learner, self.engine = equip(parts, [problems, *filter(None, [self.held_out])], cleanup)
+        self.model = self.learner.model
         self.step, self.cursor = 0, Cursor()
         if checkpoint is not None:
             self.learner.restore(checkpoint)
             self.step, self.cursor = checkpoint.state["step"], Cursor(**checkpoint.state["cursor"])
             log.info("Resuming %s after step %d", self.folder.path, self.step)
-        self.saved = self.learner.version = self.step
+        self.saved = self.step
         self.engine.refresh(self.step)
         self.folder.rewind(self.step, config)
         order = config.seed if config.data.shuffle else None
         feed = cleanup.enter_context(closing(Feed(problems, order, parts.data_threads, self.cursor)))
         self.sampler = Sampler(self.engine, scorer, parts.builder.tokenizer, config, parts.data_threads)
         self.pipeline = cleanup.enter_context(closing(Pipeline(self.sampler, feed)))
-        self.metrics, self.monitors = StepMetrics(self.model, config), Monitors(config, self.step, cleanup)
+        self.metrics, self.monitors = StepMetrics(parts), Monitors(config, self.step, cleanup)
 
     def run(self) -> None:
         config = self.config
@@ -77,18 +78,26 @@ class Trainer:
                     self.save()
                 raise
             self.save()
-        self.parts.export(self.model, self.folder.path / "final", self.folder.path / "adapter")
+        self.parts.export(self.model, self.folder.path / "final", self.folder.path / "adapter", self.learner.value)
         write_report(self.folder.path)
 
     def train_step(self) -> dict[str, Any]:
-        start = perf_counter()
+        start, learned = perf_counter(), None
         batch = self.pipeline.batch(self.step)
-        with self.signals.held():
-            self.updating, sampled = True, perf_counter()
-            lr = learning_rate(self.step + 1, self.config.steps, self.config.optim)
-            learned = self.learner.update(batch.trained, lr)
+        sampled, lr = perf_counter(), learning_rate(self.step + 1, self.config.steps, self.config.optim)
+        try:
+            with self.engine.resting(), self.signals.held():
+                self.updating = True
+                learned = self.learner.update(batch.trained, lr)
             self.engine.refresh(self.learner.version)
-            line = self.metrics.line(self.step + 1, batch, {**learned, "lr": lr}, start, sampled)
+        finally:
+            if learned is not None:  # the step stands even if the engine never got its weights
+                line = self._record(batch, {**learned, "lr": lr}, start, sampled)
+        return line
+
+    def _record(self, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:
+        with self.signals.held():
+            line = self.metrics.line(self.step + 1, batch, learned, start, sampled)
             self.folder.write_rollouts(self.step + 1, batch.trained[: self.config.log.groups])
             self.folder.append("metrics.jsonl", line)
             self.step, self.cursor, self.updating = self.step + 1, batch.cursor, False
@@ -111,5 +120,5 @@ class Trainer:
                 self.saved = self.step  # a save that fails is not tried again on the way out
                 self.folder.flush()
                 state = {"step": self.step, "cursor": asdict(self.cursor), "identity": self.identity}
-                save_checkpoint(self.folder.path, state, self.learner.state(), self.config.checkpoint.keep)
+                save_checkpoint(self.folder.path, state, self.learner.save, self.config.checkpoint.keep)
                 log.info("Saved step %d", self.step)

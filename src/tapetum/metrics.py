@@ -5,9 +5,8 @@ from statistics import fmean
 from time import perf_counter
 from typing import Any
 
-from tapetum.config import Config
+from tapetum.assembly import Assembly
 from tapetum.learn.advantages import counts_in_loss
-from tapetum.model.decoder import Model
 from tapetum.model.flops import decoder_flops, peak_flops, tower_flops
 from tapetum.model.spec import Spec
 from tapetum.model.trees import Tree
@@ -24,8 +23,8 @@ def sampling_flops(spec: Spec, groups: list[Group]) -> int:
 
 
 class StepMetrics:
-    def __init__(self, model: Model, config: Config) -> None:
-        self.spec, self.config, self.peak = model.spec, config, peak_flops(model.device, model.dtype)
+    def __init__(self, parts: Assembly) -> None:
+        self.spec, self.config, self.peak = parts.spec, parts.config, peak_flops(parts.device, parts.dtype)
         self._warned: dict[str, int] = {}
 
     def line(self, step: int, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:

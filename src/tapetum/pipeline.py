@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tapetum.data.feed import Feed
+from tapetum.errors import UserError
 from tapetum.sampling import Batch, Sampler
 
 
@@ -20,6 +21,16 @@ class Pipeline:
 
         The lag is bounded by when a batch is let in, so however slow it is, it never has to be thrown away.
         """
+        batch = self._next(step)
+        oldest = min(completion.version for completion in batch.completions)
+        if step - oldest > self.ahead:
+            raise UserError(
+                f"Step {step + 1} was sampled with the weights of step {oldest}, beyond "
+                f"rollout.max_staleness={self.ahead}. A weight sync was missed."
+            )
+        return batch
+
+    def _next(self, step: int) -> Batch:
         if not self.ahead:
             return self.sampler.start(self.feed, step)()
         for later in range(step + len(self._started), min(step + self.ahead + 1, self.steps)):

@@ -49,6 +49,7 @@ class Sampler:
     def cancel(self) -> None:
         """Sampling in another thread ends with its next complete group."""
         self._cancelled = True
+        self.engine.close()
 
     def _sample(self, requests: Sequence[Request], sampling: Sampling, step: int) -> list[_Scoring]:
         """A group is sent to be scored as soon as it is complete, while the others are still being sampled."""

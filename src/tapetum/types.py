@@ -19,6 +19,7 @@ class Media:
     grid: tuple[int, int, int]  # patches in time, height and width
     tokens: int
     key: str  # a digest of the pixels, since equal placeholder ids hide different images
+    seconds: float = 1.0  # between a clip's patches in time
 
 
 @dataclass(frozen=True, eq=False)

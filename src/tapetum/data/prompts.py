@@ -103,10 +103,10 @@ class PromptBuilder:
         except (ValueError, TypeError) as error:
             raise RowError(f"the processor refuses it: {error}") from None
 
-    def _media(self, pixels: Tensor, grid: tuple[int, int, int], tokens: int) -> Media:
+    def _media(self, pixels: Tensor, grid: tuple[int, int, int], tokens: int, seconds: float = 1.0) -> Media:
         pixels = torch.empty(pixels.shape, dtype=self.dtype, pin_memory=self.pin).copy_(pixels)
         digest = hashlib.sha256(pixels.view(torch.uint8).numpy().data)
-        return Media(pixels, grid, tokens, f"{digest.hexdigest()[:32]}{grid}")
+        return Media(pixels, grid, tokens, f"{digest.hexdigest()[:32]}{grid}", seconds)
 
     def _tiles(self, encoded: Any, placeholders: int) -> list[Media]:
         tiles, config = encoded["pixel_values"][0], self.spec.config
@@ -131,10 +131,12 @@ class PromptBuilder:
         for kind in kinds:
             pixels, (time, height, width) = next(items[kind])
             rows, columns = height // vision.spatial_merge_size, width // vision.spatial_merge_size
-            media.append(self._media(pixels, (time, height, width), time * rows * columns))
+            timed = kind == "video" and timing == "seconds"
+            apart = next(seconds) if timed else 1
+            media.append(self._media(pixels, (time, height, width), time * rows * columns, float(apart)))
             if kind == "video" and timing == "timestamps":  # text between the frames carries the time
                 grids += [Grid(1, rows, columns)] * time
             else:
-                step = vision.tokens_per_second * next(seconds) if kind == "video" and timing == "seconds" else 1
+                step = vision.tokens_per_second * apart if timed else 1
                 grids.append(Grid(time, rows, columns, float(step)))
         return media, grids

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from tapetum.config import OptimConfig
+import torch
+
+from tapetum.config import Config
 from tapetum.device import GIB
-from tapetum.model.decoder import Model
 from tapetum.model.flops import tower_shape
+from tapetum.model.spec import Spec
 
 _RESERVE = 2 * GIB  # the output head's chunks and the optimizer's temporaries
 
@@ -17,8 +19,8 @@ class Budget:
     kept: int  # a larger micro-batch recomputes its layers in the backward pass
 
 
-def _layer_values(model: Model) -> list[int]:
-    spec, values = model.spec, []
+def _layer_values(spec: Spec) -> list[int]:
+    values = []
     for index in range(spec.layers):
         queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         mixer = (6 if spec.family.output_gate else 3) * queries + 3 * keys
@@ -31,28 +33,29 @@ def _layer_values(model: Model) -> list[int]:
     return values
 
 
-def bytes_per_token(model: Model, recompute: bool) -> int:
-    layers = _layer_values(model)
-    values = 3 * model.spec.hidden * len(layers) + 3 * max(layers) if recompute else sum(layers) + 2 * max(layers)
-    if model.features is not None and model.features.trained:  # as if every token were an image's
-        depth, hidden, mlp = tower_shape(model.spec)
-        patches, block = getattr(model.spec.config, "scale_factor", 2) ** 2, 10 * hidden + mlp
+def bytes_per_token(spec: Spec, config: Config, recompute: bool) -> int:
+    layers = _layer_values(spec)
+    values = 3 * spec.hidden * len(layers) + 3 * max(layers) if recompute else sum(layers) + 2 * max(layers)
+    if config.model.train_vision:  # as if every token were an image's
+        depth, hidden, mlp = tower_shape(spec)
+        patches, block = getattr(spec.config, "scale_factor", 2) ** 2, 10 * hidden + mlp
         values += patches * (depth * hidden + 3 * block if recompute else depth * block)
-    return values * model.dtype.itemsize
+    return values * (4 if config.model.dtype == "float32" else 2)
 
 
-def choose_budget(model: Model, memory: int, config: OptimConfig) -> Budget:
-    memory = max(memory * 4 // 5 - _RESERVE * (model.device.type == "cuda"), memory // 4)
-    kept, recomputed = (max(1, memory // bytes_per_token(model, recompute)) for recompute in (False, True))
+def choose_budget(spec: Spec, config: Config, device: torch.device, memory: int, ways: int = 1) -> Budget:
+    """`memory` is spare on each of the `ways` ranks that share a micro-batch."""
+    memory = max(memory * 4 // 5 - _RESERVE * (device.type == "cuda"), memory // 4) * ways
+    kept, recomputed = (max(1, memory // bytes_per_token(spec, config, recompute)) for recompute in (False, True))
     # Past these sizes, matrix products run no faster. Each expert sees only a share of the tokens.
     # A delta net launches many short kernels, which must each have enough to do.
-    enough = 32768 if model.spec.experts else 16384 if model.spec.delta else 8192
-    enough = enough if model.device.type == "cuda" else 2048
-    if config.activation_checkpointing is False:
+    enough = 32768 if spec.experts else 16384 if spec.delta else 8192
+    enough = enough * ways if device.type == "cuda" else 2048
+    if config.optim.activation_checkpointing is False:
         target, limit, kept = min(enough, kept), kept, 2**62
-    elif config.activation_checkpointing or kept < enough // 4:
-        target, limit, kept = min(enough, recomputed), recomputed, 0 if config.activation_checkpointing else kept
+    elif config.optim.activation_checkpointing or kept < enough // 4:
+        target, limit, kept = min(enough, recomputed), recomputed, 0 if config.optim.activation_checkpointing else kept
     else:
         target, limit = min(enough, kept), recomputed
-    chosen = config.tokens_per_microbatch
+    chosen = config.optim.tokens_per_microbatch
     return Budget(chosen or target, chosen or limit, kept)

@@ -35,6 +35,7 @@ class MicroBatch:
     boughs: list[Bough] = field(default_factory=list)
     recompute: bool = False  # activation checkpointing
     old: Tensor | None = None  # log-probabilities from before the step's first update
+    reference: Tensor | None = None  # the reference model's
 
     def __len__(self) -> int:
         return sum(map(len, self.boughs))

@@ -6,30 +6,43 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from tapetum.device import GIB
 from tapetum.model.decoder import Model
 from tapetum.model.load import carried_names
-from tapetum.model.names import name_table
+from tapetum.model.names import Value, name_table
 from tapetum.model.source import Source
 
 SHARD_BYTES = 2 * GIB
 
 
-def published_tensors(model: Model, source: Source) -> Iterator[tuple[str, Tensor]]:
-    """One tensor at a time, LoRA merged. What was not trained is the source's, bit for bit."""
+def published_tensors(
+    model: Model, source: Source, value: Value | None, carried: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """One tensor at a time, LoRA merged. What was not trained is the source's, bit for bit; with no `value`, all is."""
     for name, entry in name_table(model).items():
-        if entry.trained:
-            yield name, entry.published()
+        if entry.trained and value is not None:
+            yield name, entry.published(value)
         else:
             yield name, source.read(name).mT if entry.transposed else source.read(name)
-    for name in carried_names(model, source):
+    for name in carried_names(model, source) if carried else ():
         yield name, source.read(name)
 
 
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) -> list[tuple[Path, list[str]]]:
+def trained_tensors(model: Model, value: Value) -> Iterator[tuple[str, Tensor]]:
+    """What training changes, LoRA merged. A frozen bias goes with its weight, since vLLM reloads whole layers."""
+    table = name_table(model)
+    for name, entry in table.items():
+        if entry.trained or table.get(name.removesuffix("bias") + "weight", entry).trained:
+            yield name, entry.published(value)
+
+
+def write_shards(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str, limit: int | None = None
+) -> list[tuple[Path, list[str]]]:
     """Holds one shard in host memory at a time. Gives each file with the names in it."""
     shards: list[tuple[Path, list[str]]] = []
     held: dict[str, Tensor] = {}
@@ -41,17 +54,18 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str)
         held.clear()
 
     for name, tensor in tensors:
-        if held and size + tensor.nbytes > SHARD_BYTES:
+        if held and size + tensor.nbytes > (limit or SHARD_BYTES):
             flush()
             size = 0
-        held[name] = tensor.detach().contiguous().to("cpu", copy=True)
+        held[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         size += tensor.nbytes
+        del tensor  # before the next one is made
     flush()
     return shards
 
 
-def export_model(model: Model, source: Source, processor: Any, folder: Path) -> None:
-    shards = write_shards(published_tensors(model, source), folder, "model")
+def export_model(model: Model, source: Source, processor: Any, folder: Path, value: Value) -> None:
+    shards = write_shards(published_tensors(model, source, value), folder, "model")
     if len(shards) == 1:
         shards[0][0].rename(folder / "model.safetensors")
     else:
@@ -78,7 +92,7 @@ def _published_config(model: Model, source: Source) -> dict[str, Any]:
     return config
 
 
-def export_adapter(model: Model, base: str, folder: Path) -> None:
+def export_adapter(model: Model, base: str, folder: Path, value: Value) -> None:
     """A trained tower goes along as one of PEFT's `modules_to_save`."""
     family, tensors, targets = model.spec.family, {}, []
     for name, entry in name_table(model).items():
@@ -88,10 +102,10 @@ def export_adapter(model: Model, base: str, folder: Path) -> None:
             module = name.removesuffix(".weight")
             targets.append(module)
             rank, alpha = entry.lora.rank, entry.lora.factor * entry.lora.rank
-            for letter, tensor in zip("AB", entry.lora.pairs()[entry.part], strict=True):
+            for letter, tensor in zip("AB", entry.lora.pairs(value)[entry.part], strict=True):
                 tensors[f"base_model.model.{module}.lora_{letter}.weight"] = tensor
         elif entry.trained:
-            tensors[f"base_model.model.{name}"] = entry.view
+            tensors[f"base_model.model.{name}"] = entry.published(value)
     tower = ["vision_model", "connector"] if family.tiled else ["visual"]
     save_file(
         {k: v.to("cpu", copy=True) for k, v in tensors.items()}, folder / "adapter_model.safetensors", {"format": "pt"}
@@ -103,7 +117,7 @@ def export_adapter(model: Model, base: str, folder: Path) -> None:
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": targets,
-        "modules_to_save": tower if model.features is not None and model.features.trained else None,
+        "modules_to_save": tower if any(name.startswith("tower.") for name in model.trained_weights()) else None,
     }
     _write_json(folder / "adapter_config.json", config)
 

@@ -1,6 +1,7 @@
 """Norms, projections with their LoRA, the feed-forward block, and rotary angles."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -61,9 +62,9 @@ class Lora(nn.Module):
         up = self.up if len(self.sizes) == 1 else (self.up[:, None] * self.blocks).flatten(1)
         return base.addmm_(x @ self.down.T, up.T, alpha=self.factor)
 
-    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+    def pairs(self, value: Callable[[Tensor], Tensor] = Tensor.detach) -> list[tuple[Tensor, Tensor]]:
         """PEFT's A and B for each part."""
-        return list(zip(self.down.detach().split(self.rank), self.up.detach().split(self.sizes), strict=True))
+        return list(zip(value(self.down).split(self.rank), value(self.up).split(self.sizes), strict=True))
 
 
 class Linear(nn.Module):

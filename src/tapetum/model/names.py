@@ -1,15 +1,18 @@
 """The one table between published tensor names and our parameters. Loading and export both go through it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from tapetum.model.decoder import Model
 from tapetum.model.layers import Linear, Lora
 
 HEAD = "lm_head.weight"
+Value = Callable[[Tensor], Tensor]  # a parameter's whole value, which may have to be gathered from other ranks
+_MERGED_AT_ONCE = {"cuda": 2**26, "other": 2**18}  # values; bounds the float32 temporaries
 
 # Ours, inside a layer -> published. A stacked projection has a name for each of its parts.
 _PROJECTIONS = {
@@ -55,12 +58,15 @@ class Entry:
     def trained(self) -> bool:
         return self.parameter.requires_grad or self.lora is not None
 
-    def published(self) -> Tensor:
+    def published(self, value: Value = Tensor.detach) -> Tensor:
         """The current value in the published order, with LoRA merged into a copy."""
-        tensor = self.view
+        tensor = value(self.parameter)[self.rows or slice(None)]
         if self.lora is not None:
-            down, up = self.lora.pairs()[self.part]
-            tensor = tensor.float().addmm(up.float(), down.float(), alpha=self.lora.factor).to(tensor.dtype)
+            down, up = (half.float() for half in self.lora.pairs(value)[self.part])
+            rows = max(1, _MERGED_AT_ONCE["cuda" if tensor.is_cuda else "other"] // tensor.shape[1])
+            base, tensor = tensor, torch.empty_like(tensor)
+            for merged, plain, factors in zip(tensor.split(rows), base.split(rows), up.split(rows), strict=True):
+                merged.copy_(plain.float().addmm(factors, down, alpha=self.lora.factor))
         return tensor.mT if self.transposed else tensor
 
 

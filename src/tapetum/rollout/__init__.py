@@ -1,6 +1,7 @@
 """The engine seam: prompts in, groups of completions out."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,3 +30,11 @@ class Engine(Protocol):
 
     def refresh(self, version: int) -> None:
         """The learner's weights have changed; later tokens carry `version`."""
+
+    def resting(self) -> AbstractContextManager[object]:
+        """The learner changes its weights inside this, and may need memory that the engine holds."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """Give up what is being sampled, and whatever lives outside this process. May be called twice."""
+        return

@@ -65,9 +65,9 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
-def check_format(found: Any, path: Path) -> None:
-    if found != FORMAT:
-        raise UserError(f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade tapetum.")
+def check_format(found: Any, path: Path, newest: int = FORMAT) -> None:
+    if found not in range(1, newest + 1):
+        raise UserError(f"{path} has format {found}, and this release reads up to format {newest}. Upgrade tapetum.")
 
 
 def open_run(path: str | Path) -> Path:

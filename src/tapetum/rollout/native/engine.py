@@ -9,7 +9,7 @@ import torch
 from tapetum.device import GIB
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
-from tapetum.rollout import Request, Sampling
+from tapetum.rollout import Engine, Request, Sampling
 from tapetum.rollout.native.cache import Cache, page_bytes, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
 from tapetum.rollout.native.jobs import Job, Sample
@@ -21,7 +21,7 @@ _SHORT_BURST = 16
 _HEADROOM = 256  # tokens that every running completion can still grow by when another is let in
 
 
-class NativeEngine:
+class NativeEngine(Engine):
     """Reads the model's tensors in place, so an update costs no copy and the CUDA graphs see it."""
 
     def __init__(self, model: Model, stops: frozenset[int], budget: int, max_batch: int) -> None:

@@ -1,15 +1,18 @@
-"""The native engine on its own copy of the trained weights, so that it can sample during an update."""
+"""The native engine on its own copy of the weights: on another device, beside sharded ones, or during an update."""
 
 import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from torch import Tensor
+
+from tapetum.device import selected
 from tapetum.model.decoder import Model
 from tapetum.rollout import Engine, Request, Sampling
 from tapetum.types import Group
 
 
-def _replicate(model: Model) -> Model:
+def replicate(model: Model) -> Model:
     """Frozen weights are shared, and so are a frozen tower's features."""
     shared: list[object] = [model.spec, *(weight for weight in model.parameters() if not weight.requires_grad)]
     if model.features is not None and not model.features.trained:
@@ -17,35 +20,46 @@ def _replicate(model: Model) -> Model:
     return copy.deepcopy(model, {id(part): part for part in shared})
 
 
-class ReplicaEngine:
-    """New weights wait in a third copy until a batch starts. So neither side waits, and a batch has one version."""
+class ReplicaEngine(Engine):
+    """`copy_weight` writes the learner's weight of some name into a tensor.
 
-    def __init__(self, model: Model, make_engine: Callable[[Model], Engine]) -> None:
-        self._replica = _replicate(model)
-        self._learners = [weight.detach() for weight in model.trained_weights().values()]
-        self._waiting = [weight.clone() for weight in self._learners]
+    If `buffered`, new weights wait in a third copy until a batch starts. So neither side waits, and a batch has one
+    version.
+    """
+
+    def __init__(
+        self,
+        replica: Model,
+        copy_weight: Callable[[str, Tensor], None],
+        make_engine: Callable[[Model], Engine],
+        buffered: bool,
+    ) -> None:
+        self._replica, self._copy_weight = replica, copy_weight
+        self._weights = {name: weight.detach() for name, weight in replica.trained_weights().items()}
+        self._waiting = {name: weight.clone() for name, weight in self._weights.items()} if buffered else self._weights
         self._version: int | None = None  # of the waiting weights, until they are taken
         self._handover, self._sampling = threading.Lock(), threading.Lock()
-        self._engine = make_engine(self._replica)
+        self.engine = make_engine(replica)
 
     def refresh(self, version: int) -> None:
         with self._handover:
-            for waiting, weight in zip(self._waiting, self._learners, strict=True):
-                waiting.copy_(weight)
+            for name, waiting in self._waiting.items():
+                self._copy_weight(name, waiting)
             self._version = version
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Group]]:
-        with self._sampling:  # an evaluation takes its turn between two batches
+        with self._sampling, selected(self._replica.device):  # an evaluation takes its turn between two batches
             self._take_new_weights()
-            yield from self._engine.generate(requests, sampling)
+            yield from self.engine.generate(requests, sampling)
 
     def _take_new_weights(self) -> None:
         with self._handover:
             if self._version is None:
                 return
-            for weight, waiting in zip(self._replica.trained_weights().values(), self._waiting, strict=True):
-                weight.detach().copy_(waiting)
-            self._engine.refresh(self._version)
+            if self._waiting is not self._weights:
+                for name, weight in self._weights.items():
+                    weight.copy_(self._waiting[name])
+            self.engine.refresh(self._version)
             self._version = None
-        if self._replica.features is not None and self._replica.features.trained:
+        if self._replica.features is not None:
             self._replica.features.weights_changed()

@@ -1,0 +1,17 @@
+"""Addresses for processes that talk to each other on one machine."""
+
+import socket
+import sys
+
+LOOPBACK = "127.0.0.1"
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def local_only() -> dict[str, str]:
+    """Environment variables that keep gloo and NCCL off the network."""
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}

@@ -1,0 +1,1 @@
+"""Sampling on vLLM servers, over HTTP. Nothing here imports vLLM, so it may live in another environment."""

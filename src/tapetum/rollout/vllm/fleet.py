@@ -1,0 +1,118 @@
+"""The servers of a run: found or started, checked, and waited for when they fail."""
+
+import logging
+import threading
+import time
+from concurrent.futures import CancelledError
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from tapetum.data.feed import Problems
+from tapetum.device import spare_memory
+from tapetum.errors import UserError
+from tapetum.rollout.vllm.generation import MAX_BANNED
+from tapetum.rollout.vllm.process import Process, find_command, serve_arguments
+from tapetum.rollout.vllm.server import Fault, Server
+
+if TYPE_CHECKING:
+    from tapetum.assembly import Assembly
+
+log = logging.getLogger("tapetum")
+
+
+class ServerLost(UserError):
+    """A server stayed down."""
+
+
+class Fleet:
+    """Making one refuses what cannot work, and starts nothing. `learner_gpus` are the first GPUs of this machine."""
+
+    def __init__(self, parts: "Assembly", learner_gpus: int) -> None:
+        self.parts, self.config, self.closed = parts, parts.config, threading.Event()
+        rollout, vllm = parts.config.rollout, parts.config.rollout.vllm
+        self.servers = [Server(url, vllm.timeout) for url in rollout.url or []]
+        self._processes: dict[Server, Process] = {}
+        self._reviving = threading.Lock()
+        self._gpus = vllm.gpus or list(range(vllm.tensor * (vllm.servers or max(1, learner_gpus // vllm.tensor))))
+        self._shared = not rollout.url and min(self._gpus) < learner_gpus
+        self.sleeps = self._shared and not rollout.max_staleness if vllm.sleep is None else vllm.sleep
+        on_gpu = parts.device.type == "cuda"
+        faults = {
+            "rollout.engine: vLLM is supported for the Qwen families and text models": parts.spec.family.tiled,
+            f"rollout.engine: {len(parts.banned)} ids must be banned for this model, and vLLM takes {MAX_BANNED}": (
+                len(parts.banned) > MAX_BANNED
+            ),
+            "rollout.vllm.lora: delta-net layers need merged weights": vllm.lora == "adapter" and parts.spec.delta,
+            "rollout.vllm.transport: NCCL cannot send within one GPU. Give vLLM its own with rollout.vllm.gpus": (
+                vllm.transport == "nccl" and self._shared
+            ),
+            f"rollout.vllm.gpus: the servers need GPU {max(self._gpus)}, which this machine does not have": (
+                on_gpu and not rollout.url and max(self._gpus) >= torch.cuda.device_count()
+            ),
+        }
+        if fault := next((text for text, present in faults.items() if present), None):
+            raise UserError(fault)
+        if not rollout.url:
+            find_command(self.config)
+
+    def start(self, tables: list[Problems], logs: Path) -> None:
+        """Our own servers. They start once the learner has its memory, and share what is left."""
+        vllm, device = self.config.rollout.vllm, self.parts.device
+        arguments = serve_arguments(self.parts, tables, self.sleeps)
+        if self._shared:
+            torch.cuda.empty_cache()
+            share = spare_memory(device) / torch.cuda.mem_get_info(device)[1] * (0.85 if self.sleeps else 0.5)
+            arguments += ["--gpu-memory-utilization", f"{share:.3f}"]
+        for number, first in enumerate(range(0, len(self._gpus), vllm.tensor)):
+            gpus = self._gpus[first : first + vllm.tensor] if device.type == "cuda" else None
+            seeded = [*arguments, "--seed", str((self.config.seed + number) % 2**31)]
+            process = Process(self.config, seeded, logs / f"vllm-{number}.log", gpus)
+            self.servers.append(Server(process.url, vllm.timeout))
+            self._processes[self.servers[-1]] = process
+            process.start()
+            log.info("Starting vLLM at %s; its log is %s", process.url, process.log)
+
+    def connect(self, server: Server) -> None:
+        """Wait until it answers, restarting it if it is ours, and check its settings."""
+        vllm, process = self.config.rollout.vllm, self._processes.get(server)
+        if process is not None:
+            process.start()
+        # Our own server shows that it is alive by running, so it gets as long as a start may take.
+        key, seconds = ("patience", vllm.patience) if process is None else ("timeout", vllm.timeout)
+        deadline, told = time.monotonic() + seconds, process is not None
+        while not self.closed.is_set():
+            try:
+                if server.settings:
+                    server.get("/health")  # fails while the front end outlives its engine
+                return server.connect(self.config, self.sleeps)
+            except Fault as fault:
+                if process is not None and not process.running and not self.closed.is_set():
+                    raise ServerLost(f"The vLLM server did not start. {process.last_words()}") from fault
+                if time.monotonic() > deadline:
+                    raise ServerLost(
+                        f"The vLLM server at {server.url} was silent for rollout.vllm.{key}={seconds:g} s: {fault}"
+                    ) from fault
+            if not told:
+                log.warning("Waiting up to %g s for the vLLM server at %s", seconds, server.url)
+            told = True
+            self.closed.wait(0.25)
+        raise CancelledError
+
+    def revive(self, server: Server) -> None:
+        """After a fault. If one of ours is not healthy, it is replaced: once, however many threads saw the fault."""
+        if server not in self._processes:
+            return self.connect(server)
+        with self._reviving:
+            try:
+                server.get("/health")
+            except Fault:
+                self._processes[server].stop()
+            return self.connect(server)
+
+    def close(self) -> None:
+        self.closed.set()
+        for server in self.servers:
+            if server in self._processes:
+                self._processes[server].stop(for_good=True)

@@ -1,0 +1,88 @@
+"""One group from one server: token ids in, token ids out."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tapetum.errors import UserError
+from tapetum.rollout import Request, Sampling
+from tapetum.rollout.vllm.media import features
+from tapetum.rollout.vllm.server import Fault, Refused, Server
+from tapetum.types import Completion, Group
+
+if TYPE_CHECKING:
+    from tapetum.assembly import Assembly
+
+MAX_BANNED = 1024  # vLLM's limit on biased ids
+
+
+def generate_group(
+    server: Server,
+    parts: "Assembly",
+    request: Request,
+    sampling: Sampling,
+    version: Callable[[str], int],
+    adapter: str | None,
+) -> Group:
+    prompt, limits = request.problem.prompt, request.limits or [sampling.max_new_tokens] * sampling.group
+    _require_room(server, request, max(limits))
+    body = {
+        "model": adapter or server.name,
+        "token_ids": prompt.ids.tolist(),
+        "return_token_ids": True,
+        "sampling_params": {
+            "n": len(limits),
+            "max_tokens": max(limits),
+            "temperature": 0.0 if sampling.top_k == 1 else sampling.temperature,
+            "logprobs": 0,
+            "logit_bias": dict.fromkeys(parts.banned, -1e9),
+            "stop_token_ids": sorted(parts.stops),
+            "ignore_eos": True,  # so that only our stop ids count
+            "detokenize": False,
+        },
+    }
+    if prompt.media:
+        raw = server.setting("model_config.multimodal_config.mm_device_do_normalize")
+        body["features"] = features(prompt, parts.spec, parts.processor.image_processor if raw else None)
+    try:
+        reply = server.call("/inference/v1/generate", body)
+    except Refused as refusal:
+        if adapter and refusal.status == 404:
+            raise Fault("it has lost the adapter") from refusal
+        raise
+    if reply["prompt_token_ids"] != body["token_ids"]:
+        raise UserError(
+            f"The vLLM server at {server.url} changed the {len(prompt)} prompt tokens of row {request.problem.row} "
+            f"into {len(reply['prompt_token_ids'])} others. It may have expanded the placeholders a second time."
+        )
+    choices = zip(sorted(reply["choices"], key=lambda choice: choice["index"]), limits, strict=True)
+    return Group(request.problem, [_completion(*pair, parts.stops, version, adapter) for pair in choices])
+
+
+def _require_room(server: Server, request: Request, limit: int) -> None:
+    """vLLM would cut the completions short without a word."""
+    prompt, media = request.problem.prompt, server.setting("model_config.multimodal_config") or {}
+    if (needed := len(prompt) + limit) > (room := server.setting("model_config.max_model_len")):
+        raise UserError(
+            f"Row {request.problem.row} and its completion need {needed} tokens, and the vLLM server at {server.url} "
+            f"takes {room}. Raise its --max-model-len, or lower data.max_prompt_tokens or rollout.max_new_tokens."
+        )
+    counts = [(media.get("limit_per_prompt", {}).get(kind) or {}).get("count") for kind in ("image", "video")]
+    if prompt.media and (media.get("language_model_only") or counts == [0, 0]):
+        raise UserError(
+            f"Row {request.problem.row} has media, and the vLLM server at {server.url} runs without its vision tower. "
+            "Start it with --no-language-model-only and a --limit-mm-per-prompt above 0."
+        )
+
+
+def _completion(
+    choice: dict[str, Any], limit: int, stops: frozenset[int], version: Callable[[str], int], adapter: str | None
+) -> Completion:
+    if choice["finish_reason"] not in ("stop", "length"):
+        raise Fault(f"a completion ended with {choice['finish_reason']}")
+    # New weights may arrive in the middle of a completion. It then counts as sampled by the oldest.
+    oldest = min(version(span["version"]) for span in choice["weight_versions"])
+    ids = np.array(choice["token_ids"][:limit], np.int64)
+    logprobs = np.array([token["logprob"] for token in choice["logprobs"]["content"][:limit]], np.float32)
+    return Completion(ids, logprobs, int(ids[-1]) not in stops, version(adapter) if adapter else oldest)

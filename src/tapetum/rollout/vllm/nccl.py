@@ -1,0 +1,159 @@
+"""vLLM's NCCL weight transfer, as the sender. Its group is a bare NCCL communicator, not torch.distributed's."""
+
+import base64
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Refused, Server
+from tapetum.rollout.vllm.sync import Tensors, on_each
+
+_DATA_TYPES = {torch.float32: 7, torch.bfloat16: 9}  # ncclDataType_t
+_SUM = 0
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = [("internal", ctypes.c_byte * 128)]
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL("libnccl.so.2")  # the one that torch has loaded
+    library.ncclGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def _nccl(function: str, *arguments: Any) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        raise Fault(f"{function}: {_library().ncclGetErrorString(status).decode()}")
+
+
+class Communicator:
+    """Rank 0 of a group. It works on its own stream, so a peer that has died does not block the learner's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._id, self._handle = device, _UniqueId(), ctypes.c_void_p()
+        self._stream = torch.cuda.Stream(device)
+        _nccl("ncclGetUniqueId", ctypes.byref(self._id))
+        self.unique_id = bytes(self._id)
+
+    def join(self, ranks: int) -> None:
+        with torch.cuda.device(self.device):
+            _nccl("ncclCommInitRank", ctypes.byref(self._handle), ranks, self._id, 0)
+            self._run("ncclAllReduce", [torch.zeros(1, device=self.device)], _SUM)  # vLLM's ranks warm up with this
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        with torch.cuda.device(self.device):
+            self._run("ncclBroadcast", tensors, 0)
+
+    def _run(self, function: str, tensors: Sequence[Tensor], root_or_operation: int) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        for tensor in tensors:
+            data, count = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.numel())
+            stream = ctypes.c_void_p(self._stream.cuda_stream)
+            _nccl(function, data, data, count, _DATA_TYPES[tensor.dtype], root_or_operation, self._handle, stream)
+        self._stream.synchronize()
+
+    def abort(self) -> None:
+        if self._handle:
+            handle, self._handle = self._handle, ctypes.c_void_p()
+            wait([_started(partial(_nccl, "ncclCommAbort", handle))], 5)  # it may wait for a peer
+
+
+def _started(action: Callable[[], object]) -> Future[object]:
+    """In a daemon thread, since a call into NCCL whose peer has died may never return."""
+    future: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _together(actions: Sequence[Callable[[], object]], timeout: float) -> None:
+    """A route blocks until NCCL has done its part, and NCCL until the route has."""
+    start = time.monotonic()
+    done, waiting = wait([_started(action) for action in actions], timeout, FIRST_EXCEPTION)
+    for future in done:
+        future.result()
+    if waiting:
+        raise Fault(f"an NCCL transfer did not end in {time.monotonic() - start:.0f} s")
+
+
+def _buckets(tensors: Tensors, limit: int, device: torch.device) -> Iterator[dict[str, Tensor]]:
+    bucket: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if bucket and sum(held.nbytes for held in bucket.values()) + tensor.nbytes > limit:
+            yield bucket
+            bucket.clear()
+        bucket[name] = tensor.to(device).contiguous()
+    yield bucket
+
+
+class NcclTransport:
+    """A group for each server, so that one that comes back joins without disturbing the others."""
+
+    def __init__(self, device: torch.device, bucket: int) -> None:
+        self.device, self.bucket = device, bucket
+        self._groups: dict[Server, Communicator] = {}
+
+    def send(self, tensors: Tensors, servers: Sequence[Server]) -> None:
+        try:
+            for server in servers:
+                if server.label == UNTOUCHED:  # it was restarted
+                    self._leave(server)
+                if server not in self._groups:
+                    self._join(server)
+            on_each(servers, lambda server: server.call("/start_weight_update"))
+            for bucket in _buckets(tensors, self.bucket, self.device):
+                self._send_bucket(bucket, servers)
+            on_each(servers, lambda server: server.call("/finish_weight_update", {}))
+        except Fault:
+            for server in servers:
+                self._leave(server)
+            raise
+
+    def _send_bucket(self, bucket: dict[str, Tensor], servers: Sequence[Server]) -> None:
+        info = {
+            "names": list(bucket),
+            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+            "shapes": [list(tensor.shape) for tensor in bucket.values()],
+        }
+
+        def broadcast() -> None:  # in turn: two communicators at work on one GPU can deadlock
+            for server in servers:
+                self._groups[server].broadcast(list(bucket.values()))
+
+        receiving = [partial(server.call, "/update_weights", {"update_info": info}) for server in servers]
+        _together([*receiving, broadcast], servers[0].timeout)
+
+    def _join(self, server: Server) -> None:
+        group = self._groups[server] = Communicator(self.device)
+        ranks = 1 + server.get("/get_world_size")["world_size"]
+        unique_id = base64.b64encode(group.unique_id).decode()
+        info = {"nccl_unique_id_b64": unique_id, "rank_offset": 1, "world_size": ranks, "packed": False}
+        joining = partial(server.call, "/init_weight_transfer_engine", {"init_info": info})
+        _together([joining, partial(group.join, ranks)], server.timeout)
+
+    def _leave(self, server: Server) -> None:
+        """Also ends an update that was cut short, since vLLM would refuse to start another."""
+        if group := self._groups.pop(server, None):
+            group.abort()
+            with suppress(Fault, Refused):
+                server.call("/finish_weight_update", {}, timeout=10)
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].abort()

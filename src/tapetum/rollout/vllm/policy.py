@@ -1,0 +1,106 @@
+"""Which weights the servers should hold, and bringing them up to date."""
+
+import shutil
+import threading
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from tapetum.errors import UserError
+from tapetum.learn import Learner
+from tapetum.model.export import export_adapter, published_tensors, trained_tensors
+from tapetum.rollout import Request, Sampling
+from tapetum.rollout.vllm.fleet import Fleet
+from tapetum.rollout.vllm.generation import generate_group
+from tapetum.rollout.vllm.nccl import NcclTransport
+from tapetum.rollout.vllm.probe import Probe
+from tapetum.rollout.vllm.server import UNTOUCHED, Server
+from tapetum.rollout.vllm.sync import Adapters, DiskTransport, Labels, Transport, on_each
+from tapetum.types import Group, Problem
+
+
+class Policy:
+    """The weights that the servers started with, which is all that an evaluation needs."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet, self.parts = fleet, fleet.parts
+        self.lock = threading.RLock()  # a server that comes back is not given weights in the middle of an update
+        self.adapter: dict[Server, str] = {}
+
+    def version(self, label: str) -> int:
+        if label != UNTOUCHED:
+            raise UserError(f"rollout.url: a server holds the trained weights {label!r}, not model.path's. Restart it.")
+        return 0
+
+    def sample(self, server: Server, request: Request, sampling: Sampling) -> Group:
+        self.version(server.label)  # so a server that was restarted gets no work before it has the weights
+        return generate_group(server, self.parts, request, sampling, self.version, self.adapter.get(server))
+
+    def publish(self, servers: Sequence[Server]) -> None:
+        return
+
+    def catch_up(self, server: Server) -> None:
+        return
+
+    def close(self) -> None:
+        return
+
+
+class LearnedPolicy(Policy):
+    """`example` is the problem that each weight sync is proved on. `folder` is this object's own, for weights."""
+
+    def __init__(self, fleet: Fleet, learner: Learner, example: Problem, folder: Path) -> None:
+        super().__init__(fleet)
+        self.learner, self.folder, rollout = learner, folder, fleet.config.rollout
+        bucket = int(rollout.vllm.bucket_mib * 2**20)
+        self.transport: Transport = DiskTransport(folder / "weights", bucket)
+        if rollout.vllm.transport == "nccl":
+            self.transport = NcclTransport(self.parts.device, bucket)
+        self.labels, self.probe = Labels(), Probe(learner, example, self.parts)
+        self.adapters = Adapters(folder, rollout.max_staleness + 1) if rollout.vllm.lora == "adapter" else None
+        self._tampered: set[Server] = set()  # may hold a part of some version, whatever their labels say
+
+    def version(self, label: str) -> int:
+        return self.labels.version(label)
+
+    def catch_up(self, server: Server) -> None:
+        with self.lock:
+            if server in self._tampered or server.label != self.labels.of(self.learner.version):
+                self.publish([server])
+
+    def publish(self, servers: Sequence[Server]) -> None:
+        """Completions under way are kept, and go on with the new weights."""
+        learner, label, before = self.learner, self.labels.of(self.learner.version), [s.label for s in servers]
+        foreign = any(held != UNTOUCHED and not held.startswith(self.labels.prefix) for held in before)
+        self._tampered.update(servers)
+        if self.fleet.sleeps:
+            learner.free_memory()
+        asleep = [server for server in servers if server.get("/is_sleeping")["is_sleeping"]]
+        for server in asleep:
+            server.call("/wake_up?tags=weights")
+        on_each(servers, lambda server: server.call("/pause?mode=keep&clear_cache=false"))
+        if foreign:  # another run may have trained what this one leaves frozen
+            value = None if self.adapters else learner.value
+            self.transport.send(published_tensors(learner.model, self.parts.source, value, carried=False), servers)
+        elif learner.version and not self.adapters:
+            self.transport.send(trained_tensors(learner.model, learner.value), servers)
+        for server in servers:
+            if server in asleep:
+                server.call("/wake_up")
+            if foreign or not self.adapters:
+                server.flush()
+            server.call("/update_weight_version", {"new_version": label})
+            server.call("/resume")
+        if self.adapters:
+            write = partial(export_adapter, learner.model, self.parts.name, value=learner.value)
+            self.adapters.send(label, write, servers)
+            self.adapter |= dict.fromkeys(servers, label)
+            self.adapters.drop_old(self.fleet.servers)
+        self.probe.prove({server: partial(self.sample, server) for server in servers})
+        self._tampered.difference_update(servers)
+
+    def close(self) -> None:
+        if self.adapters is not None:
+            self.adapters.drop_old(self.fleet.servers, keep=0)
+        self.transport.close()
+        shutil.rmtree(self.folder, ignore_errors=True)

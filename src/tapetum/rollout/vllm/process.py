@@ -1,0 +1,128 @@
+"""Start, restart and stop vLLM servers of our own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tapetum.config import Config
+from tapetum.data.feed import VETTED_ROWS, Problems
+from tapetum.errors import RowError, UserError
+from tapetum.network import LOOPBACK, free_port, local_only
+from tapetum.rollout.vllm.server import lora_capacity
+
+if TYPE_CHECKING:
+    from tapetum.assembly import Assembly
+
+
+def find_command(config: Config) -> str:
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    if found := shutil.which(os.path.expanduser(config.rollout.vllm.command), path=path):
+        return found
+    raise UserError(
+        f"rollout.vllm.command: there is no program {config.rollout.vllm.command}. Install vLLM, in any environment, "
+        "and give the path of its vllm command; or give a running server as rollout.url."
+    )
+
+
+def _media_flags(parts: "Assembly", tables: list[Problems]) -> list[str]:
+    """vLLM sets memory aside for as much media as a prompt may hold."""
+    if not parts.spec.family.tower:
+        return []
+    most, unread = Counter[str](), any(len(table) > VETTED_ROWS for table in tables)
+    for table in tables:
+        for index in range(min(len(table), VETTED_ROWS)):
+            try:
+                most |= Counter(kind for kind, _ in table.row(index).media)
+            except RowError:
+                continue
+    if parts.config.model.text_only or not (most or unread or parts.config.model.train_vision):
+        return ["--language-model-only"]
+    if parts.spec.family.video_time == "timestamps":  # its frames are sent as images
+        most["image"] += most.pop("video", 0) * parts.config.data.video.max_frames // 2
+    return ["--limit-mm-per-prompt", json.dumps({"image": max(1, most["image"]), "video": most["video"]})]
+
+
+def serve_arguments(parts: "Assembly", tables: list[Problems], sleeps: bool) -> list[str]:
+    config, vllm = parts.config, parts.config.rollout.vllm
+    longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+    flags = {
+        "--dtype": config.model.dtype,
+        "--logprobs-mode": "processed_logprobs",
+        "--generation-config": "vllm",
+        "--max-model-len": min(longest, parts.spec.text.max_position_embeddings),
+        "--tensor-parallel-size": vllm.tensor,
+    }
+    if vllm.transport == "nccl":
+        flags["--weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    if vllm.lora == "adapter":
+        flags |= {"--max-lora-rank": lora_capacity(config.model.lora.rank), "--max-loras": 2}
+    switches = ["--enable-scale-out", *["--enable-lora"] * (vllm.lora == "adapter")]
+    switches += ["--enable-sleep-mode"] * (sleeps and parts.device.type == "cuda")
+    words = [str(word) for pair in flags.items() for word in pair]
+    return ["serve", str(parts.source.folder.absolute()), *words, *switches, *_media_flags(parts, tables)]
+
+
+class Process:
+    """Listens on loopback unless `host` says otherwise, since the control routes have no key."""
+
+    def __init__(
+        self, config: Config, arguments: list[str], log: Path, gpus: list[int] | None = None, host: str = LOOPBACK
+    ) -> None:
+        port, self.log, self._lock = free_port(host), log, threading.Lock()
+        self.url = f"http://{host}:{port}"
+        self._command = [find_command(config), *arguments, "--host", host, "--port", str(port)]
+        self._command += config.rollout.vllm.args  # last, so that they win
+        self._environment = {
+            **(local_only() if host == LOOPBACK else {}),
+            **os.environ,
+            "VLLM_HOST_IP": host,
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(config.rollout.vllm.lora == "adapter")),
+        }
+        for name in list(self._environment):  # it would take the learners' process group for its own
+            if name.endswith(("RANK", "WORLD_SIZE")) or name.startswith(("MASTER_", "TORCHELASTIC_")):
+                del self._environment[name]
+        if gpus is not None:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            names = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
+            self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        self._child: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    @property
+    def running(self) -> bool:
+        return self._child is not None and self._child.poll() is None
+
+    def start(self) -> None:
+        """Unless it is running."""
+        with self._lock:
+            if self.running or self._closed:
+                return
+            self._stop()
+            self.log.parent.mkdir(parents=True, exist_ok=True)
+            guarded = [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), *self._command]
+            with self.log.open("ab") as log:
+                self._child = subprocess.Popen(
+                    guarded, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._environment, process_group=0
+                )
+
+    def last_words(self) -> str:
+        lines = self.log.read_bytes()[-20_000:].decode(errors="replace").splitlines()
+        return "\n".join([f"From {self.log}:", *([line for line in lines if "Error:" in line] or lines)[-4:]])
+
+    def _stop(self) -> None:
+        if self._child is not None:
+            self._child.communicate()  # closes its stdin
+            self._child = None
+
+    def stop(self, for_good: bool = False) -> None:
+        with self._lock:
+            self._closed |= for_good
+            self._stop()

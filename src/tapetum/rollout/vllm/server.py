@@ -1,0 +1,119 @@
+"""One server's routes, and what its settings must be."""
+
+import os
+import re
+from typing import Any
+
+import urllib3
+
+from tapetum.config import Config
+from tapetum.errors import UserError
+
+OLDEST = (0, 33)
+UNTOUCHED = "default"  # the weight version of a server that was never given weights
+_BRIEF = 10.0  # seconds for a route that does no work
+
+
+class Fault(Exception):
+    """The server is down, hung, restarted or failing. Unlike a refusal, this may pass."""
+
+
+class Refused(UserError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Server:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.url, self.timeout = url, timeout
+        self.name = ""  # of the model that it serves
+        self.settings: dict[str, Any] = {}
+
+    def call(self, route: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
+        headers = {"Connection": "close"}  # an idle connection that the server drops would pass for a fault
+        if key := os.environ.get("VLLM_API_KEY"):
+            headers["Authorization"] = f"Bearer {key}"
+        try:
+            reply = urllib3.request(
+                method, self.url + route, json=body, headers=headers, retries=False, timeout=timeout or self.timeout
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise Fault(f"{route}: {error}") from error
+        if reply.status >= 300:
+            text = f"{route} gave {reply.status}: {reply.data[:500].decode(errors='replace')}"
+            if reply.status >= 500:
+                raise Fault(text)
+            raise Refused(f"The vLLM server at {self.url} refused: {text}", reply.status)
+        return reply.json() if "json" in reply.headers.get("Content-Type", "") else None
+
+    def get(self, route: str) -> Any:
+        return self.call(route, method="GET", timeout=min(_BRIEF, self.timeout))
+
+    @property
+    def label(self) -> str:
+        """The weight version that it was last told it holds."""
+        return self.get("/weight_info")["weight_version"]
+
+    def setting(self, path: str) -> Any:
+        value: Any = self.settings
+        for key in path.split("."):
+            value = (value or {}).get(key)
+        return value
+
+    def flush(self) -> None:
+        """Loading weights leaves what was computed with the old ones in the caches."""
+        if not self.call("/reset_prefix_cache?reset_running_requests=true")["success"]:
+            raise Fault("it could not flush its prefix cache")
+        self.call("/reset_encoder_cache")
+
+    def connect(self, config: Config, sleeps: bool) -> None:
+        """Refuse a server that would give wrong numbers or no weights, with every flag that it lacks."""
+        try:
+            version = self.get("/version")["version"]
+        except (Refused, KeyError, TypeError) as error:
+            raise UserError(f"rollout.url: {self.url} does not answer as vLLM does. {error}") from error
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
+            raise UserError(f"rollout.url: {self.url} runs vLLM {version}, and {OLDEST[0]}.{OLDEST[1]} is the oldest")
+        self.name = next(model["id"] for model in self.get("/v1/models")["data"] if not model.get("parent"))
+        info = self.call("/server_info?config_format=json", method="GET") if self._has("/weight_info") else {}
+        self.settings = info.get("vllm_config", {})
+        lacking = self._lacking(config, sleeps, info["vllm_env"]) if info else ["VLLM_SERVER_DEV_MODE=1"]
+        if not self._has("/inference/v1/generate"):
+            lacking.append("--enable-scale-out")
+        if lacking:
+            raise UserError(f"rollout.url: start the vLLM server at {self.url} with {' '.join(lacking)}")
+
+    def _has(self, route: str) -> bool:
+        try:
+            self.get(route)
+        except Refused as refusal:
+            return refusal.status != 404
+        return True
+
+    def _lacking(self, config: Config, sleeps: bool, environment: dict[str, Any]) -> list[str]:
+        vllm, group, rank = config.rollout.vllm, config.rollout.group, config.model.lora.rank
+        adapter = vllm.lora == "adapter"
+        present = {
+            "--logprobs-mode processed_logprobs": self.setting("model_config.logprobs_mode") == "processed_logprobs",
+            f"--max-num-seqs {group}": self.setting("scheduler_config.max_num_seqs") >= group,
+            "--enable-sleep-mode": not sleeps or self.setting("model_config.enable_sleep_mode") or not self.on_gpu,
+            """--weight-transfer-config '{"backend":"nccl"}'""": (
+                vllm.transport != "nccl" or self.setting("weight_transfer_config.backend") == "nccl"
+            ),
+            f"--enable-lora --max-lora-rank {lora_capacity(rank)}": (
+                not adapter or (self.setting("lora_config.max_lora_rank") or 0) >= rank
+            ),
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": not adapter or environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+            "weights that are not quantized": not self.setting("model_config.quantization"),
+        }
+        return [flags for flags, there in present.items() if not there]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.setting("device_config.device") != "cpu"
+
+
+def lora_capacity(rank: int) -> int:
+    """vLLM takes only some values for --max-lora-rank."""
+    return max(8, 1 << (rank - 1).bit_length())

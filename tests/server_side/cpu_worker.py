@@ -1,0 +1,41 @@
+"""Imported by the vLLM servers of the tests, as their worker extension. It makes up for what a CPU lacks."""
+
+import socket
+import struct
+
+import torch
+from vllm.distributed.weight_transfer import nccl_engine
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+set_up_kernel = UnquantizedFusedMoEMethod._setup_kernel
+
+
+def repack_reloaded_experts(self, *arguments, **options):
+    """The CPU kernel keeps its own packed copy of the experts, and vLLM makes that copy only once."""
+    self.moe_kernel = None
+    set_up_kernel(self, *arguments, **options)
+
+
+class SocketCommunicator:
+    """Stands in for NCCL alone: the unique id holds a port. vLLM's own transfer engine does all the rest."""
+
+    def __init__(self, init_info, parallel_config):
+        assert (init_info.rank_offset, init_info.world_size) == (1, 1 + parallel_config.world_size)
+        (port,) = struct.unpack_from("i", init_info.nccl_unique_id_bytes)
+        self.connection = socket.create_connection(("127.0.0.1", port))
+
+    def broadcast(self, tensor, src, stream):
+        buffer = tensor.view(-1).view(torch.uint8).numpy()
+        assert src == 0 and self.connection.recv_into(buffer, len(buffer), socket.MSG_WAITALL) == len(buffer)
+
+    def destroy(self):
+        self.connection.close()
+
+
+class Extension:
+    pass
+
+
+UnquantizedFusedMoEMethod._setup_kernel = repack_reloaded_experts
+nccl_engine.worker_init_process_group = SocketCommunicator
+torch.cuda.current_stream = torch.accelerator.synchronize = lambda *_: None
