@@ -21,6 +21,7 @@ ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # a server starts in half the time once its modules are compiled
     "PYTHONPATH": str(Path(__file__).with_name("server_side")),
 }
 CPU_FLAGS = [

@@ -57,12 +57,10 @@ def train(
     weights. `config` names a YAML file, and other keywords override it: `steps=50, rollout={"group": 16}`.
     """
     settings = _configure(config, keys, {"model.path": model, "data.train": data, "reward": reward})
-    from tapetum.assembly import explained_memory_errors
-    from tapetum.loop import Trainer
+    from tapetum.parallel.launch import launch
     from tapetum.run.folder import read_lines
 
-    with ExitStack() as cleanup, explained_memory_errors():
-        Trainer(settings, cleanup).run()
+    launch(settings)
     path = Path(settings.output)
     return Run(path, read_lines(path / "metrics.jsonl"), read_lines(path / "eval.jsonl"))
 
@@ -96,16 +94,16 @@ def export(run: str | Path, folder: str | Path) -> Path:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder, and an export replaces what is there")
     from tapetum.assembly import Assembly
-    from tapetum.learn.learner import restore_weights
+    from tapetum.model.load import frozen_values
     from tapetum.run.checkpoints import newest_checkpoint
 
     if (checkpoint := newest_checkpoint(run)) is None:
         raise UserError(f"{run} has no checkpoint yet")
     parts = Assembly(_configure(run / "config.yaml", {"device": "cpu", "rollout.device": None}, {}))
     checkpoint.require_same(parts.identity())
-    model = parts.model()
-    restore_weights(model, checkpoint)
-    parts.export(model, folder)
+    model = parts.skeleton()
+    saved, bases = checkpoint.weights_of(model), frozen_values(model, parts.source)
+    parts.export(model, folder, value=lambda weight: saved(weight) if weight.requires_grad else bases(weight))
     return folder
 
 

@@ -21,7 +21,7 @@ from tapetum.learn.learner import TorchLearner
 from tapetum.model.decoder import Model
 from tapetum.model.export import export_adapter, export_model
 from tapetum.model.features import FeatureCache
-from tapetum.model.load import load_model
+from tapetum.model.load import load_model, require_match
 from tapetum.model.names import Value
 from tapetum.model.source import Source, find_model
 from tapetum.model.spec import read_spec
@@ -78,9 +78,23 @@ class Assembly:
 
     def model(self, device: torch.device | None = None) -> Model:
         settings = self.config.model
-        model = self._load(not settings.text_only, settings.train_vision, device)
-        if rank := settings.lora.rank:
-            model.add_lora(rank, settings.lora.alpha or 2 * rank, self.config.seed)
+        return self._adapted(self._load(not settings.text_only, settings.train_vision, device))
+
+    def skeleton(self, tied: bool | None = None) -> Model:
+        """The model's names and shapes, without memory. If `tied` is given, the weight files are not needed."""
+        with torch.device("meta"):
+            model = Model(
+                self.spec, self.dtype, self.source.tied if tied is None else tied, not self.config.model.text_only
+            )
+        if tied is None:
+            require_match(model, self.source)
+        if model.tower is not None:
+            model.tower.requires_grad_(self.config.model.train_vision)
+        return self._adapted(model)
+
+    def _adapted(self, model: Model) -> Model:
+        if (lora := self.config.model.lora).rank:
+            model.add_lora(lora.rank, lora.alpha or 2 * lora.rank, self.config.seed)
         return model
 
     @cached_property
@@ -127,11 +141,12 @@ def explained_memory_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        text = str(error)
+        text = f"{error} {error.__cause__ or ''}"  # a pipeline stage wraps its errors
         if isinstance(error, RuntimeError) and not any(sign in text for sign in ("out of memory", "allocate memory")):
             raise
         raise UserError(
             "Out of memory. Lower optim.tokens_per_microbatch, rollout.cache_gib, rollout.max_batch or "
-            "model.processor.max_pixels; or set optim.activation_checkpointing=true, model.lora.rank=16 or "
+            "model.processor.max_pixels; or set optim.activation_checkpointing=true, optim.offload=true, "
+            "model.lora.rank=16 or "
             f"optim.name=adafactor.\n{text[:300]}"
         ) from error

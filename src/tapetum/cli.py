@@ -61,6 +61,8 @@ def _run(arguments: argparse.Namespace) -> None:
             keys.setdefault("output", "runs/demo")
             file = write_task(Path(keys["output"]).expanduser() / "task")
         run = api.train(config=file, **keys)
+        if os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
+            return
         if len(run.evaluations) > 1:
             _show(
                 f"Held-out reward: {run.evaluations[0]['reward']:.3f} before, {run.evaluations[-1]['reward']:.3f} after"

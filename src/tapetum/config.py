@@ -225,6 +225,18 @@ class OptimConfig(Section):
     warmup_steps: NonNegativeInt = 0
     tokens_per_microbatch: PositiveInt | None = None
     activation_checkpointing: bool | None = None
+    offload: bool = False
+
+
+class ParallelConfig(Section):
+    processes: PositiveInt = 1
+    tensor: PositiveInt = 1
+    expert: PositiveInt = 1
+    context: PositiveInt = 1
+    pipeline: PositiveInt = 1
+    backend: Literal["torch", "megatron"] = "torch"
+    ray: str | None = None
+    restarts: NonNegativeInt = 3
 
 
 class CheckpointConfig(Section):
@@ -257,6 +269,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optim: OptimConfig = OptimConfig()
+    parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
@@ -283,4 +296,20 @@ class Config(Section):
             raise ValueError("algorithm.overlong_buffer is longer than rollout.max_new_tokens")
         if self.rollout.vllm.lora == "adapter" and (self.model.train_vision or not self.model.lora.rank):
             raise ValueError("rollout.vllm.lora=adapter needs model.lora.rank, and cannot carry model.train_vision")
+        return self
+
+    @model_validator(mode="after")
+    def _backend_can(self) -> Self:
+        if self.parallel.backend == "megatron":
+            lacks = {
+                "model.lora.rank: megatron-core's linear layers have no adapters": self.model.lora.rank,
+                "optim.name: its distributed optimizer is used with AdamW only": self.optim.name != "adamw",
+                "optim.offload: its offloading optimizer needs Transformer Engine": self.optim.offload,
+            }
+            _refuse(
+                {
+                    f"parallel.backend=megatron cannot do {why}. Use parallel.backend=torch": on
+                    for why, on in lacks.items()
+                }
+            )
         return self

@@ -1,6 +1,8 @@
 """Choosing a device, and moving small arrays to it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,6 +27,11 @@ def pick_device(name: str = "auto", key: str = "device") -> torch.device:
 def selected(device: torch.device) -> AbstractContextManager[object]:
     """Triton and CUDA graphs use a thread's current GPU, whichever holds their tensors."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def same_gpu() -> Callable[[], None]:
+    """For a new thread to call first. It would otherwise pin memory through GPU 0, and leave a context there."""
+    return partial(torch.cuda.set_device, torch.cuda.current_device()) if torch.cuda.is_initialized() else lambda: None
 
 
 def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:

@@ -10,6 +10,9 @@ from tapetum.device import spare_memory
 from tapetum.errors import RowError, UserError
 from tapetum.learn import Learner
 from tapetum.learn.learner import TorchLearner
+from tapetum.parallel.layout import choose_layout
+from tapetum.parallel.memory import require_devices
+from tapetum.parallel.world import Hold, World
 from tapetum.rollout import Engine
 from tapetum.rollout.vllm.engine import VllmEngine
 from tapetum.rollout.vllm.fleet import Fleet
@@ -17,14 +20,34 @@ from tapetum.rollout.vllm.policy import LearnedPolicy, Policy
 from tapetum.types import Problem
 
 
-def equip(parts: Assembly, tables: list[Problems], cleanup: ExitStack) -> tuple[Learner, Engine]:
-    """`tables` are the training rows, and the held-out ones if there are any."""
-    if parts.config.rollout.engine == "native":
-        return parts.learner_and_engine(parts.model())
-    fleet = find_servers(parts, int(parts.device.type == "cuda"))
-    model = parts.model()
-    learner = TorchLearner(model, parts.config, parts.reference(model))
-    return learner, _vllm_engine(fleet, learner, tables, Path(parts.config.output), cleanup)
+class Crew:
+    """Making one refuses a layout or a server that cannot work. `equip` then starts ranks and reads weights."""
+
+    def __init__(self, parts: Assembly, world: World | None, hold: Hold, cleanup: ExitStack) -> None:
+        self.parts, self.world, self.hold, self.cleanup = parts, world, hold, cleanup
+        self.layout = choose_layout(parts.config, parts.spec, world.size if world else None)
+        self.ranks = self.layout.ranks if self.layout else 1
+        if self.layout is not None:
+            require_devices(parts, self.layout, world)
+        gpus = (world.local_size if world else self.ranks) * (parts.device.type == "cuda")
+        self.fleet = find_servers(parts, gpus) if parts.config.rollout.engine == "vllm" else None
+
+    def equip(self, tables: list[Problems]) -> tuple[Learner, Engine]:
+        """`tables` are the training rows, and the held-out ones if there are any."""
+        parts = self.parts
+        learner: Learner | None = None
+        if self.layout is not None:
+            from tapetum.parallel.team import lead
+
+            learner, engine = lead(parts, self.layout, self.world, self.hold, self.cleanup)
+            if engine is not None:
+                return learner, engine
+        if self.fleet is None:
+            return parts.learner_and_engine(parts.model())
+        if learner is None:
+            model = parts.model()
+            learner = TorchLearner(model, parts.config, parts.reference(model))
+        return learner, _vllm_engine(self.fleet, learner, tables, Path(parts.config.output), self.cleanup)
 
 
 def evaluating_engine(parts: Assembly, problems: Problems, cleanup: ExitStack) -> Engine:

@@ -35,6 +35,9 @@ def _in_order(futures: Iterable[Future[Result]], ahead: int) -> Iterator[Result]
 
 def check(config: Config, show: Callable[[str], None]) -> None:
     from tapetum.assembly import Assembly
+    from tapetum.parallel.layout import choose_layout
+    from tapetum.parallel.memory import describe_memory
+    from tapetum.rollout.vllm.fleet import Fleet
     from tapetum.run.monitors import import_trackers
 
     import_trackers(config)
@@ -42,14 +45,19 @@ def check(config: Config, show: Callable[[str], None]) -> None:
         parts = Assembly(config)
         scorer.wait_until_loaded()
         show(f"model: {parts.name} ({parts.spec.config.model_type}), {config.model.dtype} on {parts.device}")
+        layout = choose_layout(config, parts.spec, None)
+        if config.rollout.engine == "vllm":
+            Fleet(parts, (layout.ranks if layout else 1) * (parts.device.type == "cuda"))
+        lengths: list[int] = []
         keys = ["data.train"] if config.data.eval is None else ["data.train", "data.eval"][config.data.train is None :]
-        bad = [error for key in keys for error in _check_rows(parts.problems(key), scorer, show)]
+        bad = [error for key in keys for error in _check_rows(parts.problems(key), scorer, show, lengths)]
     if bad:
         raise UserError("\n".join([f"{len(bad)} row(s) cannot be used:", *bad]))
+    show(f"\n{describe_memory(parts, layout, lengths)}")
     show("No faults found.")
 
 
-def _check_rows(problems: "Problems", scorer: Scorer, show: Callable[[str], None]) -> list[str]:
+def _check_rows(problems: "Problems", scorer: Scorer, show: Callable[[str], None], all_lengths: list[int]) -> list[str]:
     lengths, bad, overlong, first = [], [], 0, None
     with ThreadPoolExecutor(4) as pool:
         for built in _in_order((pool.submit(problems.build, index) for index in range(len(problems))), 8):
@@ -62,6 +70,7 @@ def _check_rows(problems: "Problems", scorer: Scorer, show: Callable[[str], None
             else:
                 bad.append(str(built))
     show(f"\n{problems.key}: {len(problems)} rows, {len(lengths)} usable, {overlong} too long, {len(bad)} bad")
+    all_lengths += lengths
     if first is None:
         return bad or [f"every row of {problems.key} is longer than data.max_prompt_tokens"]
     if not bad:

@@ -10,13 +10,14 @@ from typing import Any
 from tapetum.assembly import Assembly
 from tapetum.config import Config
 from tapetum.data.feed import Cursor, Feed
-from tapetum.equipment import equip
+from tapetum.equipment import Crew
 from tapetum.errors import UserError
 from tapetum.learn.optimizer import learning_rate
 from tapetum.metrics import StepMetrics
+from tapetum.parallel.world import World
 from tapetum.pipeline import Pipeline
 from tapetum.rewards.scorer import Scorer
-from tapetum.run.checkpoints import newest_checkpoint, save_checkpoint
+from tapetum.run.checkpoints import IN_PIECES, WHOLE, newest_checkpoint, save_checkpoint
 from tapetum.run.folder import RunFolder, read_lines
 from tapetum.run.monitors import Monitors, import_trackers
 from tapetum.run.report import write_report
@@ -30,12 +31,13 @@ log = logging.getLogger("tapetum")
 class Trainer:
     """Whatever can be refused is refused before the weights are read. `cleanup` closes what this opens."""
 
-    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+    def __init__(self, config: Config, cleanup: ExitStack, world: World | None = None) -> None:
         require(config, "model.path", "data.train", "reward")
         import_trackers(config)
         self.config, self.signals, self.updating = config, Signals(), False
         scorer = cleanup.enter_context(closing(Scorer(config)))
         self.parts = parts = Assembly(config)
+        self.crew = Crew(parts, world, self.signals.held, cleanup)
         problems = parts.problems("data.train")
         self.held_out = None if config.data.eval is None else parts.problems("data.eval")
         self.identity = {"data.train": problems.vet(), **parts.identity()}
@@ -47,7 +49,7 @@ class Trainer:
         if (checkpoint := newest_checkpoint(self.folder.path)) is not None:
             checkpoint.require_same(self.identity)
 
-        self.learner, self.engine = equip(parts, [problems, *filter(None, [self.held_out])], cleanup)
+        self.learner, self.engine = self.crew.equip([problems, *filter(None, [self.held_out])])
         self.model = self.learner.model
         self.step, self.cursor = 0, Cursor()
         if checkpoint is not None:
@@ -58,10 +60,11 @@ class Trainer:
         self.engine.refresh(self.step)
         self.folder.rewind(self.step, config)
         order = config.seed if config.data.shuffle else None
-        feed = cleanup.enter_context(closing(Feed(problems, order, parts.data_threads, self.cursor)))
-        self.sampler = Sampler(self.engine, scorer, parts.builder.tokenizer, config, parts.data_threads)
+        threads = parts.data_threads * min(4, self.crew.ranks)
+        feed = cleanup.enter_context(closing(Feed(problems, order, threads, self.cursor)))
+        self.sampler = Sampler(self.engine, scorer, parts.builder.tokenizer, config, threads)
         self.pipeline = cleanup.enter_context(closing(Pipeline(self.sampler, feed)))
-        self.metrics, self.monitors = StepMetrics(parts), Monitors(config, self.step, cleanup)
+        self.metrics, self.monitors = StepMetrics(parts, self.crew.ranks), Monitors(config, self.step, cleanup)
 
     def run(self) -> None:
         config = self.config
@@ -120,5 +123,6 @@ class Trainer:
                 self.saved = self.step  # a save that fails is not tried again on the way out
                 self.folder.flush()
                 state = {"step": self.step, "cursor": asdict(self.cursor), "identity": self.identity}
-                save_checkpoint(self.folder.path, state, self.learner.save, self.config.checkpoint.keep)
+                kind = WHOLE if self.crew.layout is None else IN_PIECES
+                save_checkpoint(self.folder.path, state, self.learner.save, kind, self.config.checkpoint.keep)
                 log.info("Saved step %d", self.step)

@@ -23,8 +23,8 @@ def sampling_flops(spec: Spec, groups: list[Group]) -> int:
 
 
 class StepMetrics:
-    def __init__(self, parts: Assembly) -> None:
-        self.spec, self.config, self.peak = parts.spec, parts.config, peak_flops(parts.device, parts.dtype)
+    def __init__(self, parts: Assembly, ranks: int) -> None:
+        self.spec, self.config, self.peak = parts.spec, parts.config, ranks * peak_flops(parts.device, parts.dtype)
         self._warned: dict[str, int] = {}
 
     def line(self, step: int, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:

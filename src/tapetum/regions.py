@@ -13,6 +13,10 @@ class Box(NamedTuple):
         """Whole in every axis but the first, where it starts at `row`."""
         return cls((row, *[0] * len(shape))[: len(shape)], tuple(shape))
 
+    def along(self, axis: int, start: int, size: int) -> "Box":
+        pairs = zip(self, (start, size), strict=True)
+        return Box(*((*values[:axis], value, *values[axis + 1 :]) for values, value in pairs))
+
     def overlap(self, other: "Box") -> "Box | None":
         start = tuple(map(max, self.start, other.start))
         ends = [min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True)]

@@ -52,6 +52,7 @@ class Problem:
     task: Task
     text: str = ""  # the rendered prompt, placeholders not expanded
     thumbnails: tuple[bytes, ...] = ()
+    table: str = ""  # the config key of the data that holds the row
 
 
 @dataclass(eq=False)

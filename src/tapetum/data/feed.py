@@ -14,6 +14,7 @@ import numpy as np
 from tapetum.data.prompts import PromptBuilder
 from tapetum.data.rows import Row, RowReader, find
 from tapetum.data.tables import open_table
+from tapetum.device import same_gpu
 from tapetum.errors import PromptTooLong, RowError, UserError
 from tapetum.types import Array, Problem
 
@@ -34,7 +35,7 @@ class Problems:
 
     def build(self, index: int) -> Problem | RowError:
         try:
-            return self.builder(index, self.row(index))
+            return replace(self.builder(index, self.row(index)), table=self.key)
         except RowError as error:
             return type(error)(f"{self.table.where(index)}: {error}")
 
@@ -84,7 +85,7 @@ class Feed:
 
     def __init__(self, problems: Problems, seed: int | None, threads: int, cursor: Cursor) -> None:
         self.problems, self.seed, self.cursor = problems, seed, cursor
-        self._pool = ThreadPoolExecutor(threads, "tapetum-data") if threads else None
+        self._pool = ThreadPoolExecutor(threads, "tapetum-data", same_gpu()) if threads else None
         self._ahead: deque[Future[Problem | RowError]] = deque()
 
     def _row(self, draw: int) -> int:

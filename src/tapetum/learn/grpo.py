@@ -50,6 +50,7 @@ class _Means:
 class GrpoLearner(ABC):
     def __init__(self, model: Model, config: Config, device: torch.device) -> None:
         self.model, self.config, self.device, self.version = model, config, device, 0
+        self.counts = True  # of the ranks that run one micro-batch together, only one does
 
     @abstractmethod
     def deal(self, boughs: list[Bough]) -> list[MicroBatch]:
@@ -64,7 +65,7 @@ class GrpoLearner(ABC):
         """Apply and clear the gradients. Gives their norm; if that is not finite, nothing is updated."""
 
     def summed(self, figures: Array) -> Array:
-        """Over all micro-batches of the step, wherever they ran."""
+        """Over all ranks."""
         return figures
 
     def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
@@ -81,9 +82,8 @@ class GrpoLearner(ABC):
             norms.append(self.step(lr))
         self.version += 1
         batches = [batch for plan in plans for batch in plan if batch.boughs]
-        tokens, flops, *totals = self.summed(
-            np.array([sum(map(len, batches)), sum(map(self._flops, batches)), *map(float, losses)], np.float64)
-        ).tolist()
+        own = [sum(map(len, batches)), sum(map(self._flops, batches)), *map(float, losses)]
+        tokens, flops, *totals = self.summed(np.array(own if self.counts else [0] * len(own), np.float64)).tolist()
         applied = [pair for pair in zip(totals, norms, strict=True) if math.isfinite(pair[1])]
         loss, norm = np.mean(applied, 0).tolist() if applied else (None, None)
         optional = {"kl": self.config.algorithm.kl, "rerouted": self.model.spec.experts}

@@ -77,7 +77,3 @@ class TorchLearner(GrpoLearner):
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.fill(self.state())
         self.version = checkpoint.state["step"]
-
-
-def restore_weights(model: Model, checkpoint: Checkpoint) -> None:
-    checkpoint.fill((f"weights/{name}", weight) for name, weight in model.trained_weights().items())

@@ -1,7 +1,8 @@
 """AdamW, or Adafactor where memory is short, on float32 master weights."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -22,21 +23,43 @@ def learning_rate(step: int, steps: int, config: OptimConfig) -> float:
     )
 
 
-class _Block:
-    """Some rows of one weight, with their optimizer state."""
+def norm_of(grads: Iterable[Tensor]) -> Tensor:
+    """In pieces, since a CPU loses digits over one long sum."""
+    pieces = (piece for grad in grads for piece in grad.flatten().split(2**30 if grad.is_cuda else 2**16))
+    return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(piece) for piece in pieces]))
 
-    def __init__(self, weight: Tensor, grad: Tensor, adam: bool) -> None:
-        self.weight, self.grad, self.adam = weight, grad, adam
+
+def clipping(norm: float, config: OptimConfig) -> float:
+    return min(1.0, config.max_grad_norm / (norm + 1e-6)) if config.max_grad_norm else 1.0
+
+
+class Block:
+    """The rows of one weight from `row` on, with their optimizer state."""
+
+    def __init__(self, weight: Tensor, grad: Tensor, row: int, config: OptimConfig) -> None:
+        self.weight, self.grad, self.row, self.adam = weight, grad, row, config.name == "adamw"
         self.state = {} if weight.dtype == torch.float32 else {"remainder": torch.zeros_like(weight, dtype=torch.int16)}
-        shapes = {"exp_avg": grad.shape, "exp_avg_sq": grad.shape} if adam else {"exp_avg_sq": grad.shape}
-        if not adam and grad.dim() > 1:
+        shapes = {"exp_avg": grad.shape, "exp_avg_sq": grad.shape} if self.adam else {"exp_avg_sq": grad.shape}
+        if not self.adam and grad.dim() > 1:
             shapes = {"exp_avg_sq_row": grad.shape[:-1], "exp_avg_sq_col": grad.shape[:-2] + grad.shape[-1:]}
-        self.state |= {name: grad.new_zeros(shape) for name, shape in shapes.items()}
+        self._offloaded = list(shapes) if config.offload else []
+        home = torch.device("cpu") if config.offload else grad.device
+        for name, shape in shapes.items():
+            self.state[name] = torch.zeros(shape, device=home, pin_memory=config.offload and grad.is_cuda)
 
     def update(self, step: Step) -> None:
-        remainder = self.state.get("remainder")
+        """Offloaded moments visit the device a block at a time."""
+        visiting = {
+            name: self.state[name].to(self.grad.device, non_blocking=True, copy=True) for name in self._offloaded
+        }
+        self._update(self.state | visiting, step)
+        for name, moment in visiting.items():
+            self.state[name].copy_(moment, non_blocking=moment.is_cuda)
+
+    def _update(self, state: dict[str, Tensor], step: Step) -> None:
+        remainder = state.get("remainder")
         if self.adam:
-            return adamw_step(self.weight, remainder, self.grad, self.state["exp_avg"], self.state["exp_avg_sq"], step)
+            return adamw_step(self.weight, remainder, self.grad, state["exp_avg"], state["exp_avg_sq"], step)
         from transformers.optimization import Adafactor
 
         master = join(self.weight, remainder).detach()
@@ -44,7 +67,7 @@ class _Block:
         optimizer = Adafactor(
             [master], step.lr, weight_decay=step.weight_decay, scale_parameter=False, relative_step=False
         )
-        optimizer.state[master] = {**self.state, "step": step.number - 1}
+        optimizer.state[master] = {**state, "step": step.number - 1}
         optimizer.step()
         split(master, self.weight, remainder)
         self.grad.zero_()
@@ -57,33 +80,37 @@ class Optimizer:
         self.config, self.steps = config, torch.zeros((), dtype=torch.int64)
         sizes = [-(-weight.numel() // 64) * 64 for weight in weights.values()]  # aligned for the matrix kernels
         self.grads = next(iter(weights.values())).new_zeros(sum(sizes), dtype=torch.float32)
-        self._blocks: dict[str, _Block] = {}
+        self.blocks: dict[str, list[Block]] = {}
         for (name, weight), space in zip(weights.items(), self.grads.split(sizes), strict=True):
             weight.grad_dtype = torch.float32  # type: ignore[attr-defined]
             # `.data` gives each gradient its own version counter, which autograd would otherwise share.
-            weight.grad = space[: weight.numel()].view_as(weight).data
-            rows = max(1, _BLOCK * len(weight) // weight.numel())
-            for number, parts in enumerate(zip(weight.detach().split(rows), weight.grad.split(rows), strict=True)):
-                self._blocks[f"{name}/{number}"] = _Block(*parts, adam=config.name == "adamw")
+            weight.grad = grad = space[: weight.numel()].view_as(weight).data
+            rows = max(1, _BLOCK * len(weight) // max(1, weight.numel()))
+            self.blocks[name] = [
+                Block(weight.detach()[row : row + rows], grad[row : row + rows], row, config)
+                for row in range(0, len(weight), rows)
+            ]
 
-    def step(self, lr: float) -> float:
-        """Clip, update, and clear the gradients. Gives their norm; if that is not finite, nothing is updated."""
-        config = self.config
-        # In pieces, since a CPU loses digits over one long sum.
-        norms = [torch.linalg.vector_norm(part) for part in self.grads.split(2**30 if self.grads.is_cuda else 2**16)]
-        norm = torch.linalg.vector_norm(torch.stack(norms)).item()
+    def step(self, lr: float, norm: float | None = None) -> float:
+        """Clip, update, and clear the gradients. Gives their norm; if that is not finite, nothing is updated.
+
+        Ranks that share a model pass the `norm` of all its gradients.
+        """
+        config, norm = self.config, norm_of([self.grads]).item() if norm is None else norm
         if not math.isfinite(norm):
             self.grads.zero_()
             return norm
         self.steps += 1
-        scale = min(1.0, config.max_grad_norm / (norm + 1e-6)) if config.max_grad_norm else 1.0
-        step = Step(int(self.steps), lr, config.betas, config.eps, config.weight_decay, scale)
-        for block in self._blocks.values():
+        step = Step(int(self.steps), lr, config.betas, config.eps, config.weight_decay, clipping(norm, config))
+        for block in chain(*self.blocks.values()):
             block.update(step)
+        if config.offload and self.grads.is_cuda:
+            torch.cuda.synchronize(self.grads.device)  # a checkpoint may read the host's copy next
         return norm
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors themselves, so writing to them restores a saved state."""
         yield "steps", self.steps
-        for name, block in self._blocks.items():
-            yield from ((f"{name}/{key}", tensor) for key, tensor in block.state.items())
+        for name, blocks in self.blocks.items():
+            for number, block in enumerate(blocks):
+                yield from ((f"{name}/{number}/{key}", tensor) for key, tensor in block.state.items())

@@ -1,5 +1,6 @@
 """The mixture of experts: tokens are sorted by expert and go through two grouped matrix products."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,6 +42,14 @@ class _RouterLogits(torch.autograd.Function):
         return grad @ weight, grad.T @ x if ctx.needs_input_grad[1] else None
 
 
+def route(x: Tensor, router: Tensor, active: int, replay: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's weights, its experts, and the router's own choice. `replay` overrides, except where it is -1."""
+    logits = _RouterLogits.apply(x, router)
+    preferred = logits.detach().topk(active).indices
+    chosen = preferred if replay is None else torch.where(replay < 0, preferred, replay)
+    return logits.gather(1, chosen).softmax(-1).to(x.dtype), chosen, preferred
+
+
 class Experts(nn.Module):
     def __init__(self, spec: Spec, dtype: torch.dtype) -> None:
         super().__init__()
@@ -51,21 +60,23 @@ class Experts(nn.Module):
         self.down = parameter(shape.count, spec.hidden, shape.width, dtype=dtype)
         self.shared = Mlp(spec.hidden, shape.shared_width, dtype) if shape.shared_width else None
         self.shared_gate = parameter(1, spec.hidden, dtype=dtype) if shape.shared_width else None
+        self.exchange: Callable[..., Tensor] | None = None  # takes rows to their experts, where other ranks hold those
 
     def forward(self, x: Tensor, replay: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The output, and the experts that the router prefers. `replay` overrides them, except where it is -1."""
-        logits = _RouterLogits.apply(x, self.router)
-        preferred = logits.detach().topk(self.shape.active).indices
-        chosen = preferred if replay is None else torch.where(replay < 0, preferred, replay)
-        weights = logits.gather(1, chosen).softmax(-1).to(x.dtype)
+        """The output, and the experts that the router prefers."""
+        weights, chosen, preferred = route(x, self.router, self.shape.active, replay)
         experts, order = chosen.flatten().int().sort(stable=True)
         everyone = torch.arange(self.shape.count, dtype=torch.int32, device=x.device)
         ends = torch.searchsorted(experts, everyone, right=True, out_int32=True)
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
         shuffle = order // self.shape.active, places.view_as(chosen)
-        inner = swiglu(grouped_linear(_Shuffle.apply(x, *shuffle, False), self.gate_up, ends))
-        inner = inner * weights.flatten().index_select(0, order)[:, None]
-        out = _Shuffle.apply(grouped_linear(inner, self.down, ends), *shuffle, True)
+        routed = _Shuffle.apply(x, *shuffle, False), weights.flatten().index_select(0, order), ends
+        out = self.run_experts(*routed) if self.exchange is None else self.exchange(self.run_experts, *routed)
+        out = _Shuffle.apply(out, *shuffle, True)
         if self.shared is not None and self.shared_gate is not None:
             out = out.addcmul(self.shared(x), (x @ self.shared_gate.T).sigmoid())
         return out, preferred
+
+    def run_experts(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        inner = swiglu(grouped_linear(rows, self.gate_up, ends)) * weights[:, None]
+        return grouped_linear(inner, self.down, ends)

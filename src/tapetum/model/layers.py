@@ -49,14 +49,16 @@ class Lora(nn.Module):
     def __init__(self, weight: Tensor, sizes: list[int], rank: int, alpha: float, generator: torch.Generator) -> None:
         super().__init__()
         outputs, inputs = weight.shape
-        self.sizes, self.rank, self.factor, self.enabled = sizes, rank, alpha / rank, True
+        self.rank, self.factor, self.enabled = rank, alpha / rank, True
         bound = 1 / math.sqrt(inputs)  # as PEFT starts
-        self.down = nn.Parameter(
-            torch.empty(len(sizes) * rank, inputs).uniform_(-bound, bound, generator=generator).to(weight)
-        )
-        self.up = nn.Parameter(weight.new_zeros(outputs, rank))
-        blocks = torch.eye(len(sizes)).repeat_interleave(torch.tensor(sizes), 0)
-        self.register_buffer("blocks", blocks[:, :, None].to(weight), persistent=False)
+        like = weight.new_empty(0, device="cpu") if weight.is_meta else weight  # ranks copy their parts from these
+        down = torch.empty(len(sizes) * rank, inputs).uniform_(-bound, bound, generator=generator)
+        self.down, self.up = nn.Parameter(down.to(like)), nn.Parameter(like.new_zeros(outputs, rank))
+        self.set_sizes(sizes)
+
+    def set_sizes(self, sizes: list[int]) -> None:
+        self.sizes, blocks = sizes, torch.eye(len(sizes)).repeat_interleave(torch.tensor(sizes), 0)
+        self.register_buffer("blocks", blocks[:, :, None].to(self.up), persistent=False)
 
     def forward(self, x: Tensor, base: Tensor) -> Tensor:
         up = self.up if len(self.sizes) == 1 else (self.up[:, None] * self.blocks).flatten(1)

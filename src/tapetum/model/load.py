@@ -1,6 +1,8 @@
 """Fill a model from a checkpoint, accounting for every tensor on both sides."""
 
+from collections import defaultdict
 from collections.abc import Collection
+from functools import lru_cache
 
 import torch
 
@@ -8,8 +10,9 @@ from tapetum.device import GIB
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
 from tapetum.model.features import FeatureCache
-from tapetum.model.names import HEAD, name_table
+from tapetum.model.names import HEAD, Value, name_table
 from tapetum.model.source import Source
+from tapetum.model.vision import Tower
 
 _TOWER_PREFIXES = ("visual.", "model.visual.", "model.vision_model.", "model.connector.")
 
@@ -30,22 +33,38 @@ def load_model(
 ) -> Model:
     with device:
         model = Model(source.spec, dtype, source.tied, vision)
+    require_match(model, source)
+    for name, entry in name_table(model).items():
+        entry.view.copy_(source.read(name))
+    model.head.banned[list(banned)] = True
+    if model.tower is not None:
+        model.features = feature_cache(model.tower.requires_grad_(train_vision), device)
+    return model
+
+
+def feature_cache(tower: Tower, device: torch.device) -> FeatureCache:
+    return FeatureCache(tower, 2 * GIB if device.type == "cuda" else GIB // 16)
+
+
+def frozen_values(model: Model, source: Source) -> Value:
+    """Gives the checkpoint's value for a parameter of `model`, which may be a skeleton."""
+    parts = defaultdict(list)
+    for name, entry in name_table(model).items():
+        parts[entry.parameter].append(name)
+    # The parts of a stacked projection are asked for in turn, and each needs all of it.
+    return lru_cache(1)(lambda weight: torch.cat([source.read(name) for name in parts[weight]]).to(weight.dtype))
+
+
+def require_match(model: Model, source: Source) -> None:
     table, stored = name_table(model), source.names
     # Old Llama checkpoints store their rotary frequencies, which come from the config.
     spare = {name for name in stored if name == HEAD or name.endswith("rotary_emb.inv_freq")}
     _refuse(source, "lacks", set(table) - stored)
     _refuse(source, "has the unexpected", stored - set(table) - spare - set(carried_names(model, source)))
     for name, entry in table.items():
-        tensor = source.read(name)
-        if tensor.shape != entry.view.shape:
-            shapes = f"{list(tensor.shape)}, but config.json implies {list(entry.view.shape)}"
+        if (shape := source.shape(name)) != entry.view.shape:
+            shapes = f"{list(shape)}, but config.json implies {list(entry.view.shape)}"
             raise UserError(f"model.path: the tensor {name} in {source.folder} is {shapes}")
-        entry.view.copy_(tensor)
-    model.head.banned[list(banned)] = True
-    if model.tower is not None:
-        model.tower.requires_grad_(train_vision)
-        model.features = FeatureCache(model.tower, 2 * GIB if device.type == "cuda" else GIB // 16)
-    return model
 
 
 def _refuse(source: Source, fault: str, names: set[str]) -> None:

@@ -58,7 +58,7 @@ class DeltaNet(nn.Module):
 
     def forward(self, x: Tensor, core: Core) -> Tensor:
         mixed, gate, b, a = self.inputs(x).split(self.inputs.sizes, 1)
-        keys = self.shape.key_heads * self.shape.key_size
+        keys = (mixed.shape[1] - gate.shape[1]) // 2
         q, k, v = core.convolve(self.index, mixed, self.convolution).split([keys, keys, gate.shape[1]], 1)
         q, k = (part.unflatten(1, (-1, self.shape.key_size)) for part in (q, k))
         v = v.unflatten(1, (-1, self.shape.value_size))

@@ -75,14 +75,19 @@ class Source:
         claimed = any(getattr(config, "tie_word_embeddings", False) for config in (self.spec.config, self.spec.text))
         return claimed and torch.equal(self.read(HEAD), self.read(f"{self.spec.family.text_prefix}embed_tokens.weight"))
 
-    def read(self, name: str) -> Tensor:
-        """A tensor in its stored dtype. The decoder's experts come as [experts, outputs, inputs]."""
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name in self._places or self.spec.experts is None:
+            return tuple(self.read(name).shape)
+        return self.spec.experts.count, *self.read(name, slice(1)).shape[1:]
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        """In the stored dtype, mapped from its file. The decoder's experts come as [experts, outputs, inputs]."""
         stem, _, last = name.rpartition(".")
         if self.spec.experts is None or not stem.endswith(".experts") or name.startswith("mtp."):
-            return self._stored(name)
+            return self._stored(name)[rows]
         if name not in self._places:
             parts = ("gate", "up") if last == "gate_up_proj" else ("down",)
-            experts = range(self.spec.experts.count)
+            experts = range(self.spec.experts.count)[rows]
             return torch.stack(
                 [torch.cat([self._stored(f"{stem}.{e}.{p}_proj.weight") for p in parts]) for e in experts]
             )
@@ -90,7 +95,7 @@ class Source:
         hidden, width = self.spec.hidden, self.spec.experts.width
         shapes = [self._shapes.get(f"{stem}.{part}_proj", [])[1:] for part in ("gate_up", "down")]
         swapped = shapes == [[hidden, 2 * width], [width, hidden]]
-        return self._stored(name).mT if swapped else self._stored(name)
+        return (self._stored(name).mT if swapped else self._stored(name))[rows]
 
     def _stored(self, name: str) -> Tensor:
         if name not in self._places:

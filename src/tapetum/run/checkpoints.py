@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tapetum.errors import UserError
+from tapetum.model.decoder import Model
 from tapetum.regions import Box
 from tapetum.run.folder import check_format, staged
 
@@ -67,6 +68,17 @@ class Checkpoint:
         for name, (key, box) in _locate({name: tensor.shape for name, tensor in targets.items()}).items():
             self.read_into(targets[name].detach(), key, box)
 
+    def weights_of(self, model: Model) -> Callable[[Tensor], Tensor]:
+        """Gives the saved value of a trained parameter of `model`, which may be a skeleton."""
+        names = {weight: name for name, weight in model.trained_weights().items()}
+
+        def value(parameter: Tensor) -> Tensor:
+            saved = parameter.new_empty(parameter.shape, device="cpu")
+            self.read_into(saved, f"weights/{names[parameter]}", Box.of(parameter.shape))
+            return saved
+
+        return value
+
     def read_into(self, target: Tensor, key: str, box: Box) -> None:
         """Files are mapped, so only the bytes inside `box` are read."""
         filled = 0
@@ -101,12 +113,12 @@ def newest_checkpoint(run: Path) -> Checkpoint | None:
     return Checkpoint(saved[-1]) if (saved := _saved(run)) else None
 
 
-def save_checkpoint(run: Path, state: dict[str, Any], write: Callable[[Path], list[str]], keep: int) -> None:
+def save_checkpoint(run: Path, state: dict[str, Any], write: Callable[[Path], list[str]], kind: int, keep: int) -> None:
     """`write` fills a folder with tensor files and names them. Older checkpoints go only once the new one is whole."""
     for leftover in (run / "checkpoints").glob(".step-*"):
         shutil.rmtree(leftover)
     with staged(run / "checkpoints" / f"step-{state['step']:06}") as folder:
         files = write(folder)
-        (folder / "state.json").write_text(json.dumps({"format": WHOLE, **state, "files": files}, indent=1))
+        (folder / "state.json").write_text(json.dumps({"format": kind, **state, "files": files}, indent=1))
     for old in _saved(run)[:-keep]:
         shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))  # never half there under its own name

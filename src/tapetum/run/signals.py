@@ -35,6 +35,9 @@ class Signals:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # which alone is ever interrupted
+            yield
+            return
         self._holds += 1
         try:
             yield

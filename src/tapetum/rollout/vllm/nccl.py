@@ -2,10 +2,7 @@
 
 import base64
 import ctypes
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -15,6 +12,7 @@ from torch import Tensor
 
 from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Refused, Server
 from tapetum.rollout.vllm.sync import Tensors, on_each
+from tapetum.threads import together
 
 _DATA_TYPES = {torch.float32: 7, torch.bfloat16: 9}  # ncclDataType_t
 _SUM = 0
@@ -65,31 +63,13 @@ class Communicator:
     def abort(self) -> None:
         if self._handle:
             handle, self._handle = self._handle, ctypes.c_void_p()
-            wait([_started(partial(_nccl, "ncclCommAbort", handle))], 5)  # it may wait for a peer
-
-
-def _started(action: Callable[[], object]) -> Future[object]:
-    """In a daemon thread, since a call into NCCL whose peer has died may never return."""
-    future: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(action())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+            together([partial(_library().ncclCommAbort, handle)], 5)  # it may wait for a peer
 
 
 def _together(actions: Sequence[Callable[[], object]], timeout: float) -> None:
     """A route blocks until NCCL has done its part, and NCCL until the route has."""
-    start = time.monotonic()
-    done, waiting = wait([_started(action) for action in actions], timeout, FIRST_EXCEPTION)
-    for future in done:
-        future.result()
-    if waiting:
-        raise Fault(f"an NCCL transfer did not end in {time.monotonic() - start:.0f} s")
+    if not together(actions, timeout):
+        raise Fault(f"an NCCL transfer did not end in {timeout:g} s")
 
 
 def _buckets(tensors: Tensors, limit: int, device: torch.device) -> Iterator[dict[str, Tensor]]:

@@ -1,0 +1,115 @@
+"""Activations between ranks, with their gradients: for tensor, context and expert parallelism."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from tapetum.kernels.delta_rule import DeltaInputs
+from tapetum.kernels.norm import Scale
+from tapetum.model.mixers import Core
+
+
+def parallelize_tensor(block: nn.Module, mesh: DeviceMesh) -> None:
+    """The block holds some heads or columns. It gets all its ranks' tokens, and each gets its own back, summed."""
+
+    def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        tokens = DTensor.from_local(inputs[0], mesh, [Shard(0)]).redistribute(placements=[Replicate()])
+        return tokens.to_local(grad_placements=[Partial()]).clone(), *inputs[1:]
+
+    def scatter(_: nn.Module, inputs: Any, out: Tensor) -> Tensor:
+        shares = DTensor.from_local(out if out.dim() == 2 else out.sum(0), mesh, [Partial()])
+        return shares.redistribute(placements=[Shard(0)]).to_local().clone()
+
+    block.register_forward_pre_hook(gather)
+    block.register_forward_hook(scatter)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sent: list[int] | None, received: list[int] | None, group: ProcessGroup) -> Tensor:
+        ctx.reverse = received, sent, group
+        out = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
+        dist.all_to_all_single(out, x.contiguous(), received, sent, group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _AllToAll.apply(grad, *ctx.reverse), None, None, None
+
+
+class _Sum(torch.autograd.Function):
+    """Every rank goes on to compute the same loss from the sum, so the gradient needs no exchange."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
+        dist.all_reduce(total := x.clone(), group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def sum_over(x: Tensor, group: ProcessGroup | None) -> Tensor:
+    return x if group is None else _Sum.apply(x, group)
+
+
+class ContextCore:
+    """Outside it a rank has some tokens and all heads; inside, all tokens and some heads. So trees stay whole."""
+
+    def __init__(self, row: Core, group: ProcessGroup) -> None:
+        self.row, self.group, self.ways = row, group, group.size()
+
+    def _to_heads(self, *parts: Tensor) -> list[Tensor]:
+        """Each is [tokens, heads, ...]. Heads that are fewer than the ranks are repeated."""
+        repeated = [x.repeat_interleave(self.ways // x.shape[1], 1) if x.shape[1] < self.ways else x for x in parts]
+        shares = [x.unflatten(1, (self.ways, -1)).transpose(0, 1) for x in repeated]
+        joined = _AllToAll.apply(torch.cat([x.flatten(2) for x in shares], 2), None, None, self.group).flatten(0, 1)
+        flat = joined.split([x[0, 0].numel() for x in shares], 1)
+        return [part.unflatten(1, x.shape[2:]) for part, x in zip(flat, shares, strict=True)]
+
+    def _to_tokens(self, x: Tensor) -> Tensor:
+        return _AllToAll.apply(x.unflatten(0, (self.ways, -1)), None, None, self.group).transpose(0, 1).flatten(1, 2)
+
+    def _own(self, by_head: Tensor) -> Tensor:
+        return by_head.chunk(self.ways)[self.group.rank()]
+
+    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
+        q, k, v = self._to_heads(q, k, v)
+        return self._to_tokens(self.row.attend(index, q, k, v, scales))
+
+    def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
+        return self._to_tokens(self.row.convolve(index, self._to_heads(x)[0], self._own(weight)))
+
+    def recur(self, index: int, inputs: DeltaInputs) -> Tensor:
+        q, k, v, a, b = self._to_heads(*inputs[:5])
+        own = DeltaInputs(q, k, v, a, b, self._own(inputs.log_rate), self._own(inputs.a_bias))
+        return self._to_tokens(self.row.recur(index, own))
+
+
+def row_counts(ends: Tensor, group: ProcessGroup) -> tuple[Tensor, list[int], list[int]]:
+    """The rows that each rank sends to each of this rank's experts; and per rank, the rows sent and received."""
+    sent = torch.diff(ends, prepend=ends.new_zeros(1)).view(group.size(), -1)
+    dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+    return received, *torch.stack([sent.sum(1), received.sum(1)]).tolist()  # type: ignore[return-value]
+
+
+def exchange_experts(
+    group: ProcessGroup, run: Callable[[Tensor, Tensor, Tensor], Tensor], rows: Tensor, weights: Tensor, ends: Tensor
+) -> Tensor:
+    """`rows` are sorted by expert, and so by rank. They arrive sorted by sender, and are sorted again."""
+    counts, sent, received = row_counts(ends, group)
+    rows, weights = (_AllToAll.apply(x, sent, received, group) for x in (rows, weights))
+    experts = torch.arange(counts.shape[1], device=rows.device).repeat(len(counts))
+    order = experts.repeat_interleave(counts.flatten(), output_size=len(rows)).argsort(stable=True)
+    ends = counts.sum(0).cumsum(0, dtype=torch.int32)
+    ends[-1] += 1  # a row of zeros, so that the kernels have work where nothing arrives
+    out = run(F.pad(rows.index_select(0, order), (0, 0, 0, 1)), F.pad(weights.index_select(0, order), (0, 1)), ends)
+    return _AllToAll.apply(out.index_select(0, order.argsort()), received, sent, group)

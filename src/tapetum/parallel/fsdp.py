@@ -1,0 +1,104 @@
+"""Apply a plan to a stage with PyTorch's own parts: device meshes, DTensor and FSDP2."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from tapetum.model.experts import Experts
+from tapetum.model.layers import Linear, Mlp
+from tapetum.model.mixers import Attention, DeltaNet
+from tapetum.parallel.exchange import exchange_experts, parallelize_tensor
+from tapetum.parallel.layout import Layout
+from tapetum.parallel.plan import Plan, shard_axis, spans
+from tapetum.parallel.stage import Groups, Stage
+
+
+class Meshes:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        def last_two(inner: int, middle: int) -> tuple[torch.distributed.DeviceMesh, torch.distributed.DeviceMesh]:
+            shape = layout.ranks // middle // inner, middle, inner
+            mesh = init_device_mesh(device.type, shape, mesh_dim_names=("outer", "middle", "inner"))
+            return mesh["middle"], mesh["inner"]
+
+        self.layer, self.tensor = last_two(layout.tensor, layout.data * layout.context)
+        self.experts, self.expert = last_two(layout.expert, layout.stage_ranks // layout.expert)
+        self.pipeline, self.root = last_two(layout.stage_ranks, layout.pipeline)
+        self.groups = Groups(
+            last_two(layout.ways, 1)[1].get_group() if layout.ways > 1 else None,
+            last_two(layout.tensor, layout.context)[0].get_group() if layout.context > 1 else None,
+        )
+
+
+def narrow_sizes(linear: Linear, name: str, plan: Plan) -> list[int]:
+    """The widths of a stacked projection's parts on one rank. The delta net's first part has three segments."""
+    cut = plan.cuts[f"{name}.weight"]
+    if cut.axis:
+        return linear.sizes
+    sizes = [size for _, size in spans(cut.segments, 0, plan.layout.tensor)]
+    joined = len(sizes) - len(linear.sizes) + 1
+    return [sum(sizes[:joined]), *sizes[joined:]]
+
+
+def allocate(stage: Stage, plan: Plan, names: list[str], masters: bool) -> None:
+    """Memory for the rank's cut of these parameters. With `masters`, large trained ones are float32."""
+    for name in names:
+        whole, (path, _, leaf) = plan.parameters[name], name.rpartition(".")
+        wide = masters and whole.requires_grad and plan.units[name] != "small"
+        data = torch.empty(plan.cut_shape(name), dtype=torch.float32 if wide else whole.dtype, device=stage.device)
+        setattr(stage.model.get_submodule(path), leaf, nn.Parameter(data, whole.requires_grad))
+        if name == "embedding.weight" and plan.model.tied and stage.last:
+            stage.model.head.weight = stage.model.embedding.weight
+
+
+def shard(stage: Stage, plan: Plan, names: list[str], meshes: Meshes, keep_gathered: bool) -> None:
+    """A layer at a time, so that no more than one exists unsharded."""
+    policy = MixedPrecisionPolicy(plan.model.dtype, torch.float32, cast_forward_inputs=False)
+
+    def wrap(module: nn.Module, mesh: torch.distributed.DeviceMesh, held: list[str]) -> None:
+        small = {stage.model.get_parameter(name) for name in held if plan.units[name] == "small"}
+        unit = fully_shard(
+            module,
+            mesh=mesh,
+            reshard_after_forward=not keep_gathered and module is not stage,
+            shard_placement_fn=lambda weight: Shard(shard_axis(tuple(weight.shape), mesh.size())),
+            mp_policy=policy,
+            ignored_params=small,
+        )
+        if mesh.size() > 1:  # the loss is already normalised over the whole step
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+
+    for index, layer in stage.model.layers.items():
+        held = [name for name in names if name.startswith(f"layers.{index}.")]
+        allocate(stage, plan, held, masters=True)
+        for path, module in layer.named_modules(prefix=f"layers.{index}"):
+            if isinstance(module, Linear):
+                module.sizes = narrow_sizes(module, path, plan)
+                if module.lora is not None:
+                    module.lora.set_sizes(module.sizes)
+            elif isinstance(module, Attention | DeltaNet | Mlp) and plan.layout.tensor > 1:
+                parallelize_tensor(module, meshes.tensor)
+        if isinstance(experts := layer.mlp, Experts):
+            if plan.layout.expert > 1:
+                experts.exchange = partial(exchange_experts, meshes.expert.get_group())
+            if experts.shared is not None:
+                wrap(experts.shared, meshes.layer, held)
+            wrap(experts, meshes.experts, held)
+        wrap(layer, meshes.layer, held)
+    rest = [name for name in names if not name.startswith("layers.")]
+    allocate(stage, plan, rest, masters=True)
+    wrap(stage, meshes.root, names)
+
+
+def units(stage: Stage) -> list[FSDPModule]:
+    return [module for module in stage.modules() if isinstance(module, FSDPModule)]
+
+
+def local(parameter: Tensor) -> Tensor:
+    """The rank's own storage of a parameter."""
+    with torch.no_grad():
+        return parameter.to_local().detach() if hasattr(parameter, "to_local") else parameter

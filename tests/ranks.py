@@ -1,0 +1,134 @@
+"""Run a function on gloo ranks, and compare a learner on ranks with the learner of one process."""
+
+import copy
+import functools
+import json
+import multiprocessing
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from support import assemble, mixed_rows, relative_error, sample
+
+from tapetum.network import local_only
+from tapetum.parallel.layout import choose_layout
+from tapetum.parallel.team import Member
+from tapetum.parallel.world import World
+from tapetum.regions import Box
+from tapetum.run.checkpoints import Checkpoint
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["conftest", "ranks", "tapetum.parallel.learner"])
+# Two completions to a micro-batch at most, so that a group of five leaves one over.
+LIMITS, BUDGET = (30, 1, 28, 26, 29), 150
+
+
+def _rank(function, rank, size, store, device, arguments):
+    os.environ.update(local_only())
+    torch.set_num_threads(1)
+    with World(rank, size, rank, size, lambda: torch.distributed.FileStore(store, size)).joined(torch.device(device)):
+        function(*arguments)
+
+
+def on_ranks(size, function, *arguments, device="cpu"):
+    """Fails as soon as one rank does, and fails if they hang."""
+    with tempfile.TemporaryDirectory() as folder:
+        each = [(function, rank, size, f"{folder}/store", device, arguments) for rank in range(size)]
+        waiting = processes = [FORKS.Process(target=_rank, args=own) for own in each]
+        try:
+            for process in processes:
+                process.start()
+            while waiting:
+                assert multiprocessing.connection.wait([p.sentinel for p in waiting], 400), "the ranks hang"
+                waiting = [process for process in waiting if process.is_alive()]
+                assert not any(process.exitcode for process in processes), "a rank failed; see its stderr"
+        finally:
+            for process in processes:
+                process.kill()
+
+
+def ranked_learner(model, keys):
+    parts = assemble(model, mixed_rows(), **keys)
+    return Member(parts, choose_layout(parts.config, parts.spec, torch.distributed.get_world_size())).learner
+
+
+def save(learner, folder):
+    """As a checkpoint, from which every rank's moments can be read whole."""
+    folder.mkdir(exist_ok=True)
+    learner.save(folder)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        if torch.distributed.get_rank():
+            return torch.distributed.barrier()
+    files = [path.name for path in folder.glob("*.safetensors")]
+    (folder / "state.json").write_text(json.dumps({"format": 2, "step": learner.version, "files": files}))
+    return torch.distributed.is_initialized() and torch.distributed.barrier()
+
+
+def read(folder, model, kind):
+    checkpoint, tensors = Checkpoint(folder), {}
+    for name, weight in model.trained_weights().items():
+        tensors[name] = torch.empty(weight.shape)
+        key = f"weights/{name}" if kind == "weights" else f"optimizer/{name}/{kind}"
+        checkpoint.read_into(tensors[name], key, Box.of(weight.shape))
+    return tensors
+
+
+@functools.cache
+def one_process(model, settings):
+    """One update to leave the start, where LoRA's first factor has no gradient. Then the update to compare with."""
+    parts = assemble(model, mixed_rows(), **dict(settings))
+    learner, engine = parts.learner_and_engine(parts.model())
+    engine.stops, folder = frozenset(), Path(tempfile.mkdtemp(dir=model.parent))
+    learner.update(sample(parts, engine), 3e-3)
+    engine.refresh(1)
+    save(learner, folder / "before")
+    groups = sample(parts, engine, LIMITS, seed=1)
+    assert len(learner.plan(groups)[-1].branches) == 1 or "optim.tokens_per_microbatch" not in dict(settings)
+    metrics = learner.update(groups, 1e-4)
+    save(learner, folder / "after")
+    return learner.model, groups, metrics, folder
+
+
+def _train_on_rank(model, keys, groups, before, after, prepare):
+    prepare()
+    learner, errors = ranked_learner(model, keys), [0.0]
+    learner.restore(Checkpoint(before))
+
+    def compare(batch, scored):
+        if batch.boughs:
+            sampled = np.concatenate([branch.completion.logprobs for branch in batch.branches])
+            errors.append(float(np.abs(scored.logprobs.cpu().numpy() - sampled).max()))
+
+    with torch.no_grad():
+        learner.run(learner.plan(groups), compare)
+    assert max(errors) < 1e-4, f"log-probabilities differ by {max(errors)}"
+    metrics = learner.update(groups, 1e-4)
+    save(learner, after)
+    stream = {name: learner.gather(name).cpu() for name in learner.model.trained_weights()}
+    if learner.rank == 0:
+        torch.save((metrics, stream), after / "results.pt")
+
+
+def nothing():
+    pass
+
+
+def assert_matches_one_process(model, size, layout, folder, prepare=nothing, device="cpu", **settings):
+    """With a first beta of 0 and no clipping, AdamW's first moment is the gradient itself."""
+    base = {"optim.betas": (0.0, 0.9), "optim.max_grad_norm": None, "optim.tokens_per_microbatch": BUDGET}
+    settings = {**base, "device": device, **settings}
+    whole, groups, expected, saved = one_process(model, tuple(settings.items()))
+    keys = {**settings, **{f"parallel.{name}": value for name, value in layout.items()}}
+    on_ranks(size, _train_on_rank, model, keys, copy.copy(groups), saved / "before", folder, prepare, device=device)
+    metrics, stream = torch.load(folder / "results.pt")
+    ours, theirs = (read(path, whole, "exp_avg") for path in (folder, saved / "after"))
+    errors = {name: relative_error(ours[name], theirs[name]) for name in theirs}
+    assert max(errors.values()) < 1e-3, sorted(errors.items(), key=lambda pair: -pair[1])[:5]
+    assert all(gradient.any() for gradient in theirs.values())
+    torch.testing.assert_close(metrics, expected, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(stream, read(folder, whole, "weights"), rtol=0, atol=0)
+    torch.testing.assert_close(stream, read(saved / "after", whole, "weights"), rtol=0, atol=2e-5)
+    print(f"largest gradient error {max(errors.values()):.1e}")
