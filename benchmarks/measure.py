@@ -18,6 +18,9 @@ from benchmarks.workloads import ALL
 from tapetum import demo
 from tapetum.loop import Trainer
 from tapetum.model.flops import decoder_flops
+from tapetum.network import local_only
+from tapetum.parallel.memory import estimate
+from tapetum.parallel.world import World
 from tapetum.settings import load_config
 
 
@@ -36,9 +39,14 @@ def configure(workload, model, rows, output):
     return load_config(Path(demo.__file__).with_name("config.yaml") if workload.family == "demo" else None, keys)
 
 
+def native_engine(trainer):
+    return trainer.engine.member.engine.engine if trainer.crew.layout else trainer.engine
+
+
 def fix_lengths(trainer, workload, sampled):
     """Random weights have no reason to stop, so the workload decides the lengths. Keeps the groups in `sampled`."""
-    engine, generate = trainer.engine, trainer.engine.generate
+    engine = native_engine(trainer)
+    generate = engine.generate
     if workload.family != "demo":
         engine.stops = frozenset()
 
@@ -65,7 +73,8 @@ def compiled_kernels():
 
 
 def measure(trainer, workload):
-    model, engine, sampled, lines = trainer.model, trainer.engine, [], []
+    engine, sampled, lines = native_engine(trainer), [], []
+    model = engine.model
     fix_lengths(trainer, workload, sampled)
     for step in range(workload.steps):
         engine.prefill_seconds = engine.decode_seconds = engine.decode_steps = 0
@@ -87,6 +96,8 @@ def measure(trainer, workload):
     peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     result |= {"peak_gib": peak / 2**30, "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}
     result |= {"prompt_tokens": len(sampled[0].problem.prompt), "tied": max(line["tied"] for line in lines)}
+    estimated = estimate(trainer.parts, trainer.crew.layout, [len(group.problem.prompt) for group in sampled])
+    result |= {"estimate_gib": sum(estimated.values()) / 2**30} if cuda else {}
     if model.spec.experts:
         flops = decoder_flops(model.spec, floor.trees_of(sampled), 3, 3, head=False)
         result["layer_mfu"] = flops / (result["update_seconds"] - head_seconds(trainer, sampled)) / trainer.metrics.peak
@@ -95,9 +106,11 @@ def measure(trainer, workload):
 
 def main(name, model, rows, output):
     with ExitStack() as cleanup:
-        trainer = Trainer(configure(ALL[name], model, rows, output), cleanup)
+        os.environ.update(local_only())
+        world = World(0, 1, 0, 1, torch.distributed.HashStore) if ALL[name].one_rank else None
+        trainer = Trainer(configure(ALL[name], model, rows, output), cleanup, world)
         result = measure(trainer, ALL[name])
-    rate, bandwidth = floor.ceilings(trainer.model.device, trainer.model.dtype)
+    rate, bandwidth = floor.ceilings(trainer.parts.device, trainer.parts.dtype)
     result |= {"tflops": rate / 1e12, "tb_per_second": bandwidth / 1e12}
     print(json.dumps({**result, "floor_seconds": result["flops"] / rate + result["bytes"] / bandwidth}))
 

@@ -29,6 +29,7 @@ class Workload:
     long_tail: bool = False
     trl: bool = False
     steps: int = 5  # the first is warm-up
+    one_rank: bool = False  # as torchrun would start it
     keys: dict = field(default_factory=dict)
 
     def limits(self, draw):
@@ -47,6 +48,10 @@ GPU = {
     "long-prompt-repeated": Workload("qwen3_vl", "2b", **LONG_PROMPT, keys={"optim.tokens_per_microbatch": 1}),
     "8b-lora": Workload("qwen3_vl", "8b", steps=3, keys={"model.lora.rank": 16}),
     "8b-full": Workload("qwen3_vl", "8b", steps=3, keys={"optim.name": "adafactor"}),
+    "sharded": Workload("qwen3_vl", "2b", one_rank=True),
+    "8b-lora-sharded": Workload("qwen3_vl", "8b", steps=3, one_rank=True, keys={"model.lora.rank": 16}),
+    "offload": Workload("qwen3_vl", "2b", steps=3, keys={"optim.offload": True}),
+    "megatron": Workload("qwen3_vl", "2b", keys={"parallel.backend": "megatron"}),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
 }
 CPU = {

@@ -27,7 +27,9 @@ def checkpoint(tmp_path_factory):
     """Tiny random models, each made once. Tests that change one copy it first."""
 
     @functools.cache
-    def folder(family="qwen3_vl", layout="published", seed=0, exaggerate=True):
-        return make(family, tmp_path_factory.mktemp(family), layout=layout, seed=seed, exaggerate=exaggerate)
+    def folder(family="qwen3_vl", layout="published", seed=0, exaggerate=True, layers=4):
+        return make(
+            family, tmp_path_factory.mktemp(family), layout=layout, seed=seed, exaggerate=exaggerate, layers=layers
+        )
 
     return folder

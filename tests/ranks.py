@@ -5,8 +5,10 @@ import functools
 import json
 import multiprocessing
 import os
+import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -38,8 +40,9 @@ def on_ranks(size, function, *arguments, device="cpu"):
         each = [(function, rank, size, f"{folder}/store", device, arguments) for rank in range(size)]
         waiting = processes = [FORKS.Process(target=_rank, args=own) for own in each]
         try:
-            for process in processes:
-                process.start()
+            with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # for the preloaded modules
+                for process in processes:
+                    process.start()
             while waiting:
                 assert multiprocessing.connection.wait([p.sentinel for p in waiting], 400), "the ranks hang"
                 waiting = [process for process in waiting if process.is_alive()]
@@ -86,7 +89,7 @@ def one_process(model, settings):
     engine.refresh(1)
     save(learner, folder / "before")
     groups = sample(parts, engine, LIMITS, seed=1)
-    assert len(learner.plan(groups)[-1].branches) == 1 or "optim.tokens_per_microbatch" not in dict(settings)
+    assert len(learner.plan(groups)[-1].branches) == 1 or dict(settings)["optim.tokens_per_microbatch"] > BUDGET
     metrics = learner.update(groups, 1e-4)
     save(learner, folder / "after")
     return learner.model, groups, metrics, folder

@@ -124,7 +124,7 @@ class ScoringConfig(Section):
 class VllmConfig(Section):
     command: Text = "vllm"
     args: list[str] = []
-    gpus: Annotated[list[NonNegativeInt] | None, BeforeValidator(_as_list), Field(min_length=1)] = None
+    gpus: Annotated[list[NonNegativeInt], Field(min_length=1), BeforeValidator(_as_list)] | None = None
     servers: PositiveInt | None = None
     tensor: PositiveInt = 1
     sleep: bool | None = None
@@ -146,7 +146,7 @@ class RolloutConfig(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: PositiveInt | None = None
     engine: Literal["native", "vllm"] = "native"
-    url: Annotated[list[Address] | None, BeforeValidator(_as_list), Field(min_length=1)] = None
+    url: Annotated[list[Address], Field(min_length=1), BeforeValidator(_as_list)] | None = None
     device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None = None
     max_staleness: NonNegativeInt = 0
     cache_gib: PositiveFloat | None = None
@@ -300,6 +300,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _backend_can(self) -> Self:
+        if self.parallel.ray == "local":
+            raise ValueError("parallel.ray joins a running cluster. On one machine, parallel.processes is enough")
+        if self.parallel.ray and self.rollout.vllm.gpus:
+            raise ValueError("rollout.vllm.gpus has no meaning with parallel.ray, which picks GPUs for the servers")
         if self.parallel.backend == "megatron":
             lacks = {
                 "model.lora.rank: megatron-core's linear layers have no adapters": self.model.lora.rank,

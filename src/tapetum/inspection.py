@@ -34,25 +34,36 @@ def _in_order(futures: Iterable[Future[Result]], ahead: int) -> Iterator[Result]
 
 
 def check(config: Config, show: Callable[[str], None]) -> None:
+    import torch
+
     from tapetum.assembly import Assembly
     from tapetum.parallel.layout import choose_layout
-    from tapetum.parallel.memory import describe_memory
-    from tapetum.rollout.vllm.fleet import Fleet
+    from tapetum.parallel.memory import describe_memory, require_devices
+    from tapetum.rollout.vllm.fleet import Fleet, require_supported
     from tapetum.run.monitors import import_trackers
 
     import_trackers(config)
     with closing(Scorer(config)) as scorer:
-        parts = Assembly(config)
+        dtype, parts = config.model.dtype, Assembly(config)
         scorer.wait_until_loaded()
         show(f"model: {parts.name} ({parts.spec.config.model_type}), {config.model.dtype} on {parts.device}")
         layout = choose_layout(config, parts.spec, None)
         if config.rollout.engine == "vllm":
-            Fleet(parts, (layout.ranks if layout else 1) * (parts.device.type == "cuda"))
+            require_supported(parts)
         lengths: list[int] = []
         keys = ["data.train"] if config.data.eval is None else ["data.train", "data.eval"][config.data.train is None :]
         bad = [error for key in keys for error in _check_rows(parts.problems(key), scorer, show, lengths)]
     if bad:
         raise UserError("\n".join([f"{len(bad)} row(s) cannot be used:", *bad]))
+    try:
+        if layout is not None:
+            require_devices(parts, layout, None)
+        if config.rollout.engine == "vllm":
+            Fleet(parts, (layout.ranks if layout else 1) * (parts.device.type == "cuda"))
+    except UserError as error:  # the config may be meant for another machine
+        show(f"\nOn this machine alone it could not start. {error}")
+    if parts.device.type != "cuda" and dtype is None:
+        config.model.dtype, parts.dtype = "bfloat16", torch.bfloat16
     show(f"\n{describe_memory(parts, layout, lengths)}")
     show("No faults found.")
 

@@ -96,7 +96,11 @@ class Model(nn.Module):
             )
             x, stream, preferred = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
             if visual is not None and index + 1 < len(visual.levels):
-                stream = stream.index_add(0, visual.places, visual.levels[index + 1].float())
+                level = visual.levels[index + 1].float()
+                if stream is None:
+                    x = x.index_add(0, visual.places, level)
+                else:
+                    stream = stream.index_add(0, visual.places, level)
             if preferred is not None:
                 routes.append(preferred.short())
         return Decoded(add_to_stream(x, stream), torch.stack(routes, 1) if routes else None)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tapetum.kernels.matmul import grouped_linear, matmul_float32
@@ -48,6 +49,15 @@ def route(x: Tensor, router: Tensor, active: int, replay: Tensor | None) -> tupl
     preferred = logits.detach().topk(active).indices
     chosen = preferred if replay is None else torch.where(replay < 0, preferred, replay)
     return logits.gather(1, chosen).softmax(-1).to(x.dtype), chosen, preferred
+
+
+def run_padded(
+    run: Callable[[Tensor, Tensor, Tensor], Tensor], rows: Tensor, weights: Tensor, counts: Tensor
+) -> Tensor:
+    """With a last row of zeros, so that the kernels have work on a rank where no token arrives."""
+    ends = counts.cumsum(0, dtype=torch.int32)
+    ends[-1] += 1
+    return run(F.pad(rows, (0, 0, 0, 1)), F.pad(weights, (0, 1)), ends)
 
 
 class Experts(nn.Module):

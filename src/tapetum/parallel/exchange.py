@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tapetum.kernels.delta_rule import DeltaInputs
 from tapetum.kernels.norm import Scale
+from tapetum.model.experts import run_padded
 from tapetum.model.mixers import Core
 
 
@@ -109,7 +109,5 @@ def exchange_experts(
     rows, weights = (_AllToAll.apply(x, sent, received, group) for x in (rows, weights))
     experts = torch.arange(counts.shape[1], device=rows.device).repeat(len(counts))
     order = experts.repeat_interleave(counts.flatten(), output_size=len(rows)).argsort(stable=True)
-    ends = counts.sum(0).cumsum(0, dtype=torch.int32)
-    ends[-1] += 1  # a row of zeros, so that the kernels have work where nothing arrives
-    out = run(F.pad(rows.index_select(0, order), (0, 0, 0, 1)), F.pad(weights.index_select(0, order), (0, 1)), ends)
+    out = run_padded(run, rows.index_select(0, order), weights.index_select(0, order), counts.sum(0))
     return _AllToAll.apply(out.index_select(0, order.argsort()), received, sent, group)

@@ -13,7 +13,7 @@ from tapetum.model.layers import Linear, Mlp
 from tapetum.model.mixers import Attention, DeltaNet
 from tapetum.parallel.exchange import exchange_experts, parallelize_tensor
 from tapetum.parallel.layout import Layout
-from tapetum.parallel.plan import Plan, shard_axis, spans
+from tapetum.parallel.plan import Plan, shard_axis
 from tapetum.parallel.stage import Groups, Stage
 
 
@@ -33,29 +33,9 @@ class Meshes:
         )
 
 
-def narrow_sizes(linear: Linear, name: str, plan: Plan) -> list[int]:
-    """The widths of a stacked projection's parts on one rank. The delta net's first part has three segments."""
-    cut = plan.cuts[f"{name}.weight"]
-    if cut.axis:
-        return linear.sizes
-    sizes = [size for _, size in spans(cut.segments, 0, plan.layout.tensor)]
-    joined = len(sizes) - len(linear.sizes) + 1
-    return [sum(sizes[:joined]), *sizes[joined:]]
-
-
-def allocate(stage: Stage, plan: Plan, names: list[str], masters: bool) -> None:
-    """Memory for the rank's cut of these parameters. With `masters`, large trained ones are float32."""
-    for name in names:
-        whole, (path, _, leaf) = plan.parameters[name], name.rpartition(".")
-        wide = masters and whole.requires_grad and plan.units[name] != "small"
-        data = torch.empty(plan.cut_shape(name), dtype=torch.float32 if wide else whole.dtype, device=stage.device)
-        setattr(stage.model.get_submodule(path), leaf, nn.Parameter(data, whole.requires_grad))
-        if name == "embedding.weight" and plan.model.tied and stage.last:
-            stage.model.head.weight = stage.model.embedding.weight
-
-
-def shard(stage: Stage, plan: Plan, names: list[str], meshes: Meshes, keep_gathered: bool) -> None:
+def shard(stage: Stage, plan: Plan, meshes: Meshes, keep_gathered: bool) -> None:
     """A layer at a time, so that no more than one exists unsharded."""
+    names = stage.names
     policy = MixedPrecisionPolicy(plan.model.dtype, torch.float32, cast_forward_inputs=False)
 
     def wrap(module: nn.Module, mesh: torch.distributed.DeviceMesh, held: list[str]) -> None:
@@ -74,10 +54,10 @@ def shard(stage: Stage, plan: Plan, names: list[str], meshes: Meshes, keep_gathe
 
     for index, layer in stage.model.layers.items():
         held = [name for name in names if name.startswith(f"layers.{index}.")]
-        allocate(stage, plan, held, masters=True)
+        stage.allocate(plan, held, masters=True)
         for path, module in layer.named_modules(prefix=f"layers.{index}"):
             if isinstance(module, Linear):
-                module.sizes = narrow_sizes(module, path, plan)
+                module.sizes = plan.part_sizes(path, module)
                 if module.lora is not None:
                     module.lora.set_sizes(module.sizes)
             elif isinstance(module, Attention | DeltaNet | Mlp) and plan.layout.tensor > 1:
@@ -90,7 +70,7 @@ def shard(stage: Stage, plan: Plan, names: list[str], meshes: Meshes, keep_gathe
             wrap(experts, meshes.experts, held)
         wrap(layer, meshes.layer, held)
     rest = [name for name in names if not name.startswith("layers.")]
-    allocate(stage, plan, rest, masters=True)
+    stage.allocate(plan, rest, masters=True)
     wrap(stage, meshes.root, names)
 
 

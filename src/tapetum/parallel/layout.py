@@ -1,6 +1,5 @@
 """How ranks divide a model and its tokens, and which layouts cannot work."""
 
-import importlib.util
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -120,7 +119,4 @@ def _megatron_faults(layout: Layout, spec: Spec) -> dict[str, object]:
     return {
         f"parallel.backend=megatron cannot replicate heads, so parallel.tensor is at most this model's {heads} key "
         "heads. Use parallel.context for the rest, or parallel.backend=torch.": layout.tensor > heads,
-        "parallel.backend=megatron needs megatron-core, on Python 3.12 or later: install the extra named megatron": (
-            importlib.util.find_spec("megatron") is None
-        ),
     }

@@ -1,6 +1,5 @@
 """The PyTorch learner on several ranks: FSDP2, with tensor, context, expert and pipeline parallelism."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -32,7 +31,7 @@ class ShardedLearner(RankedLearner):
         self._gathered = keeps_gathered(self.sharding, capacity(self.device) * (self.device.type == "cuda"))
         self.stage, self.tensors = self._build(self.sharding, features, self._gathered)
         self.reference = self._reference() if self.config.algorithm.kl else None
-        self._trained = {n: held[0][1] for n, held in self.tensors.items() if self.sharding.parameters[n].requires_grad}
+        self._trained = {n: held for n, held in self.tensors.items() if self.sharding.parameters[n].requires_grad}
         self.optimizer = Optimizer(self._trained, self.config.optim)
         self.steps = self.optimizer.steps
         for name in self._trained:  # FSDP2 adds to a gradient that is already there
@@ -47,10 +46,8 @@ class ShardedLearner(RankedLearner):
 
     def _build(self, plan: Plan, features: FeatureCache | None, keep_gathered: bool) -> tuple[Stage, Tensors]:
         stage = Stage(plan, self.rank, self.meshes.groups, self.parts, features)
-        names = stage.names
-        shard(stage, plan, names, self.meshes, keep_gathered)
-        shards = {name: local(stage.model.get_parameter(name)) for name in names}
-        tensors = {name: [(Box.of(tensor.shape), tensor)] for name, tensor in shards.items()}
+        shard(stage, plan, self.meshes, keep_gathered)
+        tensors = {name: local(stage.model.get_parameter(name)) for name in stage.names}
         self.load(tensors, plan)
         return stage, tensors
 
@@ -59,9 +56,8 @@ class ShardedLearner(RankedLearner):
         settings = self.config.model
         if settings.lora.rank and not settings.train_vision:
             return self.stage
-        frozen = copy.deepcopy(self.model, {id(self.model.spec): self.model.spec}).requires_grad_(False)
         features = None if settings.train_vision else self.stage.model.features
-        return self._build(Plan(frozen, self.layout, sharded=True), features, keep_gathered=False)[0]
+        return self._build(self.sharding.frozen(), features, keep_gathered=False)[0]
 
     def gradient(self, name: str) -> Tensor:
         grad = self._trained[name].grad

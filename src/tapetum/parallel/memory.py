@@ -1,5 +1,6 @@
 """Memory per GPU, estimated from shapes alone."""
 
+import importlib.util
 import math
 from collections.abc import Sequence
 from statistics import fmean
@@ -109,9 +110,20 @@ def describe_memory(parts: Assembly, layout: Layout | None, prompts: Sequence[in
     return text
 
 
+def _require_megatron() -> None:
+    if importlib.util.find_spec("megatron") is None:
+        raise UserError("parallel.backend=megatron needs Python 3.12 or later, and the extra named megatron")
+    try:
+        torch.cuda.current_device()
+    except (AssertionError, RuntimeError) as error:
+        raise UserError(f"parallel.backend=megatron needs a CUDA GPU: {error}") from error
+
+
 def require_devices(parts: Assembly, layout: Layout, world: World | None) -> None:
     if parts.device.type == "mps":
         raise UserError("device: several ranks need CUDA GPUs or CPUs")
+    if parts.config.parallel.backend == "megatron":
+        _require_megatron()
     if parts.device.type != "cuda":
         return
     if (wanted := world.local_size if world else layout.ranks) > torch.cuda.device_count():

@@ -1,8 +1,9 @@
 """Which part of each parameter every rank holds. Pure arithmetic, so that it also serves a memory estimate."""
 
+import copy
 from collections import defaultdict
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Literal, NamedTuple
 
 from tapetum.model.decoder import Model
@@ -113,7 +114,6 @@ class Plan:
         # A frozen tower runs only where there are images, so it must need no collective.
         return "small" if weight.dim() == 1 or (name.startswith("tower.") and not weight.requires_grad) else "root"
 
-    @cache  # noqa: B019 - a plan lives as long as its learner
     def names(self, stage: int) -> list[str]:
         layers, last = self.layout.layers(stage, self.model.spec.layers), stage == self.layout.pipeline - 1
         held = {"embedding": stage == 0 or (last and self.model.tied), "tower": stage == 0, "head": last}
@@ -128,8 +128,19 @@ class Plan:
             return within % ways, ways, 0, 1
         return within % ways, ways, within // ways, layout.stage_ranks // ways
 
-    def shards(self, name: str) -> int:
-        return self._share(name, 0)[3]
+    def frozen(self) -> "Plan":
+        """For a reference model."""
+        model = copy.deepcopy(self.model, {id(self.model.spec): self.model.spec}).requires_grad_(False)
+        return Plan(model, self.layout, self.sharded)
+
+    def part_sizes(self, path: str, linear: Linear) -> list[int]:
+        """The widths of a stacked projection's parts on one rank. The delta net's first part has three segments."""
+        cut = self.cuts[f"{path}.weight"]
+        if cut.axis:
+            return linear.sizes
+        sizes = [size for _, size in spans(cut.segments, 0, self.layout.tensor)]
+        joined = len(sizes) - len(linear.sizes) + 1
+        return [sum(sizes[:joined]), *sizes[joined:]]
 
     def cut_shape(self, name: str) -> tuple[int, ...]:
         """What a rank computes with, once FSDP2 has gathered it."""
@@ -144,8 +155,8 @@ class Plan:
     def holders(self) -> dict[tuple[str, Box], tuple[int, ...]]:
         """The ranks that hold each piece of a parameter."""
         holders = defaultdict(list)
-        for rank in range(self.layout.ranks):
-            for name in self.names(self.layout.place(rank).stage):
+        for stage, size in ((stage, self.layout.stage_ranks) for stage in range(self.layout.pipeline)):
+            for name, rank in product(self.names(stage), range(stage * size, (stage + 1) * size)):
                 for piece in self.pieces(name, rank):
                     holders[name, piece.whole].append(rank)
         return {key: tuple(ranks) for key, ranks in holders.items()}

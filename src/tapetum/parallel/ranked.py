@@ -27,7 +27,7 @@ from tapetum.types import Array, Problem
 
 Restore = Callable[[list[Problem]], list[Problem]]  # gives problems their pixels back
 State = tuple[str, Box, dict[str, Tensor]]  # for a box of a rank's tensor: "weights", and the optimizer's by kind
-Tensors = Mapping[str, list[tuple[Box, Tensor]]]  # a rank's tensor, by parameter; a back end may keep it in parts
+Tensors = Mapping[str, Tensor]  # what a rank holds of each parameter
 
 
 class RankedLearner(GrpoLearner):
@@ -98,26 +98,24 @@ class RankedLearner(GrpoLearner):
     def load(self, tensors: Tensors, plan: Plan) -> None:
         """Checkpoint files are mapped, so a rank reads only its own share of them."""
         for entry in name_table(self.model).values():
-            stored = Box.of(entry.view.shape, entry.rows.start if entry.rows else 0)
-            for box, tensor in tensors.get(name := self._names[entry.parameter], []):
-                for piece in filter(None, (piece.narrowed(box) for piece in plan.pieces(name, self.rank))):
-                    if wanted := piece.whole.overlap(stored):
-                        rows, *rest = wanted.within(stored)
-                        values = self.parts.source.read(entry.name, rows)[:, *rest].to(entry.parameter.dtype)
-                        tensor[piece.local.within(box)][wanted.within(piece.whole)] = values
+            name, stored = self._names[entry.parameter], Box.of(entry.view.shape, entry.rows.start if entry.rows else 0)
+            for piece in plan.pieces(name, self.rank) if name in tensors else ():
+                if wanted := piece.whole.overlap(stored):
+                    rows, *rest = wanted.within(stored)
+                    values = self.parts.source.read(entry.name, rows)[:, *rest].to(entry.parameter.dtype)
+                    tensors[name][piece.local.within()][wanted.within(piece.whole)] = values
         for name in (name for name in tensors if ".lora." in name):
-            for box, tensor in tensors[name]:
-                for piece in self.pieces(name, box):
-                    tensor[piece.local.within(box)] = self.sharding.parameters[name][piece.whole.within()]
+            for piece in plan.pieces(name, self.rank):
+                tensors[name][piece.local.within()] = plan.parameters[name][piece.whole.within()]
 
     @torch.no_grad()
     def copy_weight(self, name: str, target: Tensor) -> None:
         """Owners write their pieces over zeros, and the bytes are summed: exact, and the same for every layout."""
         if self.layout.ranks > 1:
             target.zero_()
-        for box, tensor in self.tensors.get(name, []):
-            for piece in self.pieces(name, box, owned=True):
-                target[piece.whole.within()] = tensor[piece.local.within(box)]
+        if (tensor := self.tensors.get(name)) is not None:
+            for piece in self.pieces(name, Box.of(tensor.shape), owned=True):
+                target[piece.whole.within()] = tensor[piece.local.within()]
         if self.layout.ranks > 1:
             dist.all_reduce(target.view(-1).view(torch.uint8))
 

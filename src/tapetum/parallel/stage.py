@@ -65,6 +65,16 @@ class Stage(nn.Module):
         if "embedding.weight" not in self.names:
             del model.embedding
 
+    def allocate(self, plan: Plan, names: list[str], masters: bool) -> None:
+        """Memory for the rank's cut of these parameters. With `masters`, large trained ones are float32."""
+        for name in names:
+            whole, (path, _, leaf) = plan.parameters[name], name.rpartition(".")
+            wide = masters and whole.requires_grad and plan.units[name] != "small"
+            data = torch.empty(plan.cut_shape(name), dtype=torch.float32 if wide else whole.dtype, device=self.device)
+            setattr(self.model.get_submodule(path), leaf, nn.Parameter(data, whole.requires_grad))
+            if name == "embedding.weight" and plan.model.tied and self.last:
+                self.model.head.weight = self.model.embedding.weight
+
     def tokens(self, batch: MicroBatch) -> int:
         """On each of the ranks that share it."""
         return max(1, -(-len(batch) // self.ways))
@@ -136,4 +146,4 @@ class Stage(nn.Module):
         )
         scores = torch.stack(self.model.head(hidden.index_select(0, rows), targets, self.settings.rollout.temperature))
         scores = sum_over(scores.new_zeros(2, len(paths)).index_copy(1, places, scores[:, :-1]), self.groups.tokens)
-        return scores[0], scores[1].detach()
+        return scores[0].clone(), scores[1].detach()  # FSDP2 warns of an output that is a view

@@ -12,6 +12,7 @@ import torch
 from tapetum.data.feed import Problems
 from tapetum.device import spare_memory
 from tapetum.errors import UserError
+from tapetum.network import LOOPBACK
 from tapetum.rollout.vllm.generation import MAX_BANNED
 from tapetum.rollout.vllm.process import Process, find_command, serve_arguments
 from tapetum.rollout.vllm.server import Fault, Server
@@ -26,6 +27,15 @@ class ServerLost(UserError):
     """A server stayed down."""
 
 
+def require_supported(parts: "Assembly") -> None:
+    if parts.spec.family.tiled:
+        raise UserError("rollout.engine: vLLM is supported for the Qwen families and text models")
+    if len(parts.banned) > MAX_BANNED:
+        raise UserError(f"rollout.engine: this model has {len(parts.banned)} ids to ban, and vLLM takes {MAX_BANNED}")
+    if parts.config.rollout.vllm.lora == "adapter" and parts.spec.delta:
+        raise UserError("rollout.vllm.lora: a model with delta-net layers needs merged weights")
+
+
 class Fleet:
     """Making one refuses what cannot work, and starts nothing. `learner_gpus` are the first GPUs of this machine."""
 
@@ -38,26 +48,15 @@ class Fleet:
         self._gpus = vllm.gpus or list(range(vllm.tensor * (vllm.servers or max(1, learner_gpus // vllm.tensor))))
         self._shared = not rollout.url and min(self._gpus) < learner_gpus
         self.sleeps = self._shared and not rollout.max_staleness if vllm.sleep is None else vllm.sleep
-        on_gpu = parts.device.type == "cuda"
-        faults = {
-            "rollout.engine: vLLM is supported for the Qwen families and text models": parts.spec.family.tiled,
-            f"rollout.engine: {len(parts.banned)} ids must be banned for this model, and vLLM takes {MAX_BANNED}": (
-                len(parts.banned) > MAX_BANNED
-            ),
-            "rollout.vllm.lora: delta-net layers need merged weights": vllm.lora == "adapter" and parts.spec.delta,
-            "rollout.vllm.transport: NCCL cannot send within one GPU. Give vLLM its own with rollout.vllm.gpus": (
-                vllm.transport == "nccl" and self._shared
-            ),
-            f"rollout.vllm.gpus: the servers need GPU {max(self._gpus)}, which this machine does not have": (
-                on_gpu and not rollout.url and max(self._gpus) >= torch.cuda.device_count()
-            ),
-        }
-        if fault := next((text for text, present in faults.items() if present), None):
-            raise UserError(fault)
+        require_supported(parts)
+        if vllm.transport == "nccl" and self._shared:
+            raise UserError("rollout.vllm.transport: NCCL cannot send within one GPU. Set rollout.vllm.gpus to others.")
+        if parts.device.type == "cuda" and not rollout.url and max(self._gpus) >= torch.cuda.device_count():
+            raise UserError(f"rollout.vllm.gpus: the servers need GPU {max(self._gpus)}, which this machine lacks")
         if not rollout.url:
             find_command(self.config)
 
-    def start(self, tables: list[Problems], logs: Path) -> None:
+    def start(self, tables: list[Problems], logs: Path, host: str = LOOPBACK, numbered_from: int = 0) -> None:
         """Our own servers. They start once the learner has its memory, and share what is left."""
         vllm, device = self.config.rollout.vllm, self.parts.device
         arguments = serve_arguments(self.parts, tables, self.sleeps)
@@ -65,10 +64,10 @@ class Fleet:
             torch.cuda.empty_cache()
             share = spare_memory(device) / torch.cuda.mem_get_info(device)[1] * (0.85 if self.sleeps else 0.5)
             arguments += ["--gpu-memory-utilization", f"{share:.3f}"]
-        for number, first in enumerate(range(0, len(self._gpus), vllm.tensor)):
+        for number, first in enumerate(range(0, len(self._gpus), vllm.tensor), numbered_from):
             gpus = self._gpus[first : first + vllm.tensor] if device.type == "cuda" else None
             seeded = [*arguments, "--seed", str((self.config.seed + number) % 2**31)]
-            process = Process(self.config, seeded, logs / f"vllm-{number}.log", gpus)
+            process = Process(self.config, seeded, logs / f"vllm-{number}.log", gpus, host)
             self.servers.append(Server(process.url, vllm.timeout))
             self._processes[self.servers[-1]] = process
             process.start()

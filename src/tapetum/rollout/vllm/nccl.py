@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapetum.errors import UserError
 from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Refused, Server
 from tapetum.rollout.vllm.sync import Tensors, on_each
 from tapetum.threads import together
@@ -38,6 +39,8 @@ class Communicator:
     """Rank 0 of a group. It works on its own stream, so a peer that has died does not block the learner's."""
 
     def __init__(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise UserError("rollout.vllm.transport=nccl needs the learner on a CUDA GPU. Use transport=disk.")
         self.device, self._id, self._handle = device, _UniqueId(), ctypes.c_void_p()
         self._stream = torch.cuda.Stream(device)
         _nccl("ncclGetUniqueId", ctypes.byref(self._id))

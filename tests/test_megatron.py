@@ -1,0 +1,48 @@
+"""The Megatron learner against the PyTorch learner: on gloo ranks with stand-ins for CUDA, and unpatched on a GPU."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+from ranks import assert_matches_one_process
+from support import ROOT
+
+GPU = torch.cuda.is_available()
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core"),
+]
+TOWER = {"model.train_vision": True}
+
+
+def stand_in_for_cuda():
+    sys.path.append(str(ROOT / "tests/megatron_side"))
+    importlib.import_module("cuda_stand_ins")
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "layout", "settings"),
+    [
+        ("qwen3_vl", 2, {"tensor": 2}, TOWER),
+        ("qwen3_5", 2, {"tensor": 2}, {"optim.weight_decay": 0.5}),
+        ("qwen3_vl_moe", 2, {"tensor": 2}, {}),
+        ("qwen3_5_moe", 2, {"expert": 2}, {}),
+        ("qwen3_vl_moe", 4, {"tensor": 2, "expert": 2}, TOWER),
+        ("qwen3_5_moe", 4, {"tensor": 2, "expert": 2}, {"optim.activation_checkpointing": True}),
+        ("qwen3_vl:3", 4, {"pipeline": 2}, {**TOWER, "algorithm.kl": 0.1}),
+        ("qwen3_vl_moe:3", 4, {"pipeline": 2, "expert": 2}, {}),
+        ("qwen2_5_vl", 4, {"tensor": 2, "context": 2}, {"optim.max_grad_norm": 0.01}),
+    ],
+    ids=str,
+)
+def test_layouts_on_gloo(checkpoint, tmp_path, family, size, layout, settings):
+    family, _, layers = family.partition(":")
+    model = checkpoint(family, layers=int(layers or 4))
+    assert_matches_one_process(model, size, {**layout, "backend": "megatron"}, tmp_path, stand_in_for_cuda, **settings)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"])
+def test_unpatched_on_a_gpu(checkpoint, tmp_path, family):
+    assert_matches_one_process(checkpoint(family), 1, {"backend": "megatron"}, tmp_path, device="cuda", **TOWER)
