@@ -50,9 +50,9 @@ def fix_lengths(trainer, workload, sampled):
     if workload.family != "demo":
         engine.stops = frozenset()
 
-    def limited(requests, sampling):
+    def limited(requests, *settings):
         sampled.clear()
-        for index, group in generate([replace(r, limits=workload.limits(r.seed[-1])) for r in requests], sampling):
+        for index, group in generate([replace(r, limits=workload.limits(r.seed[-1])) for r in requests], *settings):
             sampled.append(group)
             yield index, group
 

@@ -50,7 +50,6 @@ GPU = {
     "8b-full": Workload("qwen3_vl", "8b", steps=3, keys={"optim.name": "adafactor"}),
     "sharded": Workload("qwen3_vl", "2b", one_rank=True),
     "8b-lora-sharded": Workload("qwen3_vl", "8b", steps=3, one_rank=True, keys={"model.lora.rank": 16}),
-    "offload": Workload("qwen3_vl", "2b", steps=3, keys={"optim.offload": True}),
     "megatron": Workload("qwen3_vl", "2b", keys={"parallel.backend": "megatron"}),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
 }

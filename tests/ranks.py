@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from support import assemble, mixed_rows, relative_error, sample
 
+from tapetum.learn.packing import MicroBatch
 from tapetum.network import local_only
 from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.team import Member
@@ -135,3 +136,29 @@ def assert_matches_one_process(model, size, layout, folder, prepare=nothing, dev
     torch.testing.assert_close(stream, read(folder, whole, "weights"), rtol=0, atol=0)
     torch.testing.assert_close(stream, read(saved / "after", whole, "weights"), rtol=0, atol=2e-5)
     print(f"largest gradient error {max(errors.values()):.1e}")
+
+
+def follow_the_plain_learner(model, keys, folder):
+    """On one rank in bf16: the gradient to bf16's precision, then a checkpoint that restores every bit."""
+    keys = {**keys, "optim.betas": (0.0, 0.9), "optim.tokens_per_microbatch": BUDGET}
+    parts = assemble(model, mixed_rows(), **keys)
+    plain, engine = parts.learner_and_engine(parts.model())
+    groups, ranked = sample(parts, engine, LIMITS), ranked_learner(model, keys)
+    expected, metrics = (learner.update(groups, 1e-4) for learner in (plain, ranked))
+    assert metrics["logprob_gap"] < 0.03 and abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < 0.02
+    gradients = []
+    for name, learner in {"plain": plain, "ranked": ranked}.items():
+        save(learner, folder / name)
+        gradients.append(torch.cat([x.flatten() for x in read(folder / name, plain.model, "exp_avg").values()]))
+    print(f"gradient error {relative_error(*gradients):.4f}, logprob_gap {metrics['logprob_gap']:.4f}")
+    assert relative_error(*gradients) < 0.05
+    ranked.restore(Checkpoint(folder / "plain"))
+    save(ranked, folder / "restored")
+    for kind in ("weights", "exp_avg_sq"):
+        torch.testing.assert_close(
+            *(read(folder / n, plain.model, kind) for n in ("plain", "restored")), rtol=0, atol=0
+        )
+    with torch.no_grad():  # filler alone, as on a rank that has no group
+        ranked.run([MicroBatch()], lambda batch, scored: None)
+    ranked.run([MicroBatch()], lambda batch, scored: scored.logprobs.sum())
+    assert ranked.step(0.0) == 0

@@ -19,6 +19,11 @@ def rows_of(run):
     return [[group["row"] for group in groups] for groups in steps_of(run)]
 
 
+def test_a_device_that_is_not_there(checkpoint):
+    with pytest.raises(tapetum.UserError, match=r"rollout.device: this machine has no cuda:99"):
+        assemble(checkpoint(), **{"rollout.device": "cuda:99"})
+
+
 @pytest.mark.parametrize("keys", [{"model.train_vision": True}, {"model.lora.rank": 4, "algorithm.kl": 0.1}], ids=str)
 def test_the_sampler_keeps_its_weights_until_it_is_refreshed(checkpoint, keys):
     parts = assemble(checkpoint("qwen3_5"), mixed_rows()[:2], **{"rollout.max_staleness": 1, **keys})
@@ -37,9 +42,9 @@ def test_the_sampler_keeps_its_weights_until_it_is_refreshed(checkpoint, keys):
 def test_a_slow_prompt_is_still_trained_on_within_the_lag(checkpoint, tmp_path, monkeypatch, staleness):
     rows, generate = image_rows_file(tmp_path), NativeEngine.generate
 
-    def slow_on_row_4(self, requests, sampling):
+    def slow_on_row_4(self, requests, *settings):
         time.sleep(0.5 * any(request.problem.row == 4 for request in requests))
-        return generate(self, requests, sampling)
+        return generate(self, requests, *settings)
 
     def slow_at_first(completion_ids, trainer_state):
         time.sleep(0.5 * (trainer_state.global_step == 0))  # so that the sampler gets as far ahead as it may

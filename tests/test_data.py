@@ -167,7 +167,9 @@ def test_each_shuffled_row_keeps_its_own_images(checkpoint, build, tmp_path):
     rows.append({"problem": "A shard whose images are all null", "images": None})
     pq.write_table(pa.Table.from_pylist(rows[-1:]), tmp_path / "1.parquet")
     feed = Feed(assemble(checkpoint(), tmp_path).problems("data.train"), 5, 2, Cursor())
-    drawn = [problem for _, problem in feed.take(20)]
+    drawn = [problem for _, problem in feed.take(9)]
+    feed.prepare()
+    drawn += [problem for _, problem in feed.take(11)]
     feed.close()
     order = [problem.row for problem in drawn]
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10)) and order[:10] != order[10:]

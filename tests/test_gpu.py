@@ -4,12 +4,18 @@ import numpy as np
 import pytest
 import torch
 from oracle import Oracle
-from support import assemble, mixed_rows, noise, relative_error, sample
+from ranks import follow_the_plain_learner, on_ranks
+from support import assemble, mixed_rows, noise, quick_train, relative_error, sample
 
 import tapetum
+from tapetum.config import OptimConfig
 from tapetum.learn.learner import score_batch
+from tapetum.learn.optimizer import Optimizer
 from tapetum.learn.packing import Bough, Branch, MicroBatch
+from tapetum.network import local_only
 from tapetum.rollout.native.cache import page_bytes
+from tapetum.rollout.vllm.nccl import Communicator
+from tapetum.rollout.vllm.server import Fault
 from tools.make_checkpoint import FAMILIES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -40,6 +46,59 @@ def test_steps_agree_with_the_sampler(checkpoint, tmp_path, family, rank):
     gaps = [line["logprob_gap"] for line in run.metrics]
     print(f"{family} rank {rank}: logprob_gap {max(gaps):.4f}, rerouted {run.metrics[-1].get('rerouted')}")
     assert max(gaps) < 0.03 and all(line["grad_norm"] > 0 for line in run.metrics)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"rollout.max_staleness": 2}, {"rollout.device": "cpu"}, {"rollout.device": "cpu", "rollout.max_staleness": 1}],
+    ids=str,
+)
+def test_sampling_ahead_and_on_another_device(checkpoint, tmp_path, keys):
+    keys = {"steps": 6, "model.dtype": "bfloat16", "model.train_vision": True, "rollout.max_new_tokens": 24, **keys}
+    run = quick_train(checkpoint(exaggerate=False), mixed_rows(), tmp_path, **keys)
+    assert max(line["staleness"] for line in run.metrics) <= keys.get("rollout.max_staleness", 0)
+    assert max(line["logprob_gap"] or 0 for line in run.metrics) < 0.03 and run.metrics[0]["logprob_gap"] > 0
+    assert all(line["grad_norm"] > 0 for line in run.metrics)
+
+
+@pytest.mark.parametrize("name", ["adamw", "adafactor"])
+def test_offloaded_moments_give_the_same_update(name):
+    states = []
+    for offload in (False, True):
+        torch.manual_seed(0)
+        weight = torch.nn.Parameter(torch.randn(300, 200, device="cuda").bfloat16())
+        optimizer = Optimizer({"weight": weight}, OptimConfig(name=name, offload=offload))
+        for _ in range(3):
+            weight.grad.normal_()
+            optimizer.step(1e-2)
+        assert all(tensor.is_cuda != offload for key, tensor in optimizer.state() if "exp_avg" in key)
+        states.append({"weight": weight.cpu(), **{key: tensor.cpu() for key, tensor in optimizer.state()}})
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_the_calls_into_nccl_with_a_group_of_one(monkeypatch):
+    """All of the sender that one GPU can run. NCCL refuses a second rank on the same GPU."""
+    for name, value in local_only().items():
+        monkeypatch.setenv(name, value)
+    group = Communicator(torch.device("cuda", 0))
+    group.join(1)
+    tensors = [torch.randn(5, 7, device="cuda"), torch.randn(1001, device="cuda").bfloat16()]
+    before = [tensor.clone() for tensor in tensors]
+    group.broadcast(tensors)
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0)
+    assert len(group.unique_id) == 128 and any(group.unique_id)
+    group.abort()
+    with pytest.raises(Fault, match="ncclBroadcast: invalid argument"):
+        group.broadcast(tensors)
+
+
+@pytest.mark.parametrize("family", families("qwen3_vl_moe", "qwen3_5"))
+@pytest.mark.parametrize("backend", ["torch", "megatron"])
+def test_one_nccl_rank_in_bf16(checkpoint, tmp_path, family, backend):
+    if backend == "megatron":
+        pytest.importorskip("megatron")
+    keys = {"model.dtype": "bfloat16", "model.train_vision": True, "parallel.backend": backend}
+    on_ranks(1, follow_the_plain_learner, checkpoint(family, exaggerate=False), keys, tmp_path, device="cuda")
 
 
 def test_reward_rises_so_the_graphs_see_new_weights(checkpoint, tmp_path):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from ranks import assert_matches_one_process
+from ranks import assert_matches_one_process, follow_the_plain_learner, on_ranks
 from support import ROOT
 
 GPU = torch.cuda.is_available()
@@ -40,6 +40,17 @@ def test_layouts_on_gloo(checkpoint, tmp_path, family, size, layout, settings):
     family, _, layers = family.partition(":")
     model = checkpoint(family, layers=int(layers or 4))
     assert_matches_one_process(model, size, {**layout, "backend": "megatron"}, tmp_path, stand_in_for_cuda, **settings)
+
+
+def in_bf16(model, folder):
+    stand_in_for_cuda()
+    follow_the_plain_learner(
+        model, {"model.dtype": "bfloat16", "parallel.backend": "megatron", "device": "cpu"}, folder
+    )
+
+
+def test_bf16_beside_the_delta_nets_float32_weights(checkpoint, tmp_path):
+    on_ranks(1, in_bf16, checkpoint("qwen3_5", exaggerate=False), tmp_path)
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

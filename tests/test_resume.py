@@ -14,6 +14,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import (
     QUICK,
     ROOT,
@@ -125,8 +126,8 @@ def test_a_newer_format_and_a_damaged_checkpoint(checkpoint, tmp_path):
     quick_train(checkpoint(), rows, run)
     state = run / "checkpoints/step-000002/state.json"
     saved = state.read_text()
-    state.write_text(json.dumps({**json.loads(saved), "format": 2}))
-    with pytest.raises(tapetum.UserError, match="has format 2"):
+    state.write_text(json.dumps({**json.loads(saved), "format": 3}))
+    with pytest.raises(tapetum.UserError, match="has format 3"):
         quick_train(checkpoint(), rows, run)
     state.write_text(saved)
     next(state.parent.glob("*.safetensors")).write_bytes(b"")
@@ -142,7 +143,9 @@ def test_checkpoints_of_format_1_keep_their_names(checkpoint, tmp_path):
         saved = newest_checkpoint(
             quick_train(checkpoint("qwen3_5_moe"), [{"problem": "?"}], tmp_path / str(rank), **keys).path
         )
-        names |= {name: list(saved[name].shape) for name in saved if ".1." not in name and ".2." not in name}
+        tensors = load_file(saved.folder / saved.state["files"][0])
+        names |= {name: list(tensors[name].shape) for name in tensors if ".1." not in name and ".2." not in name}
+    assert saved.state["format"] == 1
     state = {key: sorted(value) if isinstance(value, dict) else None for key, value in saved.state.items()}
     found = {
         "state": state,

@@ -57,7 +57,7 @@ class Memory(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
         for tensor in tree_leaves(result):
-            if isinstance(tensor, FakeTensor) and not tensor.fake_device.type == "meta":
+            if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
                 self.see(tensor.untyped_storage())
         return result
 
@@ -81,6 +81,7 @@ def stand_ins(memory, parts):
 
     return {
         "torch.UntypedStorage.resize_": resize,
+        "tapetum.parallel.stage.copy": mock.Mock(**{"deepcopy.return_value": parts.skeleton(tied=False)}),
         "tapetum.model.vision.Tower.forward": tower,
         "tapetum.model.head.CHUNK_LOGITS": {"other": head.CHUNK_LOGITS["cuda"]},
         "tapetum.model.experts.grouped_linear": lambda x, w, ends: torch.nn.functional.grouped_mm(x, w.mT, offs=ends),
@@ -117,11 +118,11 @@ def fake_step(size, recipe, keys):
         parts, memory = Assembly(config := load_config(recipe, keys)), Memory()
         layout, skeleton = choose_layout(config, parts.spec, None), parts.skeleton(tied=False)
         estimated = describe_memory(parts, layout, [config.data.max_prompt_tokens])
-        parts.skeleton = lambda: skeleton
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.ranks)
         cleanup.callback(dist.destroy_process_group)
         for name, value in stand_ins(memory, parts).items():
             cleanup.enter_context(mock.patch(name, value))
+        parts.skeleton = lambda: skeleton
         meshes = sys.modules[ShardedLearner.__module__].Meshes(layout, parts.device)  # their tensors must be real
         cleanup.enter_context(mock.patch("tapetum.parallel.learner.Meshes", lambda *_: meshes))
         with FakeTensorMode(allow_non_fake_inputs=True), memory:

@@ -51,10 +51,10 @@ class Sampler:
         self._cancelled = True
         self.engine.close()
 
-    def _sample(self, requests: Sequence[Request], sampling: Sampling, step: int) -> list[_Scoring]:
+    def _sample(self, requests: Sequence[Request], sampling: Sampling, step: int, feed: Feed) -> list[_Scoring]:
         """A group is sent to be scored as soon as it is complete, while the others are still being sampled."""
         scoring: dict[int, _Scoring] = {}
-        for index, group in self.engine.generate(requests, sampling):
+        for index, group in self.engine.generate(requests, sampling, feed.prepare):
             if self._cancelled:
                 raise CancelledError
             ids = [completion.ids.tolist() for completion in group.completions]
@@ -69,7 +69,7 @@ class Sampler:
             drawn = feed.take(self.config.rollout.prompts)
             requests = [Request(problem, (self.config.seed, _TRAINING, draw)) for draw, problem in drawn]
         with _timed(seconds, "sample_seconds"):
-            return self._sample(requests, self._settings(self.config.rollout.group), step), feed.cursor
+            return self._sample(requests, self._settings(self.config.rollout.group), step, feed), feed.cursor
 
     def start(self, feed: Feed, step: int) -> Callable[[], Batch]:
         """Sample a step's groups. The function given back waits for their rewards, and no longer needs the feed."""
@@ -109,9 +109,9 @@ class Sampler:
             at_once = _EVALUATED_AT_ONCE if self.threads else _EVALUATED_AT_ONCE_ON_CPU
             while chunk := list(feed.take(at_once, until=rows)):
                 requests = [Request(problem, (self.config.seed, _EVALUATION, draw)) for draw, problem in chunk]
-                best += _completions(_scored(self._sample(requests, greedy, step)))
+                best += _completions(_scored(self._sample(requests, greedy, step, feed)))
                 if settings.samples:
-                    groups = _scored(self._sample(requests, self._settings(settings.samples), step))
+                    groups = _scored(self._sample(requests, self._settings(settings.samples), step, feed))
                     drawn += [group.completions for group in groups]
         if not best:
             raise UserError("data.eval has no usable row")

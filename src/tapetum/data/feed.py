@@ -81,30 +81,34 @@ def _order(rows: int, seed: int, epoch: int) -> Array:
 
 
 class Feed:
-    """`seed` None keeps the table's order. With `threads`, as many rows as were last taken are prepared ahead."""
+    """`seed` None keeps the table's order. With `threads`, rows are prepared side by side."""
 
     def __init__(self, problems: Problems, seed: int | None, threads: int, cursor: Cursor) -> None:
         self.problems, self.seed, self.cursor = problems, seed, cursor
         self._pool = ThreadPoolExecutor(threads, "tapetum-data", same_gpu()) if threads else None
         self._ahead: deque[Future[Problem | RowError]] = deque()
+        self._last_take: tuple[int, int | None] = 0, None
 
     def _row(self, draw: int) -> int:
         epoch, place = divmod(draw, len(self.problems))
         return place if self.seed is None else int(_order(len(self.problems), self.seed, epoch)[place])
 
-    def _next(self, ahead: int) -> Problem | RowError:
-        if self._pool is None:
-            return self.problems.build(self._row(self.cursor.drawn))
-        while len(self._ahead) <= ahead:
+    def _submit(self, count: int, until: int | None) -> None:
+        count = count if until is None else min(count, until - self.cursor.drawn)
+        while self._pool is not None and len(self._ahead) < count:
             self._ahead.append(self._pool.submit(self.problems.build, self._row(self.cursor.drawn + len(self._ahead))))
-        return self._ahead.popleft().result()
+
+    def prepare(self) -> None:
+        """Start on as many rows as were last taken. Their threads would slow a prefill, so the engine says when."""
+        self._submit(*self._last_take)
 
     def take(self, count: int, until: int | None = None) -> Iterator[tuple[int, Problem]]:
         """The next usable problems, each with the number of its draw. Stops short at the draw `until`."""
-        taken = misses = 0
+        taken, misses, self._last_take = 0, 0, (count, until)
         while taken < count and self.cursor.drawn != until:
             draw = self.cursor.drawn
-            built = self._next(count if until is None else min(count, until - draw - 1))
+            self._submit(count - taken, until)
+            built = self._ahead.popleft().result() if self._ahead else self.problems.build(self._row(draw))
             self.cursor = replace(self.cursor, drawn=draw + 1)
             if isinstance(built, Problem):
                 taken, misses = taken + 1, 0

@@ -1,5 +1,6 @@
 """Attention over whole rows: trees for the decoder, separate images for the vision tower."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,7 +33,7 @@ def plain_tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Ten
     qs, ks, vs = (x.split(sizes) for x in (q, k, v))
     outs = [_attend(qs[tree], ks[tree], vs[tree], causal=True) for tree in range(trees)]
     for part, (tree, lengths) in enumerate(bundles, trees):
-        owner = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+        owner = torch.from_numpy(np.repeat(range(len(lengths)), lengths))
         mask = F.pad((owner[:, None] == owner).tril(), (sizes[tree], 0), value=True).to(q.device)
         outs.append(_attend(qs[part], torch.cat([ks[tree], ks[part]]), torch.cat([vs[tree], vs[part]]), mask))
     return torch.cat(outs)

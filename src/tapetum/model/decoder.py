@@ -85,6 +85,13 @@ class Model(nn.Module):
     def run_layers(
         self, x: Tensor, core: Core, visual: Visual | None = None, replay: Tensor | None = None, recompute: bool = False
     ) -> Decoded:
+        x, stream, routes = self.run_unsummed(x, core, visual, replay, recompute)
+        return Decoded(add_to_stream(x, stream), routes)
+
+    def run_unsummed(
+        self, x: Tensor, core: Core, visual: Visual | None = None, replay: Tensor | None = None, recompute: bool = False
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """As a layer leaves them: two tensors whose sum is the hidden state. Then the routes."""
         stream, routes = None, []
         for name, layer in self.layers.items():
             index, experts = int(name), self.spec.expert_layers
@@ -103,7 +110,7 @@ class Model(nn.Module):
                     stream = stream.index_add(0, visual.places, level)
             if preferred is not None:
                 routes.append(preferred.short())
-        return Decoded(add_to_stream(x, stream), torch.stack(routes, 1) if routes else None)
+        return x, stream, torch.stack(routes, 1) if routes else None
 
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}

@@ -22,7 +22,8 @@ class Channel:
 
     def __init__(self, device: torch.device) -> None:
         # The other ranks wait here for as long as a vLLM server, a reward or an export takes.
-        self.group, self.device = dist.new_group(backend="gloo", timeout=timedelta(days=7)), device
+        self.group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        self.device = device
         self.target: Any = None
         self._lock, self._failure = threading.Lock(), list[BaseException]()
 

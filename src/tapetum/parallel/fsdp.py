@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
@@ -19,7 +19,7 @@ from tapetum.parallel.stage import Groups, Stage
 
 class Meshes:
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        def last_two(inner: int, middle: int) -> tuple[torch.distributed.DeviceMesh, torch.distributed.DeviceMesh]:
+        def last_two(inner: int, middle: int) -> tuple[DeviceMesh, DeviceMesh]:
             shape = layout.ranks // middle // inner, middle, inner
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=("outer", "middle", "inner"))
             return mesh["middle"], mesh["inner"]
@@ -38,7 +38,7 @@ def shard(stage: Stage, plan: Plan, meshes: Meshes, keep_gathered: bool) -> None
     names = stage.names
     policy = MixedPrecisionPolicy(plan.model.dtype, torch.float32, cast_forward_inputs=False)
 
-    def wrap(module: nn.Module, mesh: torch.distributed.DeviceMesh, held: list[str]) -> None:
+    def wrap(module: nn.Module, mesh: DeviceMesh, held: list[str]) -> None:
         small = {stage.model.get_parameter(name) for name in held if plan.units[name] == "small"}
         unit = fully_shard(
             module,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,10 +37,10 @@ class ShardedLearner(RankedLearner):
         self.steps = self.optimizer.steps
         for name in self._trained:  # FSDP2 adds to a gradient that is already there
             if isinstance(weight := self.stage.model.get_parameter(name), DTensor):
-                form = {"shape": weight.shape, "stride": weight.stride()}
+                form: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
                 weight.grad = DTensor.from_local(self.gradient(name), weight.device_mesh, weight.placements, **form)
         copies = sorted({ranks for (name, _), ranks in self.holders.items() if self._is_copied(name, ranks)})
-        self._copy_groups = {ranks: dist.new_group(list(ranks)) for ranks in copies}
+        self._copy_groups: dict[tuple[int, ...], Any] = {ranks: dist.new_group(list(ranks)) for ranks in copies}
 
     def _is_copied(self, name: str, ranks: tuple[int, ...]) -> bool:
         return len(ranks) > 1 and self.sharding.parameters[name].requires_grad

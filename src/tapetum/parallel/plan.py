@@ -57,8 +57,8 @@ def _cuts(model: Model) -> dict[str, Cut]:
     cuts: dict[str, Cut] = {}
     for path, module in model.layers.named_modules(prefix="layers"):
         if isinstance(module, Attention):
-            heads = model.spec.heads, model.spec.kv_heads, model.spec.kv_heads
-            cuts |= _projection_cuts(f"{path}.qkv", module.qkv, tuple(zip(module.qkv.sizes, heads, strict=True)))
+            counts = model.spec.heads, model.spec.kv_heads, model.spec.kv_heads
+            cuts |= _projection_cuts(f"{path}.qkv", module.qkv, tuple(zip(module.qkv.sizes, counts, strict=True)))
             cuts |= _projection_cuts(f"{path}.out", module.out)
         elif isinstance(module, DeltaNet):
             delta = module.shape

@@ -14,7 +14,6 @@ from unittest import mock
 
 import cloudpickle
 import torch
-from torch.distributed import FileStore
 
 from tapetum.config import Config
 from tapetum.network import local_only
@@ -47,8 +46,8 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
         yield worlds[0]
 
 
-def _file_store(path: str, count: int) -> FileStore:
-    return FileStore(path, count)
+def _file_store(path: str, count: int) -> object:
+    return torch.distributed.FileStore(path, count)  # type: ignore[attr-defined]
 
 
 def _stop(child: "subprocess.Popen[bytes]") -> None:

@@ -42,7 +42,7 @@ class RankedLearner(GrpoLearner):
         self.place, self._with_pixels = self.layout.place(self.rank), with_pixels
         self.counts = self.place.stage == self.layout.pipeline - 1 and self.rank % self.layout.ways == 0
         self.holders = plan.holders()
-        self._names = {weight: name for name, weight in plan.parameters.items()}
+        self._names: dict[Tensor, str] = {weight: name for name, weight in plan.parameters.items()}
 
     @abstractmethod
     def states(self, writing: bool) -> Iterator[State]:

@@ -139,10 +139,9 @@ class Stage(nn.Module):
         """Each rank scores what its own tokens predict, and one token more, so that the head always runs."""
         paths = row.forest.paths
         mine = np.flatnonzero((paths >= own.start) & (paths < own.stop))
-        targets = np.concatenate([mine[:0], *(branch.completion.ids for branch in batch.branches)])[mine]
+        ids = np.concatenate([mine[:0], *(branch.completion.ids for branch in batch.branches)])[mine]
         rows, targets, places = (
-            upload(x, self.device)
-            for x in (np.append(paths[mine] - own.start, 0), np.append(targets, self.allowed), mine)
+            upload(x, self.device) for x in (np.append(paths[mine] - own.start, 0), np.append(ids, self.allowed), mine)
         )
         scores = torch.stack(self.model.head(hidden.index_select(0, rows), targets, self.settings.rollout.temperature))
         scores = sum_over(scores.new_zeros(2, len(paths)).index_copy(1, places, scores[:, :-1]), self.groups.tokens)

@@ -23,7 +23,7 @@ from tapetum.parallel.layout import Layout, choose_layout
 from tapetum.parallel.processes import local_ranks
 from tapetum.parallel.ranked import RankedLearner
 from tapetum.parallel.world import Hold, World
-from tapetum.rollout import Engine, Request, Sampling
+from tapetum.rollout import Engine, Meanwhile, Request, Sampling, nothing
 from tapetum.rollout.native.replica import ReplicaEngine
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.threads import together
@@ -99,13 +99,18 @@ class Member:
         except (OSError, SafetensorError) as error:
             return self.learning.gather(OSError(f"rank {self.learner.rank}: {error}"))
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[tuple[int, Any, Any]] | Exception]:
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
+    ) -> list[list[tuple[int, Any, Any]] | Exception]:
         assert self.engine is not None
         share = range(self.learner.rank, len(requests), self.ranks)
         try:
             problems = self._pixels([requests[index].problem for index in share])
             own = [replace(requests[index], problem=problem) for index, problem in zip(share, problems, strict=True)]
-            groups = [(share[at], group.completions, group.routes) for at, group in self.engine.generate(own, sampling)]
+            groups = [
+                (share[at], group.completions, group.routes)
+                for at, group in self.engine.generate(own, sampling, meanwhile)
+            ]
         except UserError as error:
             return self.sampling.gather(error)
         return self.sampling.gather(groups)
@@ -122,7 +127,7 @@ def _joined(results: list[Any]) -> list[Any]:
 class TeamLearner(Learner):
     def __init__(self, member: Member, hold: Hold) -> None:
         self.member, self.hold, self.model, self.version = member, hold, member.learner.model, 0
-        self._names = {weight: name for name, weight in self.model.named_parameters()}
+        self._names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
         # The parts of a stacked projection are asked for in turn, each with the same two LoRA factors.
         self._gathered = lru_cache(3)(lambda name: self._call("gather", name))
 
@@ -165,9 +170,11 @@ class TeamEngine(Engine):
     def refresh(self, version: int) -> None:
         self.member.learning.call(self.hold, "refresh", version)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Group]]:
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
+    ) -> Iterator[tuple[int, Group]]:
         light = [replace(request, problem=_light(request.problem)) for request in requests]
-        shares = self.member.sampling.call(self.hold, "generate", requests, sampling, sent=(light, sampling))
+        shares = self.member.sampling.call(self.hold, "generate", requests, sampling, meanwhile, sent=(light, sampling))
         for index, completions, routes in _joined(shares):
             yield index, Group(requests[index].problem, completions, routes)
 

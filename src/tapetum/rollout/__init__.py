@@ -1,11 +1,17 @@
 """The engine seam: prompts in, groups of completions out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
 from tapetum.types import Group, Problem
+
+Meanwhile = Callable[[], None]
+
+
+def nothing() -> None:
+    return
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,13 @@ class Request:
 
 
 class Engine(Protocol):
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Group]]:
-        """Each request's index with its group, as soon as the group is complete."""
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
+    ) -> Iterator[tuple[int, Group]]:
+        """Each request's index with its group, as soon as the group is complete.
+
+        `meanwhile` is called, perhaps often, at moments when work on the host would not hold up the device.
+        """
 
     def refresh(self, version: int) -> None:
         """The learner's weights have changed; later tokens carry `version`."""

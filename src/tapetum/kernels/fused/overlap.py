@@ -28,3 +28,13 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, size: tl.tensor) -> None:
+    """One thread asks for `size` bytes to be brought into L2. That reads nothing, so it may precede the wait."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred first; .reg .b32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0; "
+        "@first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r", [start.to(tl.int64), size], tl.int32, False, 1,
+    )  # fmt: skip

@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tapetum.kernels.fused.overlap import await_inputs, overlapped
+from tapetum.kernels.fused.overlap import await_inputs, overlapped, prefetch
 from tapetum.kernels.paged import MAX_PIECES, PAGE, Reads
 
 LAUNCH = {"STEP": 64, "num_warps": 4, "num_stages": 2}
@@ -15,7 +15,7 @@ def _read_piece(
     partial_out: tl.tensor, partial_lse: tl.tensor, cache_stride: int, table_stride: int,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, SHARED: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
-    EARLY: tl.constexpr,
+    EARLY: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     item, kv_head = pieces + tl.program_id(0) // KV_HEADS * 6, tl.program_id(0) % KV_HEADS
     first_row, served, sequence = tl.load(item), tl.load(item + 1), tl.load(item + 2)
@@ -23,6 +23,10 @@ def _read_piece(
     length, base = tl.load(lengths + sequence), kv_head.to(tl.int64) * cache_stride
     span = tl.cdiv(tl.cdiv(length, STEP), tl.maximum(cuts, 1)) * STEP
     end = tl.where(served > 0, tl.minimum(length, (piece + 1) * span), 0)
+    if AHEAD:  # noqa: SIM102 - this one is decided when the kernel is compiled
+        if piece * span < end:  # its first keys travel while memory would be idle
+            first_page = tl.load(tables + sequence * table_stride + piece * span // PAGE).to(tl.int64)
+            prefetch(keys + base + first_page * PAGE * SIZE, tl.minimum(end - piece * span, PAGE) * SIZE * 2)
     await_inputs(EARLY)
     if served == 0:
         return
@@ -67,7 +71,7 @@ def _merge_pieces(
         parts = tl.load(partial_out + result[:, None] * SIZE + column[None, :], used[:, None] & (column < SIZE), 0.0)
         higher = tl.maximum(peak, tl.max(lse))
         weights, fade = tl.exp(lse - higher), tl.exp(peak - higher)
-        merged = merged * fade + tl.sum(parts * weights[:, None], 0)
+        merged = merged * fade + tl.sum(parts.to(tl.float32) * weights[:, None], 0)
         peak, total = higher, total * fade + tl.sum(weights)
     tl.store(out + head * SIZE + column, merged / tl.maximum(total, 1e-30), column < SIZE)
 
@@ -76,16 +80,18 @@ def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
     rows, heads, size = q.shape
     kv_heads, places, block = cache.shape[1], 2 * MAX_PIECES, triton.next_power_of_2(size)
     shared = heads // kv_heads
-    partial_out = q.new_empty((rows, heads, places, size), dtype=torch.float32)
+    partial_out = q.new_empty((rows, heads, places, size))
     partial_lse = q.new_empty((rows, heads, places), dtype=torch.float32)
     launch = LAUNCH if block * q.element_size() <= 256 else {**LAUNCH, "STEP": 32}  # to fit shared memory
+    overlap = overlapped(q)
+    ahead = overlap["EARLY"] and q.dtype == torch.bfloat16 and size % 8 == 0  # it takes whole 16 bytes
     _read_piece[(len(reads.pieces) * kv_heads,)](
         q, cache[0], cache[1], reads.tables, reads.lengths, reads.pieces, partial_out, partial_lse,
         cache.stride(1), reads.tables.stride(0), size**-0.5, kv_heads, shared, size, places, PAGE,
-        max(16, triton.next_power_of_2(reads.tile * shared)), block, **launch, **overlapped(q),
+        max(16, triton.next_power_of_2(reads.tile * shared)), block, **launch, **overlap, AHEAD=ahead,
     )  # fmt: skip
     out = torch.empty_like(q)
     _merge_pieces[(rows * heads,)](
-        partial_out, partial_lse, reads.counts, out, heads, size, places, block, num_warps=1, **overlapped(q)
+        partial_out, partial_lse, reads.counts, out, heads, size, places, block, num_warps=1, **overlap
     )
     return out

@@ -138,7 +138,7 @@ class MegatronLearner(RankedLearner):
         for name, weight in self.chunk.weights.items():
             if not weight.requires_grad:
                 continue
-            whole, own = torch.zeros(len(_KINDS), weight.numel(), device=self.device), []
+            whole, own = torch.zeros(len(_KINDS), weight.numel(), device=self.device), list[tuple[Tensor, Tensor]]()
             for part in (part for part in self._sharers if weight in part.model_param_gbuf_map):
                 stretch, state = (
                     part._get_model_param_range_map(weight)["param"],

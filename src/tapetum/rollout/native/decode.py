@@ -17,12 +17,13 @@ from tapetum.kernels.paged import Reads, advance, capacity, paged_attention, pla
 from tapetum.kernels.rotary import rotate_and_store
 from tapetum.kernels.softmax import draw, project_and_draw
 from tapetum.model.decoder import Model
-from tapetum.rollout import Sampling
+from tapetum.rollout import Meanwhile, Sampling
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.jobs import Job
 from tapetum.rollout.native.twins import Twins
 
 GPU_BURST = 256
+_LEAD = 15  # tokens queued on the device before other threads may compete for the interpreter
 
 
 class _Batch:
@@ -90,8 +91,8 @@ class _Batch:
         model, head, twins, sampling = self.model, self.model.head, self.twins, self.sampling
         settings = head.banned, uniforms, sampling.temperature, sampling.top_k, sampling.top_p
         if twins is None:
-            hidden, routes = model.run_layers(model.embedding(self.tokens), self)
-            return *project_and_draw(head.norm(hidden)[0], head.weight, *settings), routes
+            x, stream, routes = model.run_unsummed(model.embedding(self.tokens), self)
+            return *project_and_draw(head.norm(x, stream)[0], head.weight, *settings), routes
         hidden, routes = model.run_layers(model.embedding(self.tokens[twins.first]), twins)
         return *draw(head.logits(hidden)[twins.spread], *settings), None if routes is None else routes[twins.spread]
 
@@ -120,16 +121,22 @@ class Decoder:
         self._stream = torch.cuda.Stream() if self.graphed else None
 
     @torch.inference_mode()
-    def run(self, jobs: Sequence[Job], steps: int, sampling: Sampling, stops: frozenset[int]) -> None:
+    def run(
+        self, jobs: Sequence[Job], steps: int, sampling: Sampling, stops: frozenset[int], meanwhile: Meanwhile
+    ) -> None:
         """`steps` tokens for every running sample. What a sample draws after its end is thrown away."""
         samples = [sample for job in jobs for sample in job.running]
         batch = self._batch(len(samples), sampling)
         batch.load(jobs, steps)
         if self.burst == 1:
             batch.twins = Twins.among(jobs, batch, self.model.device)
-        for _ in range(steps):
+        for step in range(steps):
             batch.graph.replay() if batch.graph else batch.step()
-        ids, logprobs = (record[:steps, : len(samples)].cpu().T.tolist() for record in (batch.ids, batch.logprobs))
+            if step == min(steps - 1, _LEAD):
+                meanwhile()
+        ids, logprobs = (
+            record[:steps, : len(samples)].cpu().numpy().T.tolist() for record in (batch.ids, batch.logprobs)
+        )
         routes = batch.routes[:steps].cpu().numpy() if self.model.spec.experts else None
         for row, sample in enumerate(samples):
             taken = sample.extend(ids[row], logprobs[row], stops)

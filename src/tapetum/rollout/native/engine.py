@@ -9,7 +9,7 @@ import torch
 from tapetum.device import GIB
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
-from tapetum.rollout import Engine, Request, Sampling
+from tapetum.rollout import Engine, Meanwhile, Request, Sampling, nothing
 from tapetum.rollout.native.cache import Cache, page_bytes, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
 from tapetum.rollout.native.jobs import Job, Sample
@@ -36,7 +36,9 @@ class NativeEngine(Engine):
         self.version = version
 
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Group]]:
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
+    ) -> Iterator[tuple[int, Group]]:
         waiting = deque(Job(index, request, sampling) for index, request in enumerate(requests))
         if not waiting:
             return
@@ -52,7 +54,7 @@ class NativeEngine(Engine):
                 self.prefill_seconds += perf_counter() - start
             else:
                 steps = self._make_room(waiting, active, cache, min(burst, decoder.burst))
-                decoder.run(active, steps, sampling, self.stops)
+                decoder.run(active, steps, sampling, self.stops, meanwhile)
                 self.decode_seconds += perf_counter() - start
                 self.decode_steps += steps
                 # A burst wastes the rows that end inside it, so it grows only while none does.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tapetum.device import selected
 from tapetum.model.decoder import Model
-from tapetum.rollout import Engine, Request, Sampling
+from tapetum.rollout import Engine, Meanwhile, Request, Sampling, nothing
 from tapetum.types import Group
 
 
@@ -47,10 +47,12 @@ class ReplicaEngine(Engine):
                 self._copy_weight(name, waiting)
             self._version = version
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Group]]:
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
+    ) -> Iterator[tuple[int, Group]]:
         with self._sampling, selected(self._replica.device):  # an evaluation takes its turn between two batches
             self._take_new_weights()
-            yield from self.engine.generate(requests, sampling)
+            yield from self.engine.generate(requests, sampling, meanwhile)
 
     def _take_new_weights(self) -> None:
         with self._handover:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-from tapetum.rollout import Engine, Request, Sampling
+from tapetum.rollout import Engine, Meanwhile, Request, Sampling, nothing
 from tapetum.rollout.vllm.fleet import ServerLost
 from tapetum.rollout.vllm.policy import Policy
 from tapetum.rollout.vllm.server import Fault, Refused, Server
@@ -24,7 +24,9 @@ class VllmEngine(Engine):
     def __init__(self, policy: Policy) -> None:
         self.policy, self.fleet, self.settings = policy, policy.fleet, policy.fleet.config.rollout.vllm
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Group]]:
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
+    ) -> Iterator[tuple[int, Group]]:
         """A server gets no more groups than it can run at once, so the quicker ones take more."""
         room = {s: s.setting("scheduler_config.max_num_seqs") // sampling.group for s in self.fleet.servers}
         free: queue.SimpleQueue[Server] = queue.SimpleQueue()
@@ -42,6 +44,7 @@ class VllmEngine(Engine):
         pool = ThreadPoolExecutor(free.qsize(), "tapetum-vllm")
         try:
             futures = {pool.submit(sample, request): index for index, request in enumerate(requests)}
+            meanwhile()
             for future in as_completed(futures):
                 yield futures[future], future.result()
         finally:

@@ -1,0 +1,87 @@
+"""A real Ray cluster of two nodes, on loopback."""
+
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from support import arguments, image_rows_file, quick_train
+from test_launch import STEADY, TRAIN, assert_same_run, gated_reward, wait_for_step
+from vllm_support import ENVIRONMENT, managed
+
+from tapetum.network import free_port
+from tapetum.run.folder import read_lines
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Its address, and the environment for joining it. Each node has one CPU, so two workers span both."""
+    home, port = tmp_path_factory.mktemp("home"), free_port("127.0.0.1")
+    # Without this file the head asks cloud metadata servers where it runs, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = {
+        **os.environ,
+        **ENVIRONMENT,
+        "HOME": str(home),
+        "PYTHONPATH": os.pathsep.join([ENVIRONMENT["PYTHONPATH"], os.environ.get("PYTHONPATH", "")]),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it would swap loopback for an outside address, by probing
+    }
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1"]
+    start += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=80000000", "--disable-usage-stats"]
+    roles, nodes = [["--head", f"--port={port}", "--include-dashboard=false"], [f"--address=127.0.0.1:{port}"]], []
+    try:
+        for role in roles:
+            nodes.append(subprocess.Popen([*start, *role], env=environment, stdout=subprocess.PIPE, text=True))
+            assert any("Ray runtime started" in line for line in nodes[-1].stdout)
+        yield f"127.0.0.1:{port}", environment, nodes
+    finally:
+        for node in nodes:
+            for process in [*psutil.Process(node.pid).children(recursive=True), node]:
+                process.kill()
+            node.wait()
+
+
+def workers(node):
+    return [p for p in psutil.Process(node.pid).children(recursive=True) if "_Worker" in " ".join(p.cmdline())]
+
+
+def test_a_lost_worker_costs_no_step_and_doubles_none(checkpoint, tmp_path, cluster):
+    address, environment, nodes = cluster
+    model, rows, run = checkpoint("qwen3_vl_moe"), image_rows_file(tmp_path), tmp_path / "run"
+    keys = {**STEADY, "steps": 4, "reward": gated_reward(tmp_path), "checkpoint.every": 2}
+    layout = {"parallel.ray": address, "parallel.processes": 2, "parallel.expert": 2, "parallel.restarts": 1}
+    command = [*TRAIN, *arguments(model, rows, run, **keys, **layout)]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as driver:
+        wait_for_step(run, 2, driver)
+        while not (run / "checkpoints/step-000002").exists():
+            time.sleep(0.05)
+        assert [len(workers(node)) for node in nodes] == [1, 1]
+        everything = [p for node in nodes for p in psutil.Process(node.pid).children(recursive=True)]
+        listening = {c.laddr.ip for p in everything for c in p.net_connections() if c.status == "LISTEN"}
+        workers(nodes[1])[0].kill()
+        (tmp_path / "gate").unlink()
+        errors = driver.communicate()[1]
+    assert driver.returncode == 0 and "A worker was lost" in errors, errors[-3000:]
+    assert all(ip.endswith("127.0.0.1") for ip in listening), listening
+    quick_train(model, rows, tmp_path / "plain", **keys)
+    assert_same_run(run, tmp_path / "plain")
+
+
+def test_a_vllm_server_is_placed_beside_the_learner(checkpoint, tmp_path, cluster):
+    address, environment, _ = cluster
+    keys = {**managed(), "parallel.ray": address}
+    command = [*TRAIN, *arguments(checkpoint("qwen3"), tmp_path / "rows.jsonl", tmp_path / "run", **keys)]
+    (tmp_path / "rows.jsonl").write_text('{"problem": "Hi"}\n')
+    ran = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    assert [line["logprob_gap"] < 1e-4 for line in read_lines(tmp_path / "run/metrics.jsonl")] == [True, True]
+    assert "Application startup complete" in (tmp_path / "run/vllm-0.log").read_text()
+    (tmp_path / "rows.jsonl").write_text('{"problem": "<image>", "images": []}\n')
+    ran = subprocess.run([*command, "rollout.engine=native"], env=environment, capture_output=True, text=True)
+    assert ran.returncode == 2 and "rows.jsonl" in ran.stderr and "Traceback" not in ran.stderr
+    assert not [p for p in psutil.process_iter(["cmdline"]) if str(checkpoint("qwen3")) in (p.info["cmdline"] or [])]
