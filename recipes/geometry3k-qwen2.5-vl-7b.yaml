@@ -1,6 +1,6 @@
 # Tested on a tiny checkpoint. Its accuracy at full size is unmeasured, and the memory figure is arithmetic.
 # All weights are trained. With AdamW and the KL reference that takes about 140 GiB before activations, more than
-# one H100 or H200 has. On one 80 GB card, add model.lora.rank=32 optim.lr=1e-5.
+# one H100 or H200 has. Add parallel.processes=8, or on one 80 GB card model.lora.rank=32 optim.lr=1e-5.
 output: runs/geometry3k-qwen2.5-vl-7b
 steps: 60
 

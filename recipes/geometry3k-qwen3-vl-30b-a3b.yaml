@@ -1,6 +1,6 @@
 # Tested on a tiny checkpoint. Its accuracy at full size is unmeasured, and the memory figure is arithmetic.
 # LoRA, because training every expert would take about 520 GiB. This takes about 68 GiB before activations,
-# so it wants an H200.
+# so it wants an H200. The recipe ending in -full trains every expert, on several GPUs.
 output: runs/geometry3k-qwen3-vl-30b-a3b
 steps: 60
 

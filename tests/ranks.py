@@ -17,7 +17,7 @@ from support import assemble, mixed_rows, relative_error, sample
 from tapetum.learn.packing import MicroBatch
 from tapetum.network import local_only
 from tapetum.parallel.layout import choose_layout
-from tapetum.parallel.team import Member
+from tapetum.parallel.member import Member
 from tapetum.parallel.world import World
 from tapetum.regions import Box
 from tapetum.run.checkpoints import Checkpoint

@@ -66,9 +66,7 @@ def sync_to_disk(folder, rank, scratch):
     Path("/proc/self/clear_refs").write_text("5")  # starts the high-water mark anew
     DiskTransport(scratch / "weights", 32 * MIB).send(trained_tensors(model, torch.Tensor.detach), [server])
     added = resident("VmHWM") - start
-    print(
-        f"LoRA rank {rank}: {len(server.files)} buckets of 32 MiB, largest tensor {largest / MIB:.1f}, added {added / MIB:.1f}"
-    )
+    print(f"LoRA {rank}: {len(server.files)} buckets, largest tensor {largest / MIB:.1f} MiB, added {added / MIB:.1f}")
     assert len(server.files) >= 10 and added <= 32 * MIB + largest and held() - before < 8 * MIB
 
 

@@ -12,11 +12,12 @@ from support import OUTSIDE_DATA, ROOT, arguments, assemble, image_rows_file, mi
 import tapetum
 from tapetum.cli import main
 from tapetum.model.spec import read_spec
-from tapetum.parallel import memory
+from tapetum.parallel import devices
 from tapetum.parallel.layout import Layout, choose_layout
+from tapetum.parallel.memory import estimate
 from tapetum.parallel.plan import Plan
 from tapetum.settings import load_config
-from tools.make_checkpoint import make_without_weights
+from tools.make_checkpoint import FAMILIES, make_without_weights
 
 RECIPES = {
     "30b": ROOT / "recipes/geometry3k-qwen3-vl-30b-a3b-full.yaml",
@@ -72,6 +73,14 @@ def test_a_layout_that_cannot_work_is_refused_without_weights(tmp_path, capsys, 
     assert reason in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_estimate_counts_what_one_process_allocates(checkpoint, family):
+    parts = assemble(checkpoint(family), **{"model.dtype": "bfloat16"})
+    learner, _ = parts.learner_and_engine(parts.model())
+    held = [*learner.model.parameters(), learner.optimizer.grads, *dict(learner.optimizer.state()).values()]
+    assert sum(estimate(parts, None, []).values()) == pytest.approx(sum(x.nbytes for x in held), rel=1e-3)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_megatron_without_a_gpu_is_refused(checkpoint, tmp_path):
     with pytest.raises(tapetum.UserError, match=r"megatron needs (a CUDA GPU|Python 3.12)"):
@@ -82,11 +91,11 @@ def test_too_few_gpus_and_a_replica_that_does_not_fit(checkpoint, monkeypatch):
     parts = assemble(checkpoint())
     parts.device = torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(memory, "capacity", lambda _: 8 * 10**6)
+    monkeypatch.setattr(devices, "capacity", lambda _: 8 * 10**6)
     with pytest.raises(tapetum.UserError, match="4 ranks need a GPU each, and there are 2"):
-        memory.require_devices(parts, Layout(4), None)
+        devices.require_devices(parts, Layout(4), None)
     with pytest.raises(tapetum.UserError, match=r"whole copy of the model.*Set rollout.engine=vllm"):
-        memory.require_devices(parts, Layout(2), None)
+        devices.require_devices(parts, Layout(2), None)
 
 
 @pytest.fixture(scope="module", params=RECIPES)

@@ -2,11 +2,14 @@
 
 import importlib.util
 import sys
+from functools import partial
 
 import pytest
 import torch
 from ranks import assert_matches_one_process, follow_the_plain_learner, on_ranks
-from support import ROOT
+from support import ROOT, final_weights, mixed_rows, quick_train
+
+import tapetum
 
 GPU = torch.cuda.is_available()
 pytestmark = [
@@ -57,3 +60,18 @@ def test_bf16_beside_the_delta_nets_float32_weights(checkpoint, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"])
 def test_unpatched_on_a_gpu(checkpoint, tmp_path, family):
     assert_matches_one_process(checkpoint(family), 1, {"backend": "megatron"}, tmp_path, device="cuda", **TOWER)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_run_on_a_gpu_stops_resumes_and_exports(checkpoint, tmp_path):
+    def judge(completion_ids, trainer_state):
+        assert trainer_state.global_step != 1 or (tmp_path / "mended").exists(), "the judge is down"
+        return [ids[0] for ids in completion_ids]
+
+    run = partial(quick_train, checkpoint("qwen3_vl_moe"), mixed_rows(), tmp_path / "run", judge, steps=3)
+    with pytest.raises(tapetum.UserError, match="the judge is down"):
+        run(parallel={"backend": "megatron"})
+    (tmp_path / "mended").touch()
+    assert [line["logprob_gap"] < 1e-4 for line in run(parallel={"backend": "megatron"}).metrics] == [True] * 3
+    tapetum.export(tmp_path / "run", tmp_path / "final")
+    torch.testing.assert_close(final_weights(tmp_path), final_weights(tmp_path / "run"), rtol=0, atol=0)

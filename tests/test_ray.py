@@ -11,16 +11,26 @@ from support import arguments, image_rows_file, quick_train
 from test_launch import STEADY, TRAIN, assert_same_run, gated_reward, wait_for_step
 from vllm_support import ENVIRONMENT, managed
 
-from tapetum.network import free_port
 from tapetum.run.folder import read_lines
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+size = dict(num_cpus=1, num_gpus=0, object_store_memory=80_000_000, node_ip_address="127.0.0.1")
+nodes = [cluster.add_node(**size, include_dashboard=False), cluster.add_node(**size)]
+print(cluster.address, *(node.all_processes["raylet"][0].process.pid for node in nodes), flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Its address, and the environment for joining it. Each node has one CPU, so two workers span both."""
-    home, port = tmp_path_factory.mktemp("home"), free_port("127.0.0.1")
+    home = tmp_path_factory.mktemp("home")
     # Without this file the head asks cloud metadata servers where it runs, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = {
@@ -28,26 +38,20 @@ def cluster(tmp_path_factory):
         **ENVIRONMENT,
         "HOME": str(home),
         "PYTHONPATH": os.pathsep.join([ENVIRONMENT["PYTHONPATH"], os.environ.get("PYTHONPATH", "")]),
+        "RAY_AUTH_MODE": "token",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it would swap loopback for an outside address, by probing
     }
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1"]
-    start += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=80000000", "--disable-usage-stats"]
-    roles, nodes = [["--head", f"--port={port}", "--include-dashboard=false"], [f"--address=127.0.0.1:{port}"]], []
-    try:
-        for role in roles:
-            nodes.append(subprocess.Popen([*start, *role], env=environment, stdout=subprocess.PIPE, text=True))
-            assert any("Ray runtime started" in line for line in nodes[-1].stdout)
-        yield f"127.0.0.1:{port}", environment, nodes
-    finally:
-        for node in nodes:
-            for process in [*psutil.Process(node.pid).children(recursive=True), node]:
-                process.kill()
-            node.wait()
+    token = [sys.executable, "-m", "ray.scripts.scripts", "get-auth-token", "--generate"]
+    subprocess.run(token, env=environment, check=True, capture_output=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", TWO_NODES], env=environment, **pipes) as keeper:
+        address, *raylets = keeper.stdout.readline().split()
+        yield address, environment, [psutil.Process(int(pid)) for pid in raylets]
 
 
 def workers(node):
-    return [p for p in psutil.Process(node.pid).children(recursive=True) if "_Worker" in " ".join(p.cmdline())]
+    return [p for p in node.children(recursive=True) if "_Worker" in " ".join(p.cmdline())]
 
 
 def test_a_lost_worker_costs_no_step_and_doubles_none(checkpoint, tmp_path, cluster):
@@ -61,7 +65,7 @@ def test_a_lost_worker_costs_no_step_and_doubles_none(checkpoint, tmp_path, clus
         while not (run / "checkpoints/step-000002").exists():
             time.sleep(0.05)
         assert [len(workers(node)) for node in nodes] == [1, 1]
-        everything = [p for node in nodes for p in psutil.Process(node.pid).children(recursive=True)]
+        everything = nodes[0].parent().children(recursive=True)
         listening = {c.laddr.ip for p in everything for c in p.net_connections() if c.status == "LISTEN"}
         workers(nodes[1])[0].kill()
         (tmp_path / "gate").unlink()
@@ -70,6 +74,13 @@ def test_a_lost_worker_costs_no_step_and_doubles_none(checkpoint, tmp_path, clus
     assert all(ip.endswith("127.0.0.1") for ip in listening), listening
     quick_train(model, rows, tmp_path / "plain", **keys)
     assert_same_run(run, tmp_path / "plain")
+    with subprocess.Popen(
+        [*command, "steps=1000", "checkpoint.every=0"], env=environment, stderr=subprocess.PIPE
+    ) as driver:
+        wait_for_step(run, 5, driver)
+        driver.terminate()
+        assert b"The same command resumes" in driver.communicate()[1]
+    assert (run / f"checkpoints/step-{len(read_lines(run / 'metrics.jsonl')):06}").exists()
 
 
 def test_a_vllm_server_is_placed_beside_the_learner(checkpoint, tmp_path, cluster):

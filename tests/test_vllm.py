@@ -5,19 +5,25 @@ import socket
 import struct
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from support import VARIED, mixed_rows, quick_train
+from support import QUICK, VARIED, build_problems, mixed_rows, quick_train
 from vllm_support import ENVIRONMENT, managed, proxy, serving
 
 import tapetum
+from tapetum.learn.learner import score_batch
+from tapetum.learn.packing import Bough, Branch, MicroBatch
 from tapetum.loop import Trainer
+from tapetum.rollout import Request, Sampling
 from tapetum.rollout.vllm import nccl
 from tapetum.rollout.vllm.engine import VllmEngine
 from tapetum.run.folder import read_lines
+from tapetum.settings import load_config
 from tools.make_checkpoint import QWEN_VL
 
 pytestmark = pytest.mark.slow
@@ -154,6 +160,25 @@ def test_sampling_goes_on_during_updates(checkpoint, tmp_path, server, lora):
     assert max(line["staleness"] for line in run.metrics) in (1, 2)
     assert all((line["logprob_gap"] or 0) < 1e-4 for line in run.metrics)
     assert [[g["row"] for g in read_lines(file)] for file in tmp_path.glob("rollouts/*.jsonl")] == [[0, 1, 2, 3]] * 5
+
+
+@shared
+def test_completions_under_way_go_on_with_the_new_weights(checkpoint, tmp_path, server):
+    keys = {**QUICK, "model.path": checkpoint(), "data.train": mixed_rows(), "reward": VARIED, "output": tmp_path}
+    with ExitStack() as cleanup, ThreadPoolExecutor(1) as pool:
+        trainer = Trainer(load_config(None, {**keys, "rollout.url": server.url}), cleanup)
+        trainer.parts.stops, batch = frozenset(), trainer.pipeline.batch(0)
+        trainer.learner.update(batch.trained, 1e-2)
+        request = Request(build_problems(trainer.parts)[3], ())
+        sampling = pool.submit(list, trainer.engine.generate([request], Sampling(2, 300)))
+        time.sleep(1)
+        trainer.engine.refresh(1)
+        ((_, group),) = sampling.result()
+        batch = MicroBatch([Bough(group, [Branch(completion) for completion in group.completions])])
+        scores = score_batch(trainer.model, batch, 1.0).logprobs.detach().view(2, 300).numpy()
+    for completion, new in zip(group.completions, scores, strict=True):
+        gaps = abs(completion.logprobs - new)
+        assert completion.version == 0 and gaps[:2].max() > 1e-2 and gaps[-20:].max() < 1e-3
 
 
 def skip_the_weights(route, body, forward):

@@ -107,7 +107,7 @@ def test_our_server_gets_its_gpus_and_does_not_outlive_a_killed_trainer(tmp_path
             time.sleep(0.05)
         trainer.kill()
     assert (tmp_path / "log").read_text().startswith("4,6 1  serve --host 127.0.0.1 --port")
-    assert all(child.status() == "zombie" for child in psutil.wait_procs(children, 5)[1])
+    assert all(child.status() == "zombie" for child in psutil.wait_procs(children, 2)[1])
 
 
 @pytest.mark.parametrize(

@@ -74,25 +74,19 @@ def fetch_source(folder: Path, scratch: Path) -> Path:
     return scratch / f"vllm-{VERSION}"
 
 
-def compile_file(source: Path, name: str) -> Path:
+def compile_file(source: Path, name: str, suffix: str = ".o") -> Path:
     from torch.utils.cpp_extension import include_paths
 
-    includes = [f"-I{path}" for path in (source / "csrc", *include_paths(), sysconfig.get_path("include"))]
-    # Without these two flags the bindings leave oneDNN's operators out.
-    instructions = [] if name.endswith("torch_bindings.cpp") else ["-mavx2", "-mf16c"]
-    compiled = (source / name).with_suffix(".o")
-    run(
-        "g++",
-        *FLAGS.split(),
-        "-DTORCH_EXTENSION_NAME=_C",
-        *instructions,
-        *includes,
-        "-c",
-        source / name,
-        "-o",
-        compiled,
-    )
+    flags = [f"-I{path}" for path in (source / "csrc", *include_paths(), sysconfig.get_path("include"))]
+    if not name.endswith("torch_bindings.cpp"):  # without these the bindings leave oneDNN's operators out
+        flags += ["-mavx2", "-mf16c", *["-include", source / "common.h"] * (suffix == ".o")]
+    compiled = source / (name + suffix)
+    run("g++", *FLAGS.split(), "-DTORCH_EXTENSION_NAME=_C", *flags, "-c", source / name, "-o", compiled)
     return compiled
+
+
+def is_quick(name: str) -> bool:
+    return not name.endswith(("cpu_attn.cpp", "torch_bindings.cpp"))
 
 
 def set_up(folder: Path, scratch: Path) -> None:
@@ -106,7 +100,9 @@ def set_up(folder: Path, scratch: Path) -> None:
     names = [name for name in re.findall(r'"(.+?)"', listed[1]) if "dnnl" not in name]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         installed = pool.submit(install_python_code, folder)
-        objects = list(pool.map(lambda name: compile_file(source, name), names))
+        (source / "common.h").write_text("#include <torch/all.h>\n")  # parsing it is most of each file's time
+        compile_file(source, "common.h", ".gch")
+        objects = list(pool.map(lambda name: compile_file(source, name), sorted(names, key=is_quick)))
         installed.result()
     library = packages(folder) / "vllm" / "_C_AVX2.abi3.so"
     libraries = [*(f"-L{path}" for path in library_paths()), "-ltorch", "-ltorch_cpu", "-lc10"]

@@ -10,8 +10,8 @@ from tapetum.device import spare_memory
 from tapetum.errors import RowError, UserError
 from tapetum.learn import Learner
 from tapetum.learn.learner import TorchLearner
+from tapetum.parallel.devices import require_devices
 from tapetum.parallel.layout import choose_layout
-from tapetum.parallel.memory import require_devices
 from tapetum.parallel.world import Hold, World
 from tapetum.rollout import Engine
 from tapetum.rollout.vllm.engine import VllmEngine
@@ -76,6 +76,7 @@ def _start(fleet: Fleet, tables: list[Problems], logs: Path, cleanup: ExitStack)
 
 def _vllm_engine(fleet: Fleet, learner: Learner, tables: list[Problems], output: Path, cleanup: ExitStack) -> Engine:
     example = _example(tables[0])
+    learner.free_memory()
     _start(fleet, tables, output, cleanup)
     folder = output / ".sync"
     if chosen := fleet.config.rollout.vllm.folder:  # which other runs may use too

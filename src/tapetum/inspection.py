@@ -37,8 +37,9 @@ def check(config: Config, show: Callable[[str], None]) -> None:
     import torch
 
     from tapetum.assembly import Assembly
+    from tapetum.parallel.devices import require_devices
     from tapetum.parallel.layout import choose_layout
-    from tapetum.parallel.memory import describe_memory, require_devices
+    from tapetum.parallel.memory import describe_memory
     from tapetum.rollout.vllm.fleet import Fleet, require_supported
     from tapetum.run.monitors import import_trackers
 

@@ -1,12 +1,12 @@
 """Write a model as a Hugging Face folder in the published layout, and its LoRA as a PEFT adapter."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -46,21 +46,19 @@ def write_shards(
     """Holds one shard in host memory at a time. Gives each file with the names in it."""
     shards: list[tuple[Path, list[str]]] = []
     held: dict[str, Tensor] = {}
-    size = 0
 
-    def flush() -> None:
-        shards.append((folder / f"{stem}-{len(shards) + 1:05}.safetensors", list(held)))
-        save_file(held, shards[-1][0], {"format": "pt"})
-        held.clear()
+    def make_room(size: float) -> None:
+        if held and sum(tensor.nbytes for tensor in held.values()) + size > (limit or SHARD_BYTES):
+            shards.append((folder / f"{stem}-{len(shards) + 1:05}.safetensors", list(held)))
+            save_file(held, shards[-1][0], {"format": "pt"})
+            held.clear()
 
     for name, tensor in tensors:
-        if held and size + tensor.nbytes > (limit or SHARD_BYTES):
-            flush()
-            size = 0
-        held[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        size += tensor.nbytes
-        del tensor  # before the next one is made
-    flush()
+        make_room(size := tensor.nbytes)
+        held[name] = tensor.detach().contiguous().cpu()
+        del tensor
+        make_room(size)  # the next one is often as large, and takes its memory before it gets here
+    make_room(math.inf)
     return shards
 
 

@@ -12,7 +12,7 @@ from tapetum.model.layers import Linear, Lora
 
 HEAD = "lm_head.weight"
 Value = Callable[[Tensor], Tensor]  # a parameter's whole value, which may have to be gathered from other ranks
-_MERGED_AT_ONCE = {"cuda": 2**26, "other": 2**18}  # values; bounds the float32 temporaries
+_MERGED_AT_ONCE = {"cuda": 2**26, "other": 2**16}  # values; bounds the float32 temporaries
 
 # Ours, inside a layer -> published. A stacked projection has a name for each of its parts.
 _PROJECTIONS = {
@@ -65,8 +65,9 @@ class Entry:
             down, up = (half.float() for half in self.lora.pairs(value)[self.part])
             rows = max(1, _MERGED_AT_ONCE["cuda" if tensor.is_cuda else "other"] // tensor.shape[1])
             base, tensor = tensor, torch.empty_like(tensor)
+            wide = torch.empty_like(base[:rows], dtype=torch.float32)
             for merged, plain, factors in zip(tensor.split(rows), base.split(rows), up.split(rows), strict=True):
-                merged.copy_(plain.float().addmm(factors, down, alpha=self.lora.factor))
+                merged.copy_(wide[: len(plain)].copy_(plain).addmm_(factors, down, alpha=self.lora.factor))
         return tensor.mT if self.transposed else tensor
 
 

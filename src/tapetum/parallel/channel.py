@@ -64,6 +64,6 @@ class Channel:
 
 def explained(error: BaseException) -> BaseException:
     text = f"{error} {error.__cause__}"
-    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "by peer" in text):
+    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text):
         return RankLost(f"Another rank has stopped. The same command resumes from the last checkpoint.\n{text[:300]}")
     return error

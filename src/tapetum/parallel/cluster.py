@@ -23,6 +23,7 @@ from tapetum.parallel.launch import run_rank
 from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.world import TIMEOUT, World
 from tapetum.rollout.vllm.fleet import Fleet, ServerLost
+from tapetum.run.signals import Signals
 from tapetum.settings import require
 
 try:
@@ -34,6 +35,7 @@ except ImportError as error:
 log = logging.getLogger("tapetum")
 PLACEMENT_SECONDS = 600  # an autoscaler may have to start machines
 _LAST_WORDS_SECONDS = 5
+_DIED = ray.exceptions.RayActorError
 
 
 class _Worker:
@@ -63,8 +65,8 @@ class _Worker:
             run_rank(config, replace(world, store=store))
         except UserError as error:
             return (RankLost if isinstance(error, RankLost | ServerLost) else UserError)(str(error))
-        except KeyboardInterrupt:
-            return None
+        except KeyboardInterrupt as stop:
+            return RankLost(f"The first rank got {stop}, and has saved.")
         return None
 
     def serve(self, config: Config, number: int) -> str | UserError:
@@ -92,11 +94,12 @@ def train_on_ray(config: Config) -> None:
             except (ConnectionError, ValueError) as error:
                 raise UserError(f"parallel.ray: cannot join the cluster at {config.parallel.ray}: {error}") from error
             cleanup.callback(ray.shutdown)
+        cleanup.enter_context(Signals().caught())
         for left in range(config.parallel.restarts, -1, -1):
             try:
                 with ExitStack() as attempt:
                     return _attempt(config, attempt)
-            except (RankLost, ray.exceptions.RayActorError) as error:
+            except (RankLost, _DIED) as error:
                 if not left:
                     raise UserError(
                         f"A worker was lost after parallel.restarts={config.parallel.restarts}: {error}"
@@ -163,6 +166,10 @@ def _outcome(result: Any) -> BaseException | None:
 
 
 def _raise_any(results: list[Any]) -> None:
-    errors = [result for result in results if isinstance(result, BaseException)]
-    if errors:
-        raise min(errors, key=lambda error: isinstance(error, RankLost | ray.exceptions.RayActorError))
+    """The likeliest cause first: a user's mistake, a dead worker, any other error, and last a mere consequence."""
+
+    def remoteness(error: BaseException) -> tuple[bool, ...]:
+        return isinstance(error, RankLost), not isinstance(error, UserError), not isinstance(error, _DIED)
+
+    if errors := [result for result in results if isinstance(result, BaseException)]:
+        raise min(errors, key=remoteness)

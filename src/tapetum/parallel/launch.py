@@ -26,7 +26,7 @@ def run_rank(config: Config, world: World | None) -> None:
             world.select_gpu()
         if world is None or world.rank == 0:
             return Trainer(config, cleanup, world).run()
-        from tapetum.parallel.team import follow
+        from tapetum.parallel.member import follow
 
         return follow(Assembly(config), world)
 

@@ -1,6 +1,5 @@
 """Memory per GPU, estimated from shapes alone."""
 
-import importlib.util
 import math
 from collections.abc import Sequence
 from statistics import fmean
@@ -9,11 +8,9 @@ import torch
 
 from tapetum.assembly import Assembly
 from tapetum.device import GIB
-from tapetum.errors import UserError
 from tapetum.learn.budget import bytes_per_token, choose_budget
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.plan import Plan
-from tapetum.parallel.world import World
 from tapetum.rollout.native.cache import page_bytes, pages_for, slot_bytes
 
 ASSUMED_GPU = 80 * 10**9  # where this machine has none
@@ -108,31 +105,3 @@ def describe_memory(parts: Assembly, layout: Layout | None, prompts: Sequence[in
     if total > room:
         text += "\nThat does not fit. Use more ranks, optim.offload=true, model.lora.rank or rollout.engine=vllm."
     return text
-
-
-def _require_megatron() -> None:
-    if importlib.util.find_spec("megatron") is None:
-        raise UserError("parallel.backend=megatron needs Python 3.12 or later, and the extra named megatron")
-    try:
-        torch.cuda.current_device()
-    except (AssertionError, RuntimeError) as error:
-        raise UserError(f"parallel.backend=megatron needs a CUDA GPU: {error}") from error
-
-
-def require_devices(parts: Assembly, layout: Layout, world: World | None) -> None:
-    if parts.device.type == "mps":
-        raise UserError("device: several ranks need CUDA GPUs or CPUs")
-    if parts.config.parallel.backend == "megatron":
-        _require_megatron()
-    if parts.device.type != "cuda":
-        return
-    if (wanted := world.local_size if world else layout.ranks) > torch.cuda.device_count():
-        raise UserError(
-            f"parallel.processes: {wanted} ranks need a GPU each, and there are {torch.cuda.device_count()}"
-        )
-    sizes, room = estimate(parts, layout, []), capacity(parts.device)
-    if (total := sum(sizes.values())) > room * 0.95 and (replica := sizes.get("sampler's weights")):
-        raise UserError(
-            f"The native engine needs a whole copy of the model on every GPU: {replica / GIB:.0f} GiB, beside "
-            f"{(total - replica) / GIB:.0f} for training, of {room / GIB:.0f}. Set rollout.engine=vllm."
-        )

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import cloudpickle
 import torch
@@ -27,7 +26,9 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
     """They meet through a file and talk over loopback, so nothing listens on the network."""
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tapetum-")))
-        cleanup.enter_context(mock.patch.dict(os.environ, {**local_only(), **os.environ}))
+        for name in local_only().keys() - os.environ.keys():
+            os.environ[name] = local_only()[name]
+            cleanup.callback(os.environ.pop, name)
         threads = max(1, torch.get_num_threads() // count)
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)

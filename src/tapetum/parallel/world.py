@@ -39,5 +39,8 @@ class World:
         dist.init_process_group(backend, timeout=TIMEOUT, world_size=self.size, rank=self.rank, store=store)
         try:
             yield
-        finally:
-            dist.destroy_process_group()
+        except BaseException:
+            # NCCL's orderly end would wait for ranks that are still inside a collective.
+            dist.distributed_c10d._abort_process_group() if backend == "nccl" else dist.destroy_process_group()
+            raise
+        dist.destroy_process_group()

@@ -61,7 +61,6 @@ class Fleet:
         vllm, device = self.config.rollout.vllm, self.parts.device
         arguments = serve_arguments(self.parts, tables, self.sleeps)
         if self._shared:
-            torch.cuda.empty_cache()
             share = spare_memory(device) / torch.cuda.mem_get_info(device)[1] * (0.85 if self.sleeps else 0.5)
             arguments += ["--gpu-memory-utilization", f"{share:.3f}"]
         for number, first in enumerate(range(0, len(self._gpus), vllm.tensor), numbered_from):
