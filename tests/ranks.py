@@ -18,8 +18,10 @@ from tapetum.learn.packing import MicroBatch
 from tapetum.network import local_only
 from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.member import Member
+from tapetum.parallel.ranked import RankedLearner
 from tapetum.parallel.world import World
 from tapetum.regions import Box
+from tapetum.rollout import nothing
 from tapetum.run.checkpoints import Checkpoint
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -60,15 +62,14 @@ def ranked_learner(model, keys):
 
 def save(learner, folder):
     """As a checkpoint, from which every rank's moments can be read whole."""
+    wait = torch.distributed.barrier if isinstance(learner, RankedLearner) else nothing
     folder.mkdir(exist_ok=True)
     learner.save(folder)
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
-        if torch.distributed.get_rank():
-            return torch.distributed.barrier()
-    files = [path.name for path in folder.glob("*.safetensors")]
-    (folder / "state.json").write_text(json.dumps({"format": 2, "step": learner.version, "files": files}))
-    return torch.distributed.is_initialized() and torch.distributed.barrier()
+    wait()
+    if getattr(learner, "rank", 0) == 0:
+        files = [path.name for path in folder.glob("*.safetensors")]
+        (folder / "state.json").write_text(json.dumps({"format": 2, "step": learner.version, "files": files}))
+    wait()
 
 
 def read(folder, model, kind):
@@ -116,10 +117,6 @@ def _train_on_rank(model, keys, groups, before, after, prepare):
         torch.save((metrics, stream), after / "results.pt")
 
 
-def nothing():
-    pass
-
-
 def assert_matches_one_process(model, size, layout, folder, prepare=nothing, device="cpu", **settings):
     """With a first beta of 0 and no clipping, AdamW's first moment is the gradient itself."""
     base = {"optim.betas": (0.0, 0.9), "optim.max_grad_norm": None, "optim.tokens_per_microbatch": BUDGET}
@@ -139,24 +136,26 @@ def assert_matches_one_process(model, size, layout, folder, prepare=nothing, dev
 
 
 def follow_the_plain_learner(model, keys, folder):
-    """On one rank in bf16: the gradient to bf16's precision, then a checkpoint that restores every bit."""
+    """On each rank: the gradient to bf16's precision, then a checkpoint that restores every bit."""
     keys = {**keys, "optim.betas": (0.0, 0.9), "optim.tokens_per_microbatch": BUDGET}
     parts = assemble(model, mixed_rows(), **keys)
     plain, engine = parts.learner_and_engine(parts.model())
     groups, ranked = sample(parts, engine, LIMITS), ranked_learner(model, keys)
+    torch.distributed.broadcast_object_list(groups)
+    own = f"plain{ranked.rank}"
     expected, metrics = (learner.update(groups, 1e-4) for learner in (plain, ranked))
     assert metrics["logprob_gap"] < 0.03 and abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < 0.02
     gradients = []
-    for name, learner in {"plain": plain, "ranked": ranked}.items():
+    for name, learner in {own: plain, "ranked": ranked}.items():
         save(learner, folder / name)
         gradients.append(torch.cat([x.flatten() for x in read(folder / name, plain.model, "exp_avg").values()]))
     print(f"gradient error {relative_error(*gradients):.4f}, logprob_gap {metrics['logprob_gap']:.4f}")
     assert relative_error(*gradients) < 0.05
-    ranked.restore(Checkpoint(folder / "plain"))
+    ranked.restore(Checkpoint(folder / "plain0"))
     save(ranked, folder / "restored")
     for kind in ("weights", "exp_avg_sq"):
         torch.testing.assert_close(
-            *(read(folder / n, plain.model, kind) for n in ("plain", "restored")), rtol=0, atol=0
+            *(read(folder / n, plain.model, kind) for n in ("plain0", "restored")), rtol=0, atol=0
         )
     with torch.no_grad():  # filler alone, as on a rank that has no group
         ranked.run([MicroBatch()], lambda batch, scored: None)

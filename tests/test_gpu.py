@@ -101,6 +101,19 @@ def test_one_nccl_rank_in_bf16(checkpoint, tmp_path, family, backend):
     on_ranks(1, follow_the_plain_learner, checkpoint(family, exaggerate=False), keys, tmp_path, device="cuda")
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype", "kind"),
+    [
+        *(("qwen3_vl_moe", "bfloat16", kind) for kind in ("tensor", "context", "expert")),
+        ("qwen3_5", "float32", "context"),
+    ],
+)
+def test_two_ranks_that_share_the_gpu_over_gloo(checkpoint, tmp_path, family, dtype, kind):
+    """So that the GPU's kernels meet the shapes and strides that these layouts give them."""
+    keys = {"model.dtype": dtype, "device": "cuda", f"parallel.{kind}": 2}
+    on_ranks(2, follow_the_plain_learner, checkpoint(family, exaggerate=False), keys, tmp_path)
+
+
 def test_reward_rises_so_the_graphs_see_new_weights(checkpoint, tmp_path):
     settings = {"rollout": {"prompts": 4, "group": 16, "max_new_tokens": 24}, "optim": {"lr": 3e-3}}
     run = tapetum.train(checkpoint(exaggerate=False), mixed_rows(), vowels, output=tmp_path, steps=40, **settings)
