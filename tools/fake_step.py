@@ -28,7 +28,7 @@ from tapetum.learn.budget import choose_budget
 from tapetum.model import head
 from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.learner import ShardedLearner
-from tapetum.parallel.memory import ASSUMED_GPU, describe_memory, keeps_gathered
+from tapetum.parallel.memory import ASSUMED_GPU, describe_memory, keeps_gathered, passing_bytes
 from tapetum.settings import load_config, parse_overrides
 from tapetum.types import Completion, Group, Media, Problem, Prompt
 from tools.make_checkpoint import make_without_weights
@@ -76,6 +76,9 @@ def stand_ins(memory, parts):
     def tower(_, media, recompute=False):
         return torch.empty(sum(item.tokens for item in media), 4, parts.spec.hidden, dtype=parts.dtype)
 
+    def spare(learner):
+        return ASSUMED_GPU * 19 // 20 - memory.now - passing_bytes(learner.sharding, 0, learner._gathered)
+
     def gpu_budget(spec, config, device, spare, ways):
         return choose_budget(spec, config, torch.device("cuda"), spare, ways)
 
@@ -90,7 +93,7 @@ def stand_ins(memory, parts):
         "tapetum.parallel.ranked.choose_budget": gpu_budget,
         "tapetum.parallel.ranked.RankedLearner.load": lambda *_: None,
         "tapetum.parallel.ranked.RankedLearner.summed": lambda _, figures: figures,
-        "tapetum.parallel.ranked.RankedLearner.spare_memory": lambda _: ASSUMED_GPU * 19 // 20 - memory.now,
+        "tapetum.parallel.ranked.RankedLearner.spare_memory": spare,
         "torch._subclasses.fake_tensor.FakeTensor.item": lambda _: 1.0,
         "torch._subclasses.fake_tensor.FakeTensor.__int__": lambda _: 1,
         "torch._subclasses.fake_tensor.FakeTensor.__float__": lambda _: 1.0,

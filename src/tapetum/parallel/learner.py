@@ -17,7 +17,7 @@ from tapetum.learn.packing import MicroBatch
 from tapetum.model.features import FeatureCache
 from tapetum.parallel.fsdp import Meshes, local, shard, units
 from tapetum.parallel.layout import Layout
-from tapetum.parallel.memory import capacity, keeps_gathered
+from tapetum.parallel.memory import capacity, keeps_gathered, passing_bytes
 from tapetum.parallel.pipelining import run_pipelined
 from tapetum.parallel.plan import Plan
 from tapetum.parallel.ranked import RankedLearner, Restore, State, Tensors
@@ -30,6 +30,8 @@ class ShardedLearner(RankedLearner):
         super().__init__(parts, Plan(parts.skeleton(), layout, sharded=True), with_pixels)
         self.meshes = Meshes(layout, self.device)
         self._gathered = keeps_gathered(self.sharding, capacity(self.device) * (self.device.type == "cuda"))
+        if self.device.type == "cuda":
+            self.passing_bytes = passing_bytes(self.sharding, self.place.stage, self._gathered)
         self.stage, self.tensors = self._build(self.sharding, features, self._gathered)
         self.reference = self._reference() if self.config.algorithm.kl else None
         self._trained = {n: held for n, held in self.tensors.items() if self.sharding.parameters[n].requires_grad}

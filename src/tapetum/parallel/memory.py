@@ -34,6 +34,15 @@ def keeps_gathered(plan: Plan, memory: int) -> bool:
     return largest < memory // 5
 
 
+def passing_bytes(plan: Plan, stage: int, keep_gathered: bool) -> int:
+    """What FSDP2 holds during an update only: all of the stage, or its two ends, a layer and the next one."""
+    names, last = plan.names(stage), plan.layout.layers(stage, plan.model.spec.layers)[-1]
+    layer = [name for name in names if name.startswith(f"layers.{last}.")]
+    return _gathered_bytes(
+        plan, names if keep_gathered else [n for n in names if not n.startswith("layers.")] + 2 * layer
+    )
+
+
 def _model_bytes(parts: Assembly, plan: Plan, stage: int, ranked: bool) -> dict[str, int]:
     config, rank, names = parts.config, stage * plan.layout.stage_ranks, plan.names(stage)
     megatron, sizes = config.parallel.backend == "megatron", dict.fromkeys(("weights", "gradients", "optimizer"), 0)
@@ -53,12 +62,7 @@ def _model_bytes(parts: Assembly, plan: Plan, stage: int, ranked: bool) -> dict[
         else:
             sizes["optimizer"] += 4 * count - stored + moments
     if ranked and not megatron:
-        layer = [
-            name for name in names if name.startswith(f"layers.{plan.layout.layers(stage, parts.spec.layers)[-1]}.")
-        ]
-        root = [name for name in names if not name.startswith("layers.")]
-        gathered = _gathered_bytes(plan, names if keeps_gathered(plan, capacity(parts.device)) else root + 2 * layer)
-        sizes["gathered weights"] = gathered
+        sizes["gathered weights"] = passing_bytes(plan, stage, keeps_gathered(plan, capacity(parts.device)))
     if replica:
         trained = sum(weight.nbytes for weight in plan.model.trained_weights().values())
         whole = sum(weight.nbytes for weight in plan.parameters.values()) if ranked else trained

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tapetum.assembly import Assembly
-from tapetum.device import spare_memory
+from tapetum.device import GIB, spare_memory
 from tapetum.kernels import adamw
 from tapetum.learn.budget import choose_budget
 from tapetum.learn.grpo import GrpoLearner
@@ -35,6 +35,7 @@ class RankedLearner(GrpoLearner):
 
     tensors: Tensors
     steps: Tensor
+    passing_bytes = 0  # taken during an update, besides activations
 
     def __init__(self, parts: Assembly, plan: Plan, with_pixels: Restore) -> None:
         super().__init__(plan.model, parts.config, parts.device)
@@ -62,7 +63,7 @@ class RankedLearner(GrpoLearner):
 
     def spare_memory(self) -> int:
         """The least on any rank, so that all of them pack alike."""
-        least = torch.tensor(spare_memory(self.device), device=self.device)
+        least = torch.tensor(max(spare_memory(self.device) - self.passing_bytes, GIB // 4), device=self.device)
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return int(least)
 
