@@ -2,9 +2,9 @@
 
     python -m tools.fake_step SIZE RECIPE [key=value ...]        SIZE is 30b or 235b
 
-Every prompt and completion is as long as the recipe allows, and every rank gets one full micro-batch. Fake tensors have
-no values, so routing is taken to be even and the frozen tower's output is made up. The kernels are the plain ones,
-which keep more for the backward pass than a GPU's do.
+Every prompt and completion is as long as the recipe allows, and every rank gets a micro-batch's worth of groups, or
+else one. Fake tensors have no values, so routing is taken to be even and the frozen tower's output is made up. The
+kernels are the plain ones, which keep more for the backward pass than a GPU's do.
 """
 
 import sys

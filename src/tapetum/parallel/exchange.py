@@ -7,28 +7,38 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tapetum.kernels.delta_rule import DeltaInputs
 from tapetum.kernels.norm import Scale
 from tapetum.model.experts import run_padded
 from tapetum.model.mixers import Core
 
+# torch 2.14 has new names for these two, and warns of the old ones.
+_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-def parallelize_tensor(block: nn.Module, mesh: DeviceMesh) -> None:
+
+class _Tokens(torch.autograd.Function):
+    """Gather all ranks' tokens, or sum over the ranks and keep this one's. Each is the other's backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup, gathering: bool) -> Tensor:
+        ctx.reverse = group, not gathering
+        out = x.new_empty(len(x) * group.size() if gathering else len(x) // group.size(), x.shape[1])
+        (_GATHER if gathering else _SCATTER)(out, x.contiguous(), group=group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Tokens.apply(grad, *ctx.reverse), None, None
+
+
+def parallelize_tensor(block: nn.Module, group: ProcessGroup) -> None:
     """The block holds some heads or columns. It gets all its ranks' tokens, and each gets its own back, summed."""
-
-    def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        tokens = DTensor.from_local(inputs[0], mesh, [Shard(0)]).redistribute(placements=[Replicate()])
-        return tokens.to_local(grad_placements=[Partial()]).clone(), *inputs[1:]
-
-    def scatter(_: nn.Module, inputs: Any, out: Tensor) -> Tensor:
-        shares = DTensor.from_local(out if out.dim() == 2 else out.sum(0), mesh, [Partial()])
-        return shares.redistribute(placements=[Shard(0)]).to_local().clone()
-
-    block.register_forward_pre_hook(gather)
-    block.register_forward_hook(scatter)
+    block.register_forward_pre_hook(lambda _, inputs: (_Tokens.apply(inputs[0], group, True), *inputs[1:]))
+    block.register_forward_hook(
+        lambda _, inputs, out: _Tokens.apply(out if out.dim() == 2 else out.sum(0), group, False)
+    )
 
 
 class _AllToAll(torch.autograd.Function):

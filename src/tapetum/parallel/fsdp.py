@@ -1,4 +1,4 @@
-"""Apply a plan to a stage with PyTorch's own parts: device meshes, DTensor and FSDP2."""
+"""Apply a plan to a stage with PyTorch's own parts: device meshes and FSDP2."""
 
 from functools import partial
 
@@ -61,7 +61,7 @@ def shard(stage: Stage, plan: Plan, meshes: Meshes, keep_gathered: bool) -> None
                 if module.lora is not None:
                     module.lora.set_sizes(module.sizes)
             elif isinstance(module, Attention | DeltaNet | Mlp) and plan.layout.tensor > 1:
-                parallelize_tensor(module, meshes.tensor)
+                parallelize_tensor(module, meshes.tensor.get_group())
         if isinstance(experts := layer.mlp, Experts):
             if plan.layout.expert > 1:
                 experts.exchange = partial(exchange_experts, meshes.expert.get_group())

@@ -14,6 +14,7 @@ from tapetum.parallel.plan import Plan
 from tapetum.rollout.native.cache import page_bytes, pages_for, slot_bytes
 
 ASSUMED_GPU = 80 * 10**9  # where this machine has none
+_RUNTIME = 2 * GIB  # CUDA's context, NCCL's buffers and the decode graphs: not the trainer's to use
 _HEAD_SCRATCH = 3 * GIB  # a block of the softmax's gradient, and a chunk of logits
 
 
@@ -82,7 +83,7 @@ def estimate(parts: Assembly, layout: Layout | None, prompts: Sequence[int]) -> 
     rollout = config.rollout
 
     def spare() -> int:
-        return max(capacity(parts.device) * 19 // 20 - sum(sizes.values()), GIB // 4)
+        return max(capacity(parts.device) * 19 // 20 - _RUNTIME - sum(sizes.values()), GIB // 4)
 
     if rollout.engine == "native" and not rollout.device:
         groups = -(-rollout.prompts // ranks.ranks)
