@@ -29,7 +29,7 @@ class Workload:
     long_tail: bool = False
     trl: bool = False
     steps: int = 5  # the first is warm-up
-    one_rank: bool = False  # as torchrun would start it
+    one_rank: bool = False  # through FSDP2, which a run takes only with several
     keys: dict = field(default_factory=dict)
 
     def limits(self, draw):

@@ -115,6 +115,9 @@ def _train_on_rank(model, keys, groups, before, after, prepare):
     stream = {name: learner.gather(name).cpu() for name in learner.model.trained_weights()}
     if learner.rank == 0:
         torch.save((metrics, stream), after / "results.pt")
+    for completion in groups[1].completions:  # one tied group: nothing to learn, and most ranks get nothing at all
+        completion.advantage = 0.0
+    assert learner.update(groups[1:2], 0.0)["grad_norm"] == 0 or learner.config.algorithm.kl
 
 
 def assert_matches_one_process(model, size, layout, folder, prepare=nothing, device="cpu", **settings):

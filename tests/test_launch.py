@@ -124,6 +124,13 @@ def test_killed_stopped_and_resumed_on_other_layouts(checkpoint, tmp_path, backe
         assert bereft.returncode == 2 and "Another rank has stopped" in errors and "Traceback" not in errors
 
 
+def test_a_launchers_only_rank_is_a_plain_process(checkpoint, tmp_path, monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    run = quick_train(checkpoint(), image_rows_file(tmp_path), tmp_path / "run", **{"optim.name": "adafactor"})
+    assert json.loads((run.path / "checkpoints/step-000002/state.json").read_text())["format"] == 1
+
+
 @slow
 def test_ranks_from_a_launcher_in_bf16(checkpoint, tmp_path):
     """With the variables and the store that torchrun gives its workers. Its own store would not stay on loopback."""

@@ -34,6 +34,7 @@ def test_addresses_as_people_write_them(word, urls):
     ("family", "keys", "message"),
     [
         ("qwen3_vl", {"rollout.url": "ftp://a"}, "not an address"),
+        ("qwen3_vl", {"rollout.url": 8000}, "not an address"),
         ("qwen3_vl", {"rollout.url": "a:1,a:1"}, "names a server twice"),
         ("qwen3_vl", {"rollout.url": "a:1", "rollout.engine": "native"}, "needs rollout.engine=vllm"),
         ("qwen3_vl", {"rollout.top_p": 0.8}, "need the native engine"),

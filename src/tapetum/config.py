@@ -42,7 +42,7 @@ def _as_list(value: Any) -> Any:
 
 def _server_address(url: str) -> str:
     parts = urlsplit(url if "://" in url else f"http://{url}")
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.hostname.isdigit() or parts.port == 0:
         raise ValueError(f"rollout.url: {url!r} is not an address such as http://127.0.0.1:8000")
     return parts.geturl().rstrip("/").removesuffix("/v1")
 

@@ -80,8 +80,8 @@ def _vllm_engine(fleet: Fleet, learner: Learner, tables: list[Problems], output:
     _start(fleet, tables, output, cleanup)
     folder = output / ".sync"
     if chosen := fleet.config.rollout.vllm.folder:  # which other runs may use too
-        Path(chosen).mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix="tapetum-", dir=chosen))
+        (parent := Path(chosen).expanduser()).mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="tapetum-", dir=parent))
     return cleanup.enter_context(closing(VllmEngine(LearnedPolicy(fleet, learner, example, folder.absolute()))))
 
 

@@ -21,6 +21,8 @@ def launch(config: Config) -> None:
 
 
 def run_rank(config: Config, world: World | None) -> None:
+    if world is not None and world.size == 1:  # which has nothing to shard, and is quicker for it
+        config.parallel.processes, world = 1, None
     with ExitStack() as cleanup, explained_memory_errors():
         if world is not None:
             world.select_gpu()

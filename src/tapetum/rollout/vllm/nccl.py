@@ -2,15 +2,18 @@
 
 import base64
 import ctypes
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
 
 from tapetum.errors import UserError
+from tapetum.network import LOOPBACK, local_only
 from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Refused, Server
 from tapetum.rollout.vllm.sync import Tensors, on_each
 from tapetum.threads import together
@@ -123,6 +126,8 @@ class NcclTransport:
         _together([*receiving, broadcast], servers[0].timeout)
 
     def _join(self, server: Server) -> None:
+        if urlsplit(server.url).hostname in (LOOPBACK, "localhost") and not torch.distributed.is_initialized():
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", local_only()["NCCL_SOCKET_IFNAME"])
         group = self._groups[server] = Communicator(self.device)
         ranks = 1 + server.get("/get_world_size")["world_size"]
         unique_id = base64.b64encode(group.unique_id).decode()

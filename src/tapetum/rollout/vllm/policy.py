@@ -75,7 +75,7 @@ class LearnedPolicy(Policy):
         self._tampered.update(servers)
         if self.fleet.sleeps:
             learner.free_memory()
-        asleep = [server for server in servers if server.get("/is_sleeping")["is_sleeping"]]
+        asleep = [server for server in servers if server.call("/is_sleeping", method="GET")["is_sleeping"]]
         for server in asleep:
             server.call("/wake_up?tags=weights")
         on_each(servers, lambda server: server.call("/pause?mode=keep&clear_cache=false"))

@@ -11,7 +11,7 @@ from tapetum.errors import UserError
 
 OLDEST = (0, 33)
 UNTOUCHED = "default"  # the weight version of a server that was never given weights
-_BRIEF = 10.0  # seconds for a route that does no work
+_BRIEF = 30.0  # seconds for a route that the front end answers; the engine may be busy loading weights
 
 
 class Fault(Exception):
@@ -53,7 +53,7 @@ class Server:
     @property
     def label(self) -> str:
         """The weight version that it was last told it holds."""
-        return self.get("/weight_info")["weight_version"]
+        return self.call("/weight_info", method="GET")["weight_version"]
 
     def setting(self, path: str) -> Any:
         value: Any = self.settings
@@ -76,7 +76,7 @@ class Server:
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
             raise UserError(f"rollout.url: {self.url} runs vLLM {version}, and {OLDEST[0]}.{OLDEST[1]} is the oldest")
         self.name = next(model["id"] for model in self.get("/v1/models")["data"] if not model.get("parent"))
-        info = self.call("/server_info?config_format=json", method="GET") if self._has("/weight_info") else {}
+        info = self.call("/server_info?config_format=json", method="GET") if self._has("/get_world_size") else {}
         self.settings = info.get("vllm_config", {})
         lacking = self._lacking(config, sleeps, info["vllm_env"]) if info else ["VLLM_SERVER_DEV_MODE=1"]
         if not self._has("/inference/v1/generate"):
