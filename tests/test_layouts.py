@@ -12,9 +12,8 @@ from support import OUTSIDE_DATA, ROOT, arguments, assemble, image_rows_file, mi
 import tapetum
 from tapetum.cli import main
 from tapetum.model.spec import read_spec
-from tapetum.parallel import devices
+from tapetum.parallel import devices, memory
 from tapetum.parallel.layout import Layout, choose_layout
-from tapetum.parallel.memory import estimate
 from tapetum.parallel.plan import Plan
 from tapetum.settings import load_config
 from tools.make_checkpoint import FAMILIES, make_without_weights
@@ -78,7 +77,7 @@ def test_the_estimate_counts_what_one_process_allocates(checkpoint, family):
     parts = assemble(checkpoint(family), **{"model.dtype": "bfloat16"})
     learner, _ = parts.learner_and_engine(parts.model())
     held = [*learner.model.parameters(), learner.optimizer.grads, *dict(learner.optimizer.state()).values()]
-    assert sum(estimate(parts, None, []).values()) == pytest.approx(sum(x.nbytes for x in held), rel=1e-3)
+    assert sum(memory.estimate(parts, None, []).values()) == pytest.approx(sum(x.nbytes for x in held), rel=1e-3)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -91,7 +90,8 @@ def test_too_few_gpus_and_a_replica_that_does_not_fit(checkpoint, monkeypatch):
     parts = assemble(checkpoint())
     parts.device = torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(devices, "capacity", lambda _: 8 * 10**6)
+    for module in (devices, memory):
+        monkeypatch.setattr(module, "capacity", lambda _: 8 * 10**6)
     with pytest.raises(tapetum.UserError, match="4 ranks need a GPU each, and there are 2"):
         devices.require_devices(parts, Layout(4), None)
     with pytest.raises(tapetum.UserError, match=r"whole copy of the model.*Set rollout.engine=vllm"):

@@ -74,7 +74,7 @@ def _model_bytes(parts: Assembly, plan: Plan, stage: int, ranked: bool) -> dict[
 def estimate(parts: Assembly, layout: Layout | None, prompts: Sequence[int]) -> dict[str, int]:
     """Bytes by use on the fullest GPU, for prompts of these lengths and completions that run to their limit."""
     config, spec, ranks = parts.config, parts.spec, layout or Layout()
-    tied = any(getattr(section, "tie_word_embeddings", False) for section in (spec.config, spec.text))
+    tied = getattr(spec.config, "tie_word_embeddings", False)  # the text config may claim it by default
     plan = Plan(parts.skeleton(tied), ranks, sharded=config.parallel.backend == "torch")
     stages = (_model_bytes(parts, plan, stage, layout is not None) for stage in range(ranks.pipeline))
     sizes = max(stages, key=lambda sizes: sum(sizes.values()))
