@@ -46,16 +46,20 @@ def write_shards(
     """Holds one shard in host memory at a time. Gives each file with the names in it."""
     shards: list[tuple[Path, list[str]]] = []
     held: dict[str, Tensor] = {}
+    taken = 0
 
     def make_room(size: float) -> None:
-        if held and sum(tensor.nbytes for tensor in held.values()) + size > (limit or SHARD_BYTES):
+        nonlocal taken
+        if held and taken + size > (limit or SHARD_BYTES):
             shards.append((folder / f"{stem}-{len(shards) + 1:05}.safetensors", list(held)))
             save_file(held, shards[-1][0], {"format": "pt"})
             held.clear()
+            taken = 0
 
     for name, tensor in tensors:
         make_room(size := tensor.nbytes)
         held[name] = tensor.detach().contiguous().cpu()
+        taken += size
         del tensor
         make_room(size)  # the next one is often as large, and takes its memory before it gets here
     make_room(math.inf)

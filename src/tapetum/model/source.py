@@ -76,7 +76,10 @@ class Source:
         return claimed and torch.equal(self.read(HEAD), self.read(f"{self.spec.family.text_prefix}embed_tokens.weight"))
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if name in self._places or self.spec.experts is None:
+        """What `read` would give. Only for experts does that take more than the files' headers."""
+        if self.spec.experts is None or ".experts." not in name:
+            return tuple(self._shapes[name])
+        if name in self._places:
             return tuple(self.read(name).shape)
         return self.spec.experts.count, *self.read(name, slice(1)).shape[1:]
 
