@@ -5,7 +5,7 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from tapetum.kernels.paged import PAGE
+from tapetum.kernels.types import PAGE
 from tapetum.model.flops import decoder_flops, tower_flops
 from tapetum.model.trees import Tree
 from tapetum.rollout.native.cache import page_bytes, slot_bytes
@@ -38,7 +38,7 @@ def ceilings(device, dtype):
 
 
 def trees_of(groups):
-    return [Tree(group.problem.prompt, [c.ids[:-1] for c in group.completions]) for group in groups]
+    return [Tree.of(group.problem.prompt, group.episodes) for group in groups]
 
 
 def least_work(model, groups, lora):

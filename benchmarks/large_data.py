@@ -36,15 +36,16 @@ def write_sets(folder, count):
 def measure(model, rows):
     import psutil
 
-    from tapetum.assembly import Assembly
-    from tapetum.data.feed import Cursor, Feed
-    from tapetum.settings import load_config
+    from tapetum.config.load import load_config
+    from tapetum.data.loader import Cursor, PromptLoader
+    from tapetum.trainer.setup import open_dataset, open_model, resolve
 
-    parts = Assembly(load_config(None, {"model.path": model, "data.train": rows}))
+    config = resolve(load_config(None, {"model.path": model, "data.train": rows}))
+    pretrained = open_model(config).pretrained
     start, before = perf_counter(), psutil.Process().memory_info().rss
-    problems = parts.problems("data.train")
+    problems = open_dataset(config, pretrained, "data.train")
     problems.vet()
-    list(Feed(problems, 0, 0, Cursor()).take(16))
+    list(PromptLoader(problems, 0, 0, Cursor()).take(16))
     added = (psutil.Process().memory_info().rss - before) / 2**20
     print(f"{Path(rows).name:22} {len(problems):6} rows: {perf_counter() - start:.2f} s, {added:.0f} MiB added")
 

@@ -16,12 +16,15 @@ import torch
 from benchmarks import floor
 from benchmarks.workloads import ALL
 from tapetum import demo
-from tapetum.loop import Trainer
+from tapetum.config.load import load_config
+from tapetum.launch.run import open_trainer
 from tapetum.model.flops import decoder_flops
-from tapetum.network import local_only
-from tapetum.parallel.memory import estimate
+from tapetum.parallel.layout import Layout
 from tapetum.parallel.world import World
-from tapetum.settings import load_config
+from tapetum.trainer.memory import estimate
+from tapetum.trainer.setup import open_model
+from tapetum.utils.device import pick_device
+from tapetum.utils.network import local_only
 
 
 def configure(workload, model, rows, output):
@@ -40,29 +43,28 @@ def configure(workload, model, rows, output):
 
 
 def native_engine(trainer):
-    return trainer.engine.member.engine.engine if trainer.crew.layout else trainer.engine
+    return trainer.engine.local.engine if hasattr(trainer.engine, "local") else trainer.engine
 
 
 def fix_lengths(trainer, workload, sampled):
     """Random weights have no reason to stop, so the workload decides the lengths. Keeps the groups in `sampled`."""
-    engine = native_engine(trainer)
-    generate = engine.generate
     if workload.family != "demo":
-        engine.stops = frozenset()
+        native_engine(trainer).stops = frozenset()
+    collector = trainer.source.collector
+    collect = collector.collect
 
-    def limited(requests, *settings):
-        sampled.clear()
-        for index, group in generate([replace(r, limits=workload.limits(r.seed[-1])) for r in requests], *settings):
-            sampled.append(group)
-            yield index, group
+    def limited(requests, *more):
+        pending = collect([replace(request, limits=workload.limits(request.seed[-1])) for request in requests], *more)
+        sampled[:] = [one.group for one in pending]
+        return pending
 
-    engine.generate = limited
+    collector.collect = limited
 
 
 def head_seconds(trainer, groups):
     """The output head alone, forward and backward, on the update's micro-batches."""
-    model = trainer.model
-    sizes = [sum(len(branch) + 1 for branch in batch.branches) for batch in trainer.learner.plan(groups)]
+    model = trainer.learner.model
+    sizes = [sum(len(branch) + 1 for branch in batch.branches) for batch in trainer.learner.micro_batches(groups)]
     hidden = torch.randn(max(sizes), model.spec.hidden, device=model.device, dtype=model.dtype, requires_grad=True)
     targets = torch.zeros(max(sizes), dtype=torch.int64, device=model.device)
     return floor.seconds(lambda: [model.head(hidden[:n], targets[:n], 1.0)[0].sum().backward() for n in sizes], 1)
@@ -96,7 +98,9 @@ def measure(trainer, workload):
     peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     result |= {"peak_gib": peak / 2**30, "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}
     result |= {"prompt_tokens": len(sampled[0].problem.prompt), "tied": max(line["tied"] for line in lines)}
-    estimated = estimate(trainer.parts, trainer.crew.layout, [len(group.problem.prompt) for group in sampled])
+    layout = None if engine is trainer.engine else Layout()
+    prompts = [len(group.problem.prompt) for group in sampled]
+    estimated = estimate(trainer.config, open_model(trainer.config), model.device, layout, prompts)
     result |= {"estimate_gib": sum(estimated.values()) / 2**30} if cuda else {}
     if model.spec.experts:
         flops = decoder_flops(model.spec, floor.trees_of(sampled), 3, 3, head=False)
@@ -108,9 +112,9 @@ def main(name, model, rows, output):
     with ExitStack() as cleanup:
         os.environ.update(local_only())
         world = World(0, 1, 0, 1, torch.distributed.HashStore) if ALL[name].one_rank else None
-        trainer = Trainer(configure(ALL[name], model, rows, output), cleanup, world)
+        trainer = open_trainer(configure(ALL[name], model, rows, output), cleanup, world)
         result = measure(trainer, ALL[name])
-    rate, bandwidth = floor.ceilings(trainer.parts.device, trainer.parts.dtype)
+    rate, bandwidth = floor.ceilings(pick_device(), trainer.learner.model.dtype)
     result |= {"tflops": rate / 1e12, "tb_per_second": bandwidth / 1e12}
     print(json.dumps({**result, "floor_seconds": result["flops"] / rate + result["bytes"] / bandwidth}))
 

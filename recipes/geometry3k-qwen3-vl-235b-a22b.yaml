@@ -1,5 +1,4 @@
 # All text weights, with vLLM sampling on further GPUs. Its accuracy is unmeasured, and it has not run on GPUs.
-# An update on fake tensors takes 51.2 GiB on each of the 128 learners.
 # With Megatron: parallel.backend=megatron parallel.tensor=4 parallel.pipeline=8 parallel.expert=16
 output: runs/geometry3k-qwen3-vl-235b-a22b
 steps: 60

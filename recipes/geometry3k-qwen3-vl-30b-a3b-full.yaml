@@ -1,5 +1,4 @@
 # All text weights, with vLLM sampling on further GPUs. Its accuracy is unmeasured, and it has not run on GPUs.
-# An update on fake tensors takes 63.9 GiB on each of the 8 learners.
 # With Megatron: parallel.backend=megatron optim.offload=false parallel.processes=16 parallel.tensor=2 parallel.pipeline=2
 output: runs/geometry3k-qwen3-vl-30b-a3b-full
 steps: 60

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
+from filelock import FileLock
 
 from tools.make_checkpoint import make
 
@@ -24,12 +25,18 @@ del sys.modules["fla"]
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Tiny random models, each made once. Tests that change one copy it first."""
+    """Tiny random models, each made once for all workers. Tests that change one copy it first."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
 
     @functools.cache
     def folder(family="qwen3_vl", layout="published", seed=0, exaggerate=True, layers=4):
-        return make(
-            family, tmp_path_factory.mktemp(family), layout=layout, seed=seed, exaggerate=exaggerate, layers=layers
-        )
+        path = root / f"{family}-{layout}-{seed}-{exaggerate}-{layers}"
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                make(family, f"{path}.partial", layout=layout, seed=seed, exaggerate=exaggerate, layers=layers).rename(
+                    path
+                )
+        return path
 
     return folder

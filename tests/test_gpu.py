@@ -1,22 +1,24 @@
 """The fast path in bf16. `test_exactness.py` and `test_kernels.py` also run on the GPU when there is one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
+from episodes import assert_turns_match_transformers
 from oracle import Oracle
 from ranks import follow_the_plain_learner, on_ranks
-from support import assemble, mixed_rows, noise, quick_train, relative_error, sample
+from support import assemble, mixed_rows, noise, quick_train, relative_error, sample, score_batch
 
 import tapetum
-from tapetum.config import OptimConfig
-from tapetum.learn.learner import score_batch
+from tapetum.config.schema import OptimConfig
 from tapetum.learn.optimizer import Optimizer
-from tapetum.learn.packing import Bough, Branch, MicroBatch
-from tapetum.network import local_only
+from tapetum.learn.packing import Branch, MicroBatch, PackedGroup
 from tapetum.rollout.native.cache import page_bytes
 from tapetum.rollout.vllm.nccl import Communicator
 from tapetum.rollout.vllm.server import Fault
-from tools.make_checkpoint import FAMILIES
+from tapetum.utils.network import local_only
+from tools.make_checkpoint import FAMILIES, make
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -130,8 +132,8 @@ def test_gradients_follow_float32_transformers(checkpoint, family):
     model = parts.model()
     learner, engine = parts.learner_and_engine(model)
     groups = sample(parts, engine, limits=(1, 90, 2, 40))
-    assert engine._decoder.graphed
-    learner.accumulate(groups, learner.plan(groups))
+    assert engine.decoder.graphed
+    learner.accumulate(groups, learner.micro_batches(groups))
     oracle = Oracle(folder, "cuda")
     expected = oracle.backward(rows, groups)
     assert np.concatenate([abs(c.logprobs - right.numpy()) for c, right in expected.items()]).mean() < 0.03
@@ -140,7 +142,42 @@ def test_gradients_follow_float32_transformers(checkpoint, family):
     whole = relative_error(*(torch.cat(side) for side in zip(*pairs.values(), strict=True)))
     print(f"{family}: gradient error {whole:.4f}, worst {max(errors.values()):.4f} in {max(errors, key=errors.get)}")
     assert whole < 0.05
-    assert max(errors.values()) < 0.3  # an expert's few tokens may be routed otherwise in bf16
+    # An expert's few tokens may be routed otherwise in bf16.
+    assert max(errors.values()) < (0.3 if model.spec.experts else 0.1)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+@pytest.mark.parametrize("rows", [3, 100])
+@torch.no_grad()
+def test_the_skinny_decode_kernels_follow_float32_transformers(tmp_path, monkeypatch, rows, temperature):
+    """Only a model this wide reaches the kernels that a real one decodes with."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("they are used on Hopper")
+    from tapetum.kernels.fused import head_draw, skinny
+
+    spies = {
+        name: mock.Mock(wraps=getattr(module, name)) for module, name in ((skinny, "product"), (head_draw, "draw"))
+    }
+    monkeypatch.setattr(skinny, "product", spies["product"])
+    monkeypatch.setattr(head_draw, "draw", spies["draw"])
+    folder, problems = make("qwen3_vl", tmp_path, "wide"), mixed_rows()[1:2]
+    parts = assemble(folder, problems, **{"model.dtype": "bfloat16", "rollout.temperature": temperature})
+    engine = parts.engine(parts.model())
+    engine.stops = frozenset()
+    (group,) = sample(parts, engine, limits=(80,) * rows)
+    assert {call.args[2] for call in spies["product"].call_args_list} == {"plain", "gated", "parts"}
+    assert spies["draw"].called and engine.decoder.graphed
+    oracle = Oracle(folder, "cuda")
+    expected = np.stack([oracle.logprobs(problems[0], e.ids, temperature).cpu().numpy() for e in group.episodes])
+    gaps = abs(np.stack([episode.logprobs for episode in group.episodes]) - expected)
+    print(f"mean gap {gaps.mean():.4f}, largest {gaps.max():.4f}; log-probabilities spread by {expected.std():.2f}")
+    assert gaps.mean() < 0.015 and gaps.max() < 0.1 and expected.std() > 0.3
+
+
+@pytest.mark.parametrize("family", families("qwen3_vl", "qwen3_vl_moe", "qwen3_5"))
+def test_extended_sequences_in_bf16(checkpoint, family):
+    parts = assemble(checkpoint(family, exaggerate=False), mixed_rows(), **{"model.dtype": "bfloat16"})
+    assert_turns_match_transformers(parts, parts.engine(parts.model()), bound=0.05, limits=(3, 70, 20))
 
 
 @pytest.mark.parametrize("family", families("qwen3_vl", "qwen3_5"))
@@ -151,15 +188,15 @@ def test_packed_equals_unpacked_in_every_slot(checkpoint, family):
     parts = assemble(checkpoint(family), rows, **{"model.dtype": "bfloat16"})
     model = parts.model()
     groups = sample(parts, parts.engine(model, 2**28), limits=(70, 100, 85, 64))
-    boughs = [Bough(group, [Branch(c) for c in group.completions]) for group in groups]
+    packed_groups = [PackedGroup(group, [Branch.of(c) for c in group.episodes]) for group in groups]
     by_slot = []
     alone = [
-        torch.cat([score_batch(model, MicroBatch([Bough(b.group, [one])]), 1.0).logprobs for one in b.branches])
-        for b in boughs
+        torch.cat([score_batch(model, MicroBatch([PackedGroup(b.group, [one])]), 1.0).logprobs for one in b.branches])
+        for b in packed_groups
     ]
     for turn in range(8):  # every tree takes every slot, so that the slots differ in nothing else
         order = np.roll(range(8), turn)
-        packed = score_batch(model, MicroBatch([boughs[n] for n in order]), 1.0).logprobs
+        packed = score_batch(model, MicroBatch([packed_groups[n] for n in order]), 1.0).logprobs
         parts = packed.split([len(alone[n]) for n in order])
         by_slot.append([(part - alone[n]).abs().mean().item() for part, n in zip(parts, order, strict=True)])
     errors = np.mean(by_slot, 0)
@@ -174,11 +211,11 @@ def test_graphs_with_too_little_cache(checkpoint):
     engine = parts.engine(model, 24 * page_bytes(model.spec, model.dtype))
     engine.stops = frozenset()
     groups = sample(parts, engine, limits=(600, 500, 30, 450))
-    assert engine.parkings
+    assert engine.scheduler.preemptions
     with torch.no_grad():
         for group in groups:
-            scored = score_batch(model, MicroBatch([Bough(group, [Branch(c) for c in group.completions])]), 1.0)
+            scored = score_batch(model, MicroBatch([PackedGroup(group, [Branch.of(c) for c in group.episodes])]), 1.0)
             assert (
-                np.abs(scored.logprobs.cpu().numpy() - np.concatenate([c.logprobs for c in group.completions])).max()
+                np.abs(scored.logprobs.cpu().numpy() - np.concatenate([c.logprobs for c in group.episodes])).max()
                 < 1e-4
             )

@@ -53,9 +53,9 @@ def test_sampling_equals_transformers(name):
     whole = {"do_image_splitting": False} if "VLM" in name else {}
     parts = assemble(f"HuggingFaceTB/{name}", [row], **{"model.processor": whole})
     (group,) = sample(parts, parts.engine(parts.model(), 2**28), limits=(6, 4))
-    oracle = Oracle(parts.source.folder)
+    oracle = Oracle(parts.pretrained.source.folder)
     if whole:
         oracle.processor.image_processor.do_image_splitting = False
         oracle.tokenizer.chat_template = oracle.processor.chat_template
-    for completion in group.completions:
+    for completion in group.episodes:
         assert completion.logprobs == pytest.approx(oracle.logprobs(row, completion.ids).numpy(), abs=1e-4)

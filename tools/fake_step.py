@@ -5,6 +5,9 @@
 Every prompt and completion is as long as the recipe allows, and every rank gets a micro-batch's worth of groups, or
 else one. Fake tensors have no values, so routing is taken to be even and the frozen tower's output is made up. The
 kernels are the plain ones, which keep more for the backward pass than a GPU's do.
+
+Fake tensors are slow and every layer is alike, so two shallow models are run with the whole model's micro-batches,
+and the peak is extrapolated to its depth.
 """
 
 import sys
@@ -22,17 +25,25 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tapetum.assembly import Assembly
-from tapetum.data.positions import text_positions
+from tapetum.config.load import load_config, parse_overrides
+from tapetum.learn.backends.fsdp import FsdpBackend
 from tapetum.learn.budget import choose_budget
 from tapetum.model import head
+from tapetum.model.features import FeatureCache
+from tapetum.model.vision import Tower
+from tapetum.parallel.fsdp import Meshes
 from tapetum.parallel.layout import choose_layout
-from tapetum.parallel.learner import ShardedLearner
-from tapetum.parallel.memory import ASSUMED_GPU, describe_memory, keeps_gathered, passing_bytes
-from tapetum.settings import load_config, parse_overrides
-from tapetum.types import Completion, Group, Media, Problem, Prompt
+from tapetum.parallel.memory import keeps_gathered
+from tapetum.parallel.sharding import ShardingPlan
+from tapetum.trainer.build import build_learner
+from tapetum.trainer.memory import describe_memory, estimate
+from tapetum.trainer.setup import open_model
+from tapetum.types import Episode, Group, Media, Problem, Segment, text_positions
+from tapetum.utils.device import ASSUMED_GPU
 from tools.make_checkpoint import make_without_weights
 
+CPU = torch.device("cpu")
+DEPTHS = 2, 4
 IMAGE_TOKENS = 784
 
 
@@ -68,74 +79,92 @@ def even_routing(ends, group):
     return ends.view(ranks, -1), shares, shares
 
 
-def stand_ins(memory, parts):
+def stand_ins(memory, loader, budget, gathered):
     def resize(storage, size, real=torch.UntypedStorage.resize_):
         real(storage, size)
         memory.see(storage)
 
     def tower(_, media, recompute=False):
-        return torch.empty(sum(item.tokens for item in media), 4, parts.spec.hidden, dtype=parts.dtype)
+        return torch.empty(sum(item.tokens for item in media), 4, loader.pretrained.spec.hidden, dtype=loader.dtype)
 
-    def spare(learner):
-        return ASSUMED_GPU * 19 // 20 - memory.now - passing_bytes(learner.sharding, 0, learner._gathered)
+    def frozen_tower(*_):
+        return FeatureCache(Tower(loader.pretrained.spec, loader.dtype).requires_grad_(False), 0)
 
-    def gpu_budget(spec, config, device, spare, ways):
-        return choose_budget(spec, config, torch.device("cuda"), spare, ways)
-
+    backend = "tapetum.learn.backends.distributed.DistributedBackend"
     return {
         "torch.UntypedStorage.resize_": resize,
-        "tapetum.parallel.stage.copy": mock.Mock(**{"deepcopy.return_value": parts.skeleton(tied=False)}),
+        "tapetum.parallel.partition.copy": mock.Mock(**{"deepcopy.return_value": loader.skeleton(tied=False)}),
+        "tapetum.model.load.ModelLoader.skeleton": mock.Mock(return_value=loader.skeleton(tied=False)),
+        "tapetum.model.load.ModelLoader.load_frozen_tower": frozen_tower,
         "tapetum.model.vision.Tower.forward": tower,
         "tapetum.model.head.CHUNK_LOGITS": {"other": head.CHUNK_LOGITS["cuda"]},
         "tapetum.model.experts.grouped_linear": lambda x, w, ends: torch.nn.functional.grouped_mm(x, w.mT, offs=ends),
-        "tapetum.parallel.exchange.row_counts": even_routing,
-        "tapetum.parallel.learner.keeps_gathered": lambda plan, _: keeps_gathered(plan, ASSUMED_GPU),
-        "tapetum.parallel.ranked.choose_budget": gpu_budget,
-        "tapetum.parallel.ranked.RankedLearner.load": lambda *_: None,
-        "tapetum.parallel.ranked.RankedLearner.summed": lambda _, figures: figures,
-        "tapetum.parallel.ranked.RankedLearner.spare_memory": spare,
+        "tapetum.parallel.collectives.row_counts": even_routing,
+        "tapetum.learn.backends.fsdp.keeps_gathered": lambda *_: gathered,
+        "tapetum.learn.backends.distributed.choose_budget": lambda *_: budget,
+        f"{backend}.load": lambda *_: None,
+        f"{backend}.all_reduce": lambda _, figures: figures,
+        f"{backend}.spare_memory": lambda _: 0,
         "torch._subclasses.fake_tensor.FakeTensor.item": lambda _: 1.0,
         "torch._subclasses.fake_tensor.FakeTensor.__int__": lambda _: 1,
         "torch._subclasses.fake_tensor.FakeTensor.__float__": lambda _: 1.0,
-        "tapetum.learn.grpo._Means.sums": lambda *_: [0.0, 0.0],
+        "tapetum.learn.learner._Means.sums": lambda *_: [0.0, 0.0],
     }
 
 
 def longest_group(config, spec, number):
     ids = np.ones(config.data.max_prompt_tokens, np.int64)
     ids[1 : 1 + IMAGE_TOKENS] = spec.config.image_token_id
-    prompt = Prompt(ids, text_positions(len(ids)), (Media(torch.ones(1), (1, 56, 56), IMAGE_TOKENS, str(number)),))
+    prompt = Segment(ids, text_positions(len(ids)), (Media(torch.ones(1), (1, 56, 56), IMAGE_TOKENS, str(number)),))
     length = config.rollout.max_new_tokens
     completions = [
-        Completion(np.full(length, 1 + place), np.zeros(length, np.float32), True, 0, reward=0.0, advantage=1.0)
+        Episode([Segment.sampled([1 + place] * length, [0] * length, 0)], truncated=True, reward=0.0, advantage=1.0)
         for place in range(config.rollout.group)
     ]
     return Group(Problem(number, prompt, None), completions)
 
 
+def peak_at_depth(config, layout, budget, gathered):
+    loader, memory = open_model(config), Memory()
+    meshes = Meshes(layout, CPU)  # their tensors must be real
+    with ExitStack() as cleanup:
+        for name, value in stand_ins(memory, loader, budget, gathered).items():
+            cleanup.enter_context(mock.patch(name, value))
+        cleanup.enter_context(mock.patch("tapetum.learn.backends.fsdp.Meshes", lambda *_: meshes))
+        cleanup.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        cleanup.enter_context(memory)
+        learner = build_learner(config, FsdpBackend(layout, loader, config, CPU, lambda *_: None, None))
+        memory.peak = memory.now
+        tree = config.data.max_prompt_tokens + config.rollout.group * config.rollout.max_new_tokens
+        count = layout.data * max(1, budget.target // tree)
+        groups = [longest_group(config, loader.pretrained.spec, number) for number in range(count)]
+        assert learner.update(groups, 1e-6)["trained_tokens"]
+    return memory.peak
+
+
 def fake_step(size, recipe, keys):
     """Gives the peak in bytes, and `tapetum check`'s estimate as text."""
     with ExitStack() as cleanup:
-        folder = make_without_weights("qwen3_vl_moe", Path(cleanup.enter_context(tempfile.TemporaryDirectory())), size)
-        keys = {**keys, "model.path": folder, "model.dtype": "bfloat16", "device": "cpu", "algorithm.updates": 1}
-        parts, memory = Assembly(config := load_config(recipe, keys)), Memory()
-        layout, skeleton = choose_layout(config, parts.spec, None), parts.skeleton(tied=False)
-        estimated = describe_memory(parts, layout, [config.data.max_prompt_tokens])
+
+        def config_at(depth):
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            make_without_weights("qwen3_vl_moe", folder, size, depth)
+            fixed = {"model.path": folder, "model.dtype": "bfloat16", "device": "cpu", "algorithm.updates": 1}
+            return load_config(recipe, keys | fixed)
+
+        config = config_at(None)
+        loader = open_model(config)
+        spec = loader.pretrained.spec
+        layout = choose_layout(config, spec, None)
+        spare = ASSUMED_GPU * 19 // 20 - sum(estimate(config, loader, CPU, layout, []).values())
+        budget = choose_budget(spec, config, torch.device("cuda"), spare, layout.ways)
+        gathered = keeps_gathered(ShardingPlan(loader.skeleton(tied=False), layout, sharded=True), ASSUMED_GPU)
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.ranks)
         cleanup.callback(dist.destroy_process_group)
-        for name, value in stand_ins(memory, parts).items():
-            cleanup.enter_context(mock.patch(name, value))
-        parts.skeleton = lambda: skeleton
-        meshes = sys.modules[ShardedLearner.__module__].Meshes(layout, parts.device)  # their tensors must be real
-        cleanup.enter_context(mock.patch("tapetum.parallel.learner.Meshes", lambda *_: meshes))
-        with FakeTensorMode(allow_non_fake_inputs=True), memory:
-            learner = ShardedLearner(parts, layout, lambda problems: problems, None)
-            memory.peak = memory.now
-            budget = choose_budget(parts.spec, config, torch.device("cuda"), learner.spare_memory(), layout.ways)
-            tree = config.data.max_prompt_tokens + config.rollout.group * config.rollout.max_new_tokens
-            groups = [longest_group(config, parts.spec, n) for n in range(layout.data * max(1, budget.target // tree))]
-            assert learner.update(groups, 1e-6)["trained_tokens"]
-        return memory.peak, estimated
+        depths = [depth * layout.pipeline for depth in DEPTHS]
+        low, high = (peak_at_depth(config_at(depth), layout, budget, gathered) for depth in depths)
+        peak = high + (high - low) / (depths[1] - depths[0]) * (spec.layers - depths[1])
+        return peak, describe_memory(config, loader, CPU, layout, [config.data.max_prompt_tokens])
 
 
 if __name__ == "__main__":

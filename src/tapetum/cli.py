@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tapetum import api
+from tapetum.config.load import load_config, parse_overrides
 from tapetum.errors import UserError, printable
-from tapetum.settings import load_config, parse_overrides
+from tapetum.utils.log import show_log
 
 _CONFIGURED = "[CONFIG.yaml] [key=value ...]"
 _COMMANDS = {
@@ -49,9 +50,11 @@ def _show(text: str) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    command, words = arguments.command, getattr(arguments, "settings", [])
+    command = arguments.command
+    words = getattr(arguments, "settings", [])
     has_file = _COMMANDS[command][0] == _CONFIGURED and words and ("=" not in words[0] or os.path.isfile(words[0]))
-    file, keys = words[0] if has_file else None, parse_overrides(words[bool(has_file) :])
+    file = words[0] if has_file else None
+    keys = parse_overrides(words[1:] if has_file else words)
     if command not in ("report", "export"):
         config = load_config(file, keys)  # before the slow imports, so that a typo shows at once
     if command in ("demo", "train"):
@@ -74,18 +77,19 @@ def _run(arguments: argparse.Namespace) -> None:
         _show(str(api.report(arguments.run)))
     elif command == "export":
         _show(str(api.export(arguments.run, arguments.dir)))
-    else:
-        from tapetum import inspection
+    elif command == "check":
+        from tapetum.trainer.check import check
 
-        if command == "check":
-            inspection.check(config, _show)
-        else:
-            inspection.score(arguments.responses, load_config(None, {"reward": "math", **keys}), _show)
+        check(config, _show)
+    else:
+        from tapetum.trainer.score import score
+
+        score(arguments.responses, load_config(None, {"reward": "math", **keys}), _show)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    api.show_log()
+    show_log()
     try:
         _run(arguments)
     except BrokenPipeError:  # the reader has what it wanted, as in `| head`

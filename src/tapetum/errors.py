@@ -1,3 +1,6 @@
+"""The errors that a user can act on."""
+
+
 class UserError(Exception):
     """A mistake in the config, data, reward or checkpoint. The command line prints it and exits 2."""
 

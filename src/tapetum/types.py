@@ -1,8 +1,10 @@
 """The few types that travel between data, engine, rewards and learner."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import numpy.typing as npt
 
 if TYPE_CHECKING:  # reward processes import this file, and start in a fraction of the time without torch
@@ -22,18 +24,51 @@ class Media:
     seconds: float = 1.0  # between a clip's patches in time
 
 
+def text_positions(tokens: int) -> Array:
+    return np.tile(np.arange(tokens), (3, 1))
+
+
 @dataclass(frozen=True, eq=False)
-class Prompt:
+class Segment:
+    """A run of tokens with one origin: a prompt, a sampled turn, or an observation."""
+
     ids: Array  # [tokens], placeholders expanded
-    positions: Array  # [3, tokens]
+    positions: Array  # [3, tokens], from 0 at the segment's start
     media: tuple[Media, ...] = ()  # in the order of their placeholders
+    logprobs: Array | None = None  # the sampler's, if it was sampled
+    versions: Array | None = None  # of the weights that sampled each token
+
+    @classmethod
+    def text(cls, ids: npt.ArrayLike) -> "Segment":
+        ids = np.asarray(ids, np.int64)
+        return cls(ids, text_positions(len(ids)))
+
+    @classmethod
+    def sampled(cls, ids: npt.ArrayLike, logprobs: npt.ArrayLike, versions: npt.ArrayLike) -> "Segment":
+        """`versions` may be one number for all tokens."""
+        ids = np.asarray(ids, np.int64)
+        return cls(ids, text_positions(len(ids)), (), np.asarray(logprobs, np.float32), np.full(len(ids), versions))
+
+    @classmethod
+    def join(cls, segments: Sequence["Segment"]) -> "Segment":
+        """Their tokens end to end, as a model's input. Each goes on from the largest position before it."""
+        if not segments:
+            return cls.text([])
+        positions = []
+        start = 0
+        for segment in segments:
+            positions.append(segment.positions + start)
+            start += segment.next_position
+        ids = np.concatenate([segment.ids for segment in segments])
+        media = tuple(item for segment in segments for item in segment.media)
+        return cls(ids, np.concatenate(positions, 1), media)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def next_position(self) -> int:
-        return int(self.positions.max()) + 1
+        return int(self.positions.max(initial=-1)) + 1
 
 
 @dataclass(frozen=True)
@@ -48,7 +83,7 @@ class Task:
 @dataclass(frozen=True, eq=False)
 class Problem:
     row: int
-    prompt: Prompt
+    prompt: Segment
     task: Task
     text: str = ""  # the rendered prompt, placeholders not expanded
     thumbnails: tuple[bytes, ...] = ()
@@ -56,25 +91,69 @@ class Problem:
 
 
 @dataclass(eq=False)
-class Completion:
-    ids: Array  # with the stop token, if one was drawn
-    logprobs: Array  # the sampler's
-    truncated: bool
-    version: int  # of the weights that sampled it
-    routes: Array | None = None  # [tokens - 1, expert layers, top k]: the last token is never an input
+class Episode:
+    """All that follows a prompt: sampled turns, with observations between them. A completion is an episode of one."""
+
+    segments: list[Segment]  # the last is sampled, and holds the stop token if one was drawn
+    truncated: bool = False
+    routes: Array | None = None  # expert choices for `inputs`: [tokens, expert layers, top k]
     text: str = ""
     reward: float | None = None  # None when scoring failed
     error: str | None = None
     scores: dict[str, float] = field(default_factory=dict)
     advantage: float = 0.0
 
+    def __len__(self) -> int:
+        return sum(map(len, self.segments))
+
+    @property
+    def ids(self) -> Array:
+        return np.concatenate([segment.ids for segment in self.segments])
+
+    @property
+    def inputs(self) -> Segment:
+        """What a model reads to score it. The last token predicts nothing."""
+        whole = Segment.join(self.segments)
+        return Segment(whole.ids[:-1], whole.positions[:, :-1], whole.media)
+
+    @property
+    def media(self) -> list[Media]:
+        return [item for segment in self.segments for item in segment.media]
+
+    @property
+    def mask(self) -> Array:
+        """True for each of `ids` that was sampled."""
+        return np.concatenate([np.full(len(segment), segment.logprobs is not None) for segment in self.segments])
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens. `sampled_ids`, `logprobs` and `versions` have a value for each."""
+        return sum(len(segment) for segment in self.segments if segment.logprobs is not None)
+
+    @property
+    def sampled_ids(self) -> Array:
+        return np.concatenate([segment.ids for segment in self.segments if segment.logprobs is not None])
+
+    @property
+    def logprobs(self) -> Array:
+        return np.concatenate([segment.logprobs for segment in self.segments if segment.logprobs is not None])
+
+    @property
+    def versions(self) -> Array:
+        return np.concatenate([segment.versions for segment in self.segments if segment.versions is not None])
+
+    @property
+    def version(self) -> int:
+        """The oldest weights that sampled any of it."""
+        return int(self.versions.min())
+
 
 @dataclass(eq=False)
 class Group:
     problem: Problem
-    completions: list[Completion]
+    episodes: list[Episode]
     routes: Array | None = None  # the prompt's expert choices
 
     @property
     def tied(self) -> bool:
-        return len({c.reward for c in self.completions if c.reward is not None}) < 2
+        return len({episode.reward for episode in self.episodes if episode.reward is not None}) < 2

@@ -54,7 +54,9 @@ class JsonLines:
     """Parsed a line at a time: Arrow would force one type on a column, and read an answer of 2024-01-01 as a date."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.lines, self._starts = path, array("q"), array("q")
+        self.path = path
+        self.lines = array("q")
+        self._starts = array("q")
         with path.open("rb") as file:
             start = 0
             for number, line in enumerate(file, 1):
@@ -112,7 +114,8 @@ class Parquet:
     """Opening reads the footer alone. A row group is streamed to disk when one of its rows is first wanted."""
 
     def __init__(self, path: Path) -> None:
-        self.path, metadata = path, pyarrow.parquet.read_metadata(path)
+        self.path = path
+        metadata = pyarrow.parquet.read_metadata(path)
         self._starts = [0, *accumulate(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))]
         self._spool: _Spool | None = None
         self._spooled_at: dict[int, int] = {}
@@ -136,7 +139,8 @@ class Parquet:
 
 def python_rows(batch: Any) -> list[dict[str, Any]]:
     """`datasets` stores values of mixed type, such as message contents, as Arrow's JSON type."""
-    rows, kind = batch.to_pylist(), pa.struct(batch.schema)
+    rows = batch.to_pylist()
+    kind = pa.struct(batch.schema)
     return [_parse_json(row, kind) for row in rows] if "arrow.json" in str(kind) else rows
 
 

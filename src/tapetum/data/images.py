@@ -78,7 +78,8 @@ def _as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
 
 
 def thumbnail(image: Image.Image) -> bytes:
-    small, encoded = image.copy(), io.BytesIO()
+    small = image.copy()
+    encoded = io.BytesIO()
     small.thumbnail((_THUMBNAIL, _THUMBNAIL), reducing_gap=1.0)
     small.save(encoded, "JPEG", quality=75)
     return encoded.getvalue()

@@ -11,24 +11,28 @@ from PIL import Image
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
-from tapetum.config import Config
+from tapetum.config.schema import Config
 from tapetum.data.images import load_image, thumbnail
-from tapetum.data.positions import Grid, mrope_positions, text_positions
+from tapetum.data.positions import Grid, mrope_positions
 from tapetum.data.rows import Row
 from tapetum.data.video import Clip, load_video
 from tapetum.errors import PromptTooLong, RowError, UserError
-from tapetum.model.spec import Spec
-from tapetum.types import Media, Problem, Prompt
+from tapetum.model.pretrained import Pretrained
+from tapetum.types import Media, Problem, Segment, text_positions
 
 _CHARACTERS_PER_TOKEN = 64  # more than any tokenizer reaches, so longer text is refused without tokenizing it
 
 
 class PromptBuilder:
-    def __init__(self, processor: Any, spec: Spec, config: Config, dtype: torch.dtype, pin: bool = False) -> None:
-        self.processor, self.spec, self.config, self.dtype, self.pin = processor, spec, config, dtype, pin
-        self.tokenizer = getattr(processor, "tokenizer", processor)
+    def __init__(self, pretrained: Pretrained, config: Config, pin: bool = False) -> None:
+        self.processor = pretrained.processor
+        self.tokenizer = pretrained.tokenizer
+        self.spec = pretrained.spec
+        self.config = config
+        self.dtype: torch.dtype = getattr(torch, str(config.model.dtype))
+        self.pin = pin
         special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        special |= set(self.tokenizer.convert_ids_to_tokens(spec.placeholders))
+        special |= set(self.tokenizer.convert_ids_to_tokens(self.spec.placeholders))
         self._special = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
         self.tokenizer("")  # the first call sets truncation, which is not safe from several threads
 
@@ -63,7 +67,8 @@ class PromptBuilder:
 
     def __call__(self, index: int, row: Row) -> Problem:
         self.vet(row)
-        text, data = self.render(row), self.config.data
+        text = self.render(row)
+        data = self.config.data
         if len(text) > _CHARACTERS_PER_TOKEN * data.max_prompt_tokens:
             raise PromptTooLong(f"{len(text)} characters cannot fit data.max_prompt_tokens={data.max_prompt_tokens}")
         images = [load_image(cell, row.folder, data.max_image_pixels) for kind, cell in row.media if kind == "image"]
@@ -74,14 +79,16 @@ class PromptBuilder:
             raise PromptTooLong(f"its {len(ids)} tokens are more than data.max_prompt_tokens={data.max_prompt_tokens}")
         is_placeholder = np.isin(ids, self.spec.placeholders)
         if not row.media:
-            media, positions = [], text_positions(len(ids))
+            media = []
+            positions = text_positions(len(ids))
         elif self.spec.family.tiled:
-            media, positions = self._tiles(encoded, int(is_placeholder.sum())), text_positions(len(ids))
+            media = self._tiles(encoded, int(is_placeholder.sum()))
+            positions = text_positions(len(ids))
         else:
             media, grids = self._gridded(encoded, [kind for kind, _ in row.media])
             positions = mrope_positions(is_placeholder, grids)
         shown = [*images, *(Image.fromarray(clip.frames[len(clip.frames) // 2]) for clip in clips)]
-        return Problem(index, Prompt(ids, positions, tuple(media)), row.task, text, tuple(map(thumbnail, shown)))
+        return Problem(index, Segment(ids, positions, tuple(media)), row.task, text, tuple(map(thumbnail, shown)))
 
     def _encode(self, text: str, images: list[Image.Image], clips: list[Clip]) -> Any:
         if not images and not clips:
@@ -109,7 +116,8 @@ class PromptBuilder:
         return Media(pixels, grid, tokens, f"{digest.hexdigest()[:32]}{grid}", seconds)
 
     def _tiles(self, encoded: Any, placeholders: int) -> list[Media]:
-        tiles, config = encoded["pixel_values"][0], self.spec.config
+        tiles = encoded["pixel_values"][0]
+        config = self.spec.config
         side = tiles.shape[-1] // config.vision_config.patch_size
         tokens = (side // config.scale_factor) ** 2
         if tokens * len(tiles) != placeholders or side % config.scale_factor:
@@ -120,17 +128,20 @@ class PromptBuilder:
         return [self._media(tile[None], (1, side, side), tokens) for tile in tiles]
 
     def _gridded(self, encoded: Any, kinds: list[str]) -> tuple[list[Media], list[Grid]]:
-        vision, timing = self.spec.config.vision_config, self.spec.family.video_time
+        vision = self.spec.config.vision_config
+        timing = self.spec.family.video_time
         items = {}
         for kind, key in (("image", "pixel_values"), ("video", "pixel_values_videos")):
             if kind in kinds:
                 shapes = encoded[f"{kind}_grid_thw"]
                 items[kind] = zip(encoded[key].split(shapes.prod(1).tolist()), shapes.tolist(), strict=True)
         seconds = iter(encoded.get("second_per_grid_ts", ()))
-        media, grids = [], []
+        media = []
+        grids = []
         for kind in kinds:
             pixels, (time, height, width) = next(items[kind])
-            rows, columns = height // vision.spatial_merge_size, width // vision.spatial_merge_size
+            rows = height // vision.spatial_merge_size
+            columns = width // vision.spatial_merge_size
             timed = kind == "video" and timing == "seconds"
             apart = next(seconds) if timed else 1
             media.append(self._media(pixels, (time, height, width), time * rows * columns, float(apart)))

@@ -10,7 +10,7 @@ from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from PIL import Image
 
-from tapetum.config import DataConfig
+from tapetum.config.schema import DataConfig
 from tapetum.errors import RowError, UserError
 from tapetum.types import Task
 
@@ -38,7 +38,8 @@ def _cell(values: dict[str, Any], name: str) -> Any:
     if name in values:
         return values[name]
     for column, value in values.items():
-        column, wanted = str(column).strip().lower(), name.lower()
+        column = str(column).strip().lower()
+        wanted = name.lower()
         if column == wanted:
             return value
         if isinstance(value, dict) and wanted.startswith(f"{column}."):
@@ -93,7 +94,8 @@ def _parts(content: Any) -> list[dict[str, Any]]:
 def _cut_at_markers(part: dict[str, Any]) -> list[dict[str, Any]]:
     if part["type"] != "text":
         return [part]
-    pieces, parts = _MARKER.split(part["text"]), []
+    pieces = _MARKER.split(part["text"])
+    parts = []
     for start in range(0, len(pieces), 3):
         text, *marker = pieces[start : start + 3]
         parts += [{"type": "text", "text": text}] * bool(text)
@@ -122,7 +124,8 @@ def _place(kind: str, cells: list[Any], messages: list[dict[str, Any]]) -> None:
 
 class RowReader:
     def __init__(self, config: DataConfig) -> None:
-        self.config, self.template = config, None
+        self.config = config
+        self.template = None
         if (text := config.template) is not None:
             try:
                 source = text if "{{" in text else Path(text).read_text("utf-8-sig")

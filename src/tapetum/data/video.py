@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapetum.config import DataConfig
+from tapetum.config.schema import DataConfig
 from tapetum.data.images import check_size, describe, load_image, open_cell, unwrap
 from tapetum.errors import RowError
 from tapetum.types import Array
@@ -36,16 +36,24 @@ def _check(frames: int, width: int, height: int, config: DataConfig) -> None:
 
 
 def load_video(cell: Any, folder: Path, config: DataConfig) -> Clip:
-    import av
-
     cell = unwrap(cell)
     try:
         if isinstance(cell, list):
             return _from_frames(cell, folder, config)
-        with open_cell(cell, folder) as file, av.open(file, "r", options=_LOCAL_ONLY) as container:
-            return _from_file(container, config)
-    except (OSError, ValueError, av.FFmpegError) as error:
+        with open_cell(cell, folder) as file:
+            return _decode(file, config)
+    except (OSError, ValueError) as error:
         raise RowError(f"cannot use the video {describe(cell)}: {error}") from None
+
+
+def _decode(file: Any, config: DataConfig) -> Clip:
+    import av
+
+    try:
+        with av.open(file, "r", options=_LOCAL_ONLY) as container:
+            return _from_file(container, config)
+    except av.FFmpegError as error:
+        raise ValueError(str(error)) from error
 
 
 def _from_frames(cells: list[Any], folder: Path, config: DataConfig) -> Clip:
@@ -55,7 +63,8 @@ def _from_frames(cells: list[Any], folder: Path, config: DataConfig) -> Clip:
     indices = [min(index, len(cells) - 1) for index in range(len(cells) + len(cells) % 2)]
     length = len(indices)
     if length > config.video.max_frames:
-        indices, length = _choose(len(cells), len(cells), config), len(cells)
+        indices = _choose(len(cells), len(cells), config)
+        length = len(cells)
     frames = []
     for index in indices:
         frames.append(load_image(cells[index], folder, config.max_image_pixels))
@@ -82,7 +91,8 @@ def _from_file(container: Any, config: DataConfig) -> Clip:
     keyframes = [number for number, (_, key) in enumerate(packets) if key]
     frames: list[Array] = []
     decoded: Iterator[Any] = iter(())
-    at, frame = -1, None
+    at = -1
+    frame = None
     for number in chosen:
         keyframe = keyframes[bisect_right(keyframes, number) - 1] if keyframes and keyframes[0] <= number else 0
         if keyframe > at:

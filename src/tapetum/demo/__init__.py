@@ -32,7 +32,8 @@ def write_task(folder: Path) -> Path:
             for split, count in (("train", 128), ("eval", 64)):
                 lines = []
                 for index in range(count):
-                    corner, path = list(CORNERS)[index % 4], f"images/{split}-{index:03}.png"
+                    corner = list(CORNERS)[index % 4]
+                    path = f"images/{split}-{index:03}.png"
                     image, answer = draw_problem(rng, corner)
                     image.save(partial / path)
                     problem = QUESTION.format(corner)

@@ -1,4 +1,4 @@
-"""Operations with a plain PyTorch twin here and a Triton version in `fused/`, chosen by device."""
+"""Operations with a plain PyTorch version here and a Triton version in `fused/`, chosen by device."""
 
 import importlib.util
 import os

@@ -1,21 +1,11 @@
 """AdamW on float32 master weights. A bf16 weight's master is the weight and the 16 bits that its rounding left out."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from tapetum.kernels import use_triton
-
-
-class Step(NamedTuple):
-    number: int  # from 1
-    lr: float
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
-    grad_scale: float
+from tapetum.kernels.types import Step
 
 
 def join(weight: Tensor, remainder: Tensor | None) -> Tensor:
@@ -36,7 +26,8 @@ def split(master: Tensor, weight: Tensor, remainder: Tensor | None) -> None:
 def plain_adamw_step(
     weight: Tensor, remainder: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor, step: Step
 ) -> None:
-    master, done = join(weight, remainder), grad.new_full((), step.number - 1)
+    master = join(weight, remainder)
+    done = grad.new_full((), step.number - 1)
     adamw(
         [master], [grad.mul_(step.grad_scale)], [mean], [square], [], [done], fused=True, amsgrad=False, maximize=False,
         beta1=step.betas[0], beta2=step.betas[1], lr=step.lr, weight_decay=step.weight_decay, eps=step.eps,

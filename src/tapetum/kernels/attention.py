@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import use_triton
-from tapetum.kernels.forest import Forest
+from tapetum.kernels.forest import Forest, Spans
 
 _BUNDLE = 128  # short branches share a masked call up to this many tokens
 
@@ -28,7 +28,8 @@ def _bundles(forest: Forest) -> list[tuple[int, list[int]]]:
 
 
 def plain_tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
-    bundles, trees = _bundles(forest), len(forest.prompt_lengths)
+    bundles = _bundles(forest)
+    trees = len(forest.prompt_lengths)
     sizes = forest.prompt_lengths + [sum(lengths) for _, lengths in bundles]
     qs, ks, vs = (x.split(sizes) for x in (q, k, v))
     outs = [_attend(qs[tree], ks[tree], vs[tree], causal=True) for tree in range(trees)]
@@ -50,6 +51,23 @@ def tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
     from tapetum.kernels.fused.attention import TreeAttention
 
     return TreeAttention.apply(q, k, v, forest)
+
+
+def plain_cached_attention(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tensor:
+    outs = []
+    for own_q, own_k, own_v in zip(q.split(queries.lengths), k.split(keys.lengths), v.split(keys.lengths), strict=True):
+        visible = torch.ones(len(own_q), len(own_k), dtype=torch.bool, device=q.device).tril(len(own_k) - len(own_q))
+        outs.append(_attend(own_q, own_k, own_v, visible))
+    return torch.cat(outs)
+
+
+def cached_attention(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tensor:
+    """Causal attention for sequences whose queries are only their last tokens. It has no backward pass."""
+    if not _has_flash(q):
+        return plain_cached_attention(q, k, v, queries, keys)
+    from tapetum.kernels.fused import attention
+
+    return attention.cached_attention(q, k, v, queries, keys)
 
 
 def plain_block_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:

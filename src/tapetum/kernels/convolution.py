@@ -9,7 +9,8 @@ from tapetum.kernels import use_triton
 
 def windows(x: Tensor, parents: Tensor, ends: Tensor, width: int) -> Tensor:
     """The last `width` inputs up to each of `ends`, oldest first, with zeros before a prompt's start."""
-    padded, taps = F.pad(x, (0, 0, 0, 1)), []
+    padded = F.pad(x, (0, 0, 0, 1))
+    taps = []
     for _ in range(width):
         taps.append(padded.index_select(0, ends % len(padded)))
         ends = parents[ends]

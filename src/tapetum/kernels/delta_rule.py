@@ -2,32 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tapetum.kernels import use_triton
 from tapetum.kernels.forest import Forest, Spans
+from tapetum.kernels.types import DeltaInputs
 
 _CHUNK = 64
-
-
-class DeltaInputs(NamedTuple):
-    q: Tensor  # [tokens, key heads, key size], not yet of unit length
-    k: Tensor
-    v: Tensor  # [tokens, value heads, value size]
-    a: Tensor  # [tokens, value heads], before the softplus
-    b: Tensor  # [tokens, value heads], before the sigmoid
-    log_rate: Tensor  # [value heads]
-    a_bias: Tensor
-
-    def gated(self) -> tuple[Tensor, ...]:
-        """Queries, keys, values, the logarithm of the decay, and the write strength."""
-        decay = -self.log_rate.float().exp() * F.softplus(self.a.float() + self.a_bias.float())
-        return self.q, self.k, self.v, decay, self.b.float().sigmoid()
 
 
 def _unit_heads(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
@@ -70,22 +54,22 @@ def use_tuned_scan(device: torch.device, key_size: int, value_size: int) -> None
         os.environ.setdefault("FLA_CONFIG_DIR", str(Path(__file__).with_name("fla_hopper")))
 
 
-def _scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -> tuple[Tensor, Tensor]:
+def scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -> tuple[Tensor, Tensor]:
     if not (inputs[0].is_cuda and inputs[0].dtype == torch.bfloat16 and use_triton(inputs[0])):
         return plain_scan(inputs, spans, state)
-    from tapetum.kernels.fused.delta_scan import scan
+    from tapetum.kernels.fused import delta_scan
 
-    return scan(inputs, spans, state)
+    return delta_scan.scan(inputs, spans, state)
 
 
 def tree_delta_rule(inputs: DeltaInputs, forest: Forest) -> tuple[Tensor, list[Tensor]]:
     """Run the prompts, then each branch from its prompt's last state. Also gives the last states of the segments."""
     sizes = [forest.prompt_tokens, forest.tokens - forest.prompt_tokens]
     prompts, branches = zip(*(x.split(sizes) for x in inputs.gated()), strict=True)
-    out, states = _scan(prompts, forest.prompts, None)
+    out, states = scan(prompts, forest.prompts, None)
     if not sizes[1]:
         return out, [states]
-    branch_out, branch_states = _scan(branches, forest.branches, states.index_select(0, forest.branch_trees))
+    branch_out, branch_states = scan(branches, forest.branches, states.index_select(0, forest.branch_trees))
     return torch.cat([out, branch_out]), [states, branch_states]
 
 

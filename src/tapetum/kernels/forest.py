@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.device import upload
 from tapetum.types import Array
+from tapetum.utils.device import upload
 
 
 class Spans(NamedTuple):
@@ -29,14 +29,17 @@ class Forest:
     """A row holds all its prompts first, then the branches, tree by tree. A branch may be empty."""
 
     def __init__(self, prompts: list[int], branches: list[list[int]], device: torch.device) -> None:
-        self.prompt_lengths, self.branch_lengths, self.device = prompts, branches, device
+        self.prompt_lengths = prompts
+        self.branch_lengths = branches
+        self.device = device
         self.prompt_tokens = sum(prompts)
         lengths = np.array(list(chain(*branches)), dtype=np.int64)
         self.tokens = self.prompt_tokens + int(lengths.sum())
         self.prompt_tips = np.cumsum(prompts) - 1
         self.tree_of = np.repeat(np.arange(len(prompts)), [len(tree) for tree in branches])
         self.branch_starts = self.prompt_tokens + np.cumsum(lengths) - lengths
-        self._lengths, self._filled = lengths, lengths > 0
+        self._lengths = lengths
+        self._filled = lengths > 0
 
     @cached_property
     def tips(self) -> Array:
@@ -76,7 +79,7 @@ class Forest:
         return Spans.of(self.prompt_lengths + self._lengths[self._filled].tolist(), self.device)
 
     @cached_property
-    def crowns(self) -> Spans:
+    def branches_by_tree(self) -> Spans:
         """All the branches of a tree as one run."""
         return Spans.of([sum(tree) for tree in self.branch_lengths], self.device)
 

@@ -48,7 +48,8 @@ class _Linear(torch.autograd.Function):
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
-        ctx.ids, ctx.buffer = ids, weight.grad
+        ctx.ids = ids
+        ctx.buffer = weight.grad
         return F.embedding(ids, weight)
 
     @staticmethod

@@ -1,19 +1,10 @@
 """RMS norm, with the residual sum before it."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from tapetum.kernels import use_triton
-
-
-class Scale(NamedTuple):
-    """An RMS norm that multiplies by `weight + offset`. Zero-centred norms have an offset of 1."""
-
-    weight: Tensor
-    eps: float
-    offset: float
+from tapetum.kernels.types import Scale
 
 
 def plain_rms_norm(x: Tensor, scale: Scale) -> Tensor:

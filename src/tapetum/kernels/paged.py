@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,21 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import use_triton
+from tapetum.kernels.types import MAX_PIECES, PAGE, Reads
 from tapetum.types import Array
 
-PAGE = 64  # tokens
-MAX_PIECES = 16  # of one sequence
 _PROGRAMS = 512  # about what keeps a large GPU's memory busy
-
-
-class Reads(NamedTuple):
-    """What a batch of `rows` reads. Sequences `0:rows` are the rows' own tokens; the rest are prompts."""
-
-    tables: Tensor  # [2 * rows, pages]
-    lengths: Tensor  # [2 * rows]
-    pieces: Tensor  # [capacity, 6]: first row, rows, sequence, piece, pieces, place among the row's results
-    counts: Tensor  # [rows]: results to merge; 0 for a padding row
-    tile: int  # most rows that one piece serves
 
 
 def capacity(rows: int, kv_heads: int) -> int:
@@ -32,10 +20,12 @@ def capacity(rows: int, kv_heads: int) -> int:
 
 
 def tile_rows(group: int, heads_per_kv: int) -> int:
-    return max(1, min(group, 32 // heads_per_kv))
+    """The kernel takes 16 or 32 queries at once, so all group sizes share two tiles."""
+    queries = 16 if group * heads_per_kv <= 16 else 32
+    return max(1, queries // heads_per_kv)
 
 
-def plan_pieces(own: Array, prompts: Array, members: Array, rows: int, tile: int, kv_heads: int) -> tuple[Array, Array]:
+def split_kv(own: Array, prompts: Array, members: Array, rows: int, tile: int, kv_heads: int) -> tuple[Array, Array]:
     """Cut the reading into pieces of similar size, longest first.
 
     `own` has each live row's length. Prompt `i` has `prompts[i]` tokens and the next `members[i]` rows.
@@ -47,14 +37,17 @@ def plan_pieces(own: Array, prompts: Array, members: Array, rows: int, tile: int
     served = np.concatenate([np.ones_like(own), np.minimum(tile, members[prompt] - within)])
     sequence = np.concatenate([np.arange(len(own)), rows + prompt])
     length = np.concatenate([own, prompts[prompt]])
-    size, room = max(PAGE, int(length.sum()) * kv_heads // _PROGRAMS), capacity(rows, kv_heads)
+    size = max(PAGE, int(length.sum()) * kv_heads // _PROGRAMS)
+    room = capacity(rows, kv_heads)
     while (cuts := np.clip(-(-length // size), 1, MAX_PIECES)).sum() > room:
         size += PAGE
     row_cuts = np.repeat(cuts[len(own) :], served[len(own) :])  # a row's prompt results come first
-    source, piece = np.repeat(np.arange(len(cuts)), cuts), _counting(cuts)
+    source = np.repeat(np.arange(len(cuts)), cuts)
+    piece = _counting(cuts)
     place = piece + np.concatenate([row_cuts, np.zeros_like(prompt)])[source]
     table = np.stack([first[source], served[source], sequence[source], piece, cuts[source], place], 1)
-    pieces, counts = np.zeros((room, 6), np.int32), np.zeros(rows, np.int32)
+    pieces = np.zeros((room, 6), np.int32)
+    counts = np.zeros(rows, np.int32)
     pieces[: len(table)] = table[np.argsort(-(length / cuts)[source], kind="stable")]
     counts[: len(own)] = row_cuts + cuts[: len(own)]
     return pieces, counts
@@ -78,10 +71,12 @@ class PlainAttention:
     """Works out what a step reads once, for all its layers."""
 
     def __init__(self, reads: Reads) -> None:
-        rows, pieces = len(reads.counts), reads.pieces
+        rows = len(reads.counts)
+        pieces = reads.pieces
         first, served, prompt = pieces[(pieces[:, 2] >= rows) & (pieces[:, 3] == 0), :3].long().T
         offset = torch.arange(int(served.max()), device=pieces.device)
-        self.tiled, real = (first[:, None] + offset).clamp_(max=rows - 1), offset < served[:, None]
+        self.tiled = (first[:, None] + offset).clamp_(max=rows - 1)
+        real = offset < served[:, None]
         self.untiled = first.new_zeros(rows).index_copy_(0, self.tiled[real], real.flatten().nonzero()[:, 0])
         self.own, self.prompts = (_slots(reads.tables[which], reads.lengths[which]) for which in (slice(rows), prompt))
 
@@ -113,7 +108,8 @@ def paged_attention(reads: Reads) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def plain_advance(reads: Reads, positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tensor, Tensor, Tensor]:
-    own, angles = reads.lengths[: len(positions)], positions[:, None] * frequencies
+    own = reads.lengths[: len(positions)]
+    angles = positions[:, None] * frequencies
     at = own.long()
     places = at % PAGE + reads.tables.gather(1, at[:, None] // PAGE)[:, 0] * PAGE
     own += 1

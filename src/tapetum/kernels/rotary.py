@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tapetum.kernels import use_triton
-from tapetum.kernels.norm import Scale, plain_rms_norm
+from tapetum.kernels.norm import plain_rms_norm
+from tapetum.kernels.types import Scale
 
 
 def plain_norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:

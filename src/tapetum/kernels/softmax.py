@@ -15,7 +15,8 @@ def plain_score(
     logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     logprobs = _logprobs(logits, banned, temperature)
-    chosen, probs = logprobs.gather(1, targets[:, None]), logprobs.exp()
+    chosen = logprobs.gather(1, targets[:, None])
+    probs = logprobs.exp()
     entropy = -logprobs.masked_fill_(banned, 0).mul_(probs).sum(-1)
     if slope is not None:
         slope.copy_(probs.neg_().scatter_(1, targets[:, None], -chosen.expm1()))
@@ -40,7 +41,8 @@ def plain_draw(
     if top_k == 1:
         best, tokens = logprobs.max(-1)
         return tokens, best
-    weights, order = logprobs.exp(), None
+    weights = logprobs.exp()
+    order = None
     if top_k or top_p < 1:
         weights, order = weights.topk(min(top_k or len(banned), len(banned)))
         before = weights.cumsum(-1) - weights

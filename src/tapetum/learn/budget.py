@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tapetum.config import Config
-from tapetum.device import GIB
+from tapetum.config.schema import Config
 from tapetum.model.flops import tower_shape
 from tapetum.model.spec import Spec
+from tapetum.utils.device import GIB
 
 _RESERVE = 2 * GIB  # the output head's chunks and the optimizer's temporaries
 
@@ -22,7 +22,8 @@ class Budget:
 def _layer_values(spec: Spec) -> list[int]:
     values = []
     for index in range(spec.layers):
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        queries = spec.heads * spec.head_size
+        keys = spec.kv_heads * spec.head_size
         mixer = (6 if spec.family.output_gate else 3) * queries + 3 * keys
         if spec.delta and index in spec.delta_layers:
             mixer = 3 * spec.delta.channels + 7 * spec.delta.value_heads * spec.delta.value_size
@@ -38,24 +39,31 @@ def bytes_per_token(spec: Spec, config: Config, recompute: bool) -> int:
     values = 3 * spec.hidden * len(layers) + 3 * max(layers) if recompute else sum(layers) + 2 * max(layers)
     if config.model.train_vision:  # as if every token were an image's
         depth, hidden, mlp = tower_shape(spec)
-        patches, block = getattr(spec.config, "scale_factor", 2) ** 2, 10 * hidden + mlp
+        patches = getattr(spec.config, "scale_factor", 2) ** 2
+        block = 10 * hidden + mlp
         values += patches * (depth * hidden + 3 * block if recompute else depth * block)
     return values * (4 if config.model.dtype == "float32" else 2)
 
 
 def choose_budget(spec: Spec, config: Config, device: torch.device, memory: int, ways: int = 1) -> Budget:
     """`memory` is spare on each of the `ways` ranks that share a micro-batch."""
-    memory = max(memory * 4 // 5 - _RESERVE * (device.type == "cuda"), memory // 4) * ways
+    reserve = _RESERVE if device.type == "cuda" else 0
+    memory = max(memory * 4 // 5 - reserve, memory // 4) * ways
     kept, recomputed = (max(1, memory // bytes_per_token(spec, config, recompute)) for recompute in (False, True))
     # Past these sizes, matrix products run no faster. Each expert sees only a share of the tokens.
     # A delta net launches many short kernels, which must each have enough to do.
     enough = 32768 if spec.experts else 16384 if spec.delta else 8192
     enough = enough * ways if device.type == "cuda" else 2048
     if config.optim.activation_checkpointing is False:
-        target, limit, kept = min(enough, kept), kept, 2**62
+        target = min(enough, kept)
+        limit = kept
+        kept = 2**62
     elif config.optim.activation_checkpointing or kept < enough // 4:
-        target, limit, kept = min(enough, recomputed), recomputed, 0 if config.optim.activation_checkpointing else kept
+        target = min(enough, recomputed)
+        limit = recomputed
+        kept = 0 if config.optim.activation_checkpointing else kept
     else:
-        target, limit = min(enough, kept), recomputed
+        target = min(enough, kept)
+        limit = recomputed
     chosen = config.optim.tokens_per_microbatch
     return Budget(chosen or target, chosen or limit, kept)

@@ -1,79 +1,215 @@
-"""The learner of one process."""
+"""An optimisation step, the same for every objective and every back end."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.config import Config
-from tapetum.device import spare_memory, upload
-from tapetum.learn.budget import choose_budget
-from tapetum.learn.grpo import Finish, GrpoLearner, Scored, rerouted
-from tapetum.learn.optimizer import Optimizer
-from tapetum.learn.packing import Bough, MicroBatch, pack
-from tapetum.model.decoder import Model
-from tapetum.model.export import write_shards
-from tapetum.model.trees import TreeRow
+from tapetum.learn.backends.base import Backend
+from tapetum.learn.objective import Objective, Tokens
+from tapetum.learn.packing import Branch, MicroBatch, PackedGroup
+from tapetum.learn.stage import Scored, ScoringModel
+from tapetum.model.flops import decoder_flops, tower_flops
+from tapetum.rollout.trained import TrainedWeights
 from tapetum.run.checkpoints import Checkpoint
+from tapetum.types import Array, Group
+from tapetum.utils.device import upload
 
 
-def score_batch(
-    model: Model, batch: MicroBatch, temperature: float, replay: bool = True, recompute: bool = False
-) -> Scored:
-    row, device = TreeRow(batch.trees, model.rotary, model.device), model.device
-    sampled = None if (routes := batch.routes) is None else upload(routes, device)
-    hidden, preferred = model(row, sampled if replay else None, recompute)
-    targets = upload(np.concatenate([branch.completion.ids for branch in batch.branches]), device)
-    logprobs, entropy = model.head(hidden.index_select(0, upload(row.forest.paths, device)), targets, temperature)
-    return Scored(logprobs, entropy, None if sampled is None else rerouted(preferred, sampled))
+class Learner(TrainedWeights, Protocol):
+    """What the loop sees: one process's learner, or all ranks' together."""
 
-
-class TorchLearner(GrpoLearner):
-    """`reference` gives the KL term. With LoRA it shares the model's layers, and runs without their adapters."""
-
-    def __init__(self, model: Model, config: Config, reference: Model | None) -> None:
-        super().__init__(model, config, model.device)
-        self.reference, self.optimizer = reference, Optimizer(model.trained_weights(), config.optim)
-
-    def deal(self, boughs: list[Bough]) -> list[MicroBatch]:
-        budget = choose_budget(self.model.spec, self.config, self.device, spare_memory(self.device))
-        batches = pack(boughs, budget.target, budget.limit)
-        for batch in batches:
-            batch.recompute = len(batch) > budget.kept
-        return batches
-
-    def run(self, plan: list[MicroBatch], finish: Finish, reference: bool = False) -> None:
-        model, training = self.reference if reference else self.model, torch.is_grad_enabled()
-        assert model is not None
-        settings = self.config.rollout.temperature, self.config.model.routing_replay
-        with model.without_lora() if reference else nullcontext():
-            for batch in plan:
-                loss = finish(batch, score_batch(model, batch, *settings, training and batch.recompute))
-                if loss is not None:
-                    loss.backward()
-
-    def step(self, lr: float) -> float:
-        norm = self.optimizer.step(lr)
-        if self.model.features is not None:
-            self.model.features.weights_changed()
-        return norm
-
-    def value(self, parameter: Tensor) -> Tensor:
-        return parameter.detach()
-
-    def copy_weight(self, name: str, target: Tensor) -> None:
-        target.copy_(self.model.get_parameter(name).detach())
-
-    def state(self) -> Iterator[tuple[str, Tensor]]:
-        yield from ((f"weights/{name}", weight) for name, weight in self.model.trained_weights().items())
-        yield from ((f"optimizer/{name}", tensor) for name, tensor in self.optimizer.state())
+    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
+        """Train on a step's groups, and give its metrics."""
 
     def save(self, folder: Path) -> list[str]:
-        return [path.name for path, _ in write_shards(self.state(), folder, "tensors")]
+        """Write everything that training has changed, and name the files."""
+
+    def restore(self, checkpoint: Checkpoint) -> None: ...
+
+
+class _Means:
+    """Weighted means, summed on the device so that no micro-batch waits for the one before."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, name: str, values: Tensor, weights: Tensor) -> None:
+        self._sums[name].append(torch.stack([(values * weights).sum(), weights.sum()]))
+
+    def sums(self, name: str) -> list[float]:
+        return torch.stack(self._sums[name]).sum(0).tolist() if name in self._sums else [0.0, 0.0]
+
+
+class LocalLearner(Learner):
+    """Runs an objective on a back end. A step makes `updates` optimizer updates, each on its share of the groups."""
+
+    def __init__(self, backend: Backend, objective: Objective, updates: int) -> None:
+        self.backend = backend
+        self.objective = objective
+        self.updates = updates
+        self.model = backend.model
+        self.version = 0
+        self.frozen = {name: backend.frozen_model(name) for name in objective.frozen_models}
+        self._names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
+
+    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
+        count = min(self.updates, len(groups))
+        shares = [groups[len(groups) * part // count : len(groups) * (part + 1) // count] for part in range(count)]
+        by_update = [self.micro_batches(share) for share in shares]
+        for batches in by_update[1:]:
+            for batch, logprobs in self.logprobs(self.backend.policy, batches):
+                batch.old = logprobs
+        means = _Means()
+        if not any(by_update):  # nothing to learn from, but the sampler is still checked
+            self._compare([PackedGroup(groups[0], [Branch.of(groups[0].episodes[0])])], means)
+        losses = []
+        norms = []
+        for share, batches in zip(shares, by_update, strict=True):
+            losses.append(self.accumulate(share, batches, means))
+            norms.append(self.backend.step(lr))
+        self.version += 1
+
+        real = [batch for batches in by_update for batch in batches if batch.groups]
+        own = np.array([sum(map(len, real)), sum(map(self._flops, real)), *map(float, losses)], np.float64)
+        tokens, flops, *totals = self.backend.all_reduce(own if self.backend.reports else np.zeros_like(own)).tolist()
+        applied = [(loss, norm) for loss, norm in zip(totals, norms, strict=True) if math.isfinite(norm)]
+        loss, norm = np.mean(applied, 0).tolist() if applied else (None, None)
+        names = ["logprob_gap", "entropy", *self.objective.metrics]
+        if self.model.spec.experts:
+            names.append("rerouted")
+        return {
+            "loss": loss,
+            "grad_norm": norm,
+            **self._resolve(means, names),
+            "skipped_updates": len(norms) - len(applied),
+            "trained_tokens": int(tokens),
+            "flops": flops,
+        }
+
+    def micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
+        packed = [PackedGroup(group, self.objective.select(group)) for group in groups]
+        return self.backend.pack([one for one in packed if one.branches])
+
+    def accumulate(self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means | None = None) -> Tensor:
+        """Add the gradient of the loss over `groups`, and give that loss. `batches` hold the part that is run."""
+        objective = self.objective
+        means = means or _Means()
+        denominator = self._denominator(groups)
+        total = torch.zeros((), device=self.backend.device)
+
+        def loss_of(batch: MicroBatch, scored: Scored) -> Tensor:
+            if not batch.groups:
+                return scored.logprobs.sum()  # of nothing, but its backward pass reaches every layer
+            tokens, copies = self._tokens(batch, scored, means)
+            losses, metrics = objective.token_losses(tokens)
+            for name, values in metrics.items():
+                means.add(name, values, copies)
+            losses = losses * copies
+            if objective.averaging == "sequence":
+                losses = losses / tokens.lengths
+            loss = losses.sum() / denominator
+            total.add_(loss.detach())
+            return loss
+
+        for name, model in self.frozen.items():
+            for batch, logprobs in self.logprobs(model, batches):
+                batch.frozen[name] = logprobs
+        self.backend.run(self.backend.policy, batches, objective.temperature, loss_of)
+        return total
+
+    @torch.no_grad()
+    def logprobs(self, model: ScoringModel, batches: list[MicroBatch]) -> list[tuple[MicroBatch, Tensor]]:
+        """In a pipeline, only the last stage gets any."""
+        found: list[tuple[MicroBatch, Tensor]] = []
+
+        def keep(batch: MicroBatch, scored: Scored) -> None:
+            found.append((batch, scored.logprobs))
+
+        self.backend.run(model, batches, self.objective.temperature, keep)
+        return found
+
+    def gap(self, groups: Sequence[Group]) -> float:
+        means = _Means()
+        self._compare([PackedGroup(group, list(map(Branch.of, group.episodes))) for group in groups], means)
+        return self._resolve(means, ["gap_at_any_version"])["gap_at_any_version"] or 0.0
+
+    def value(self, parameter: Tensor) -> Tensor:
+        return self.backend.gather(self._names[parameter])
+
+    def free_memory(self) -> None:
+        if self.backend.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def save(self, folder: Path) -> list[str]:
+        return self.backend.save(folder)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.fill(self.state())
+        self.backend.restore(checkpoint)
         self.version = checkpoint.state["step"]
+
+    def _denominator(self, groups: Sequence[Group]) -> int:
+        """Episodes that are not run, such as a tied group's, count too."""
+        objective = self.objective
+        lengths = [episode.length for group in groups for episode in group.episodes if objective.counts(episode)]
+        if objective.averaging == "sequence":
+            return len(lengths)
+        if objective.averaging == "constant":
+            return len(lengths) * objective.constant_length
+        return sum(lengths)
+
+    @torch.no_grad()
+    def _compare(self, groups: list[PackedGroup], means: _Means) -> None:
+        """Measure without training. No update has moved these tokens, so the objective's own metrics are 0."""
+
+        def record(batch: MicroBatch, scored: Scored) -> None:
+            if batch.groups:
+                tokens, copies = self._tokens(batch, scored, means)
+                means.add("gap_at_any_version", (tokens.old - tokens.sampled).abs(), copies)
+                for name in self.objective.metrics:
+                    means.add(name, torch.zeros_like(copies), copies)
+
+        self.backend.run(self.backend.policy, self.backend.pack(groups), self.objective.temperature, record)
+
+    def _tokens(self, batch: MicroBatch, scored: Scored, means: _Means) -> tuple[Tokens, Tensor]:
+        """An objective's input, and how many copies each token stands for. Records the metrics of every objective."""
+        episodes = batch.episodes
+        lengths = np.array([episode.length for episode in episodes])
+
+        def on_device(values: Array) -> Tensor:
+            return upload(values.astype(np.float32), self.backend.device)
+
+        tokens = Tokens(
+            logprobs=scored.logprobs,
+            old=scored.logprobs.detach() if batch.old is None else batch.old,
+            sampled=on_device(np.concatenate([episode.logprobs for episode in episodes])),
+            frozen=batch.frozen,
+            advantages=on_device(np.concatenate([branch.advantages for branch in batch.branches])),
+            owners=upload(np.repeat(np.arange(len(episodes)), lengths), self.backend.device),
+            lengths=on_device(np.repeat(lengths, lengths)),
+        )
+        copies = on_device(np.repeat([branch.copies for branch in batch.branches], lengths))
+        fresh = on_device(np.concatenate([episode.versions for episode in episodes]) == self.version)
+        means.add("logprob_gap", (tokens.old - tokens.sampled).abs(), copies * fresh)
+        means.add("entropy", scored.entropy, copies)
+        if scored.rerouted is not None:
+            means.add("rerouted", scored.rerouted, torch.ones_like(scored.rerouted, dtype=torch.float32))
+        return tokens, copies
+
+    def _resolve(self, means: _Means, names: list[str]) -> dict[str, float | None]:
+        sums = self.backend.all_reduce(np.array([means.sums(name) for name in names])).tolist()
+        return {name: total / weight if weight else None for name, (total, weight) in zip(names, sums, strict=True)}
+
+    def _flops(self, batch: MicroBatch) -> int:
+        trees = batch.trees
+        forward_only = len(self.frozen) if batch.old is None else len(self.frozen) + 1
+        weight_passes = 2 if self.model.has_lora else 3
+        flops = decoder_flops(self.model.spec, trees, weight_passes + forward_only, 3 + forward_only)
+        if self.model.trains_tower:
+            flops += 3 * tower_flops(self.model.spec, (item for tree in trees for item in tree.media))
+        return flops

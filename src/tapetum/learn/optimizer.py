@@ -7,8 +7,9 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from tapetum.config import OptimConfig
-from tapetum.kernels.adamw import Step, adamw_step, join, split
+from tapetum.config.schema import OptimConfig
+from tapetum.kernels.adamw import adamw_step, join, split
+from tapetum.kernels.types import Step
 
 _BLOCK = 2**27  # values updated at once, which bounds the float32 temporaries
 
@@ -37,7 +38,10 @@ class Block:
     """The rows of one weight from `row` on, with their optimizer state."""
 
     def __init__(self, weight: Tensor, grad: Tensor, row: int, config: OptimConfig) -> None:
-        self.weight, self.grad, self.row, self.adam = weight, grad, row, config.name == "adamw"
+        self.weight = weight
+        self.grad = grad
+        self.row = row
+        self.adam = config.name == "adamw"
         self.state = {} if weight.dtype == torch.float32 else {"remainder": torch.zeros_like(weight, dtype=torch.int16)}
         shapes = {"exp_avg": grad.shape, "exp_avg_sq": grad.shape} if self.adam else {"exp_avg_sq": grad.shape}
         if not self.adam and grad.dim() > 1:
@@ -77,7 +81,8 @@ class Optimizer:
     """Owns float32 gradients for `weights`, whatever their dtype, in one buffer."""
 
     def __init__(self, weights: Mapping[str, Tensor], config: OptimConfig) -> None:
-        self.config, self.steps = config, torch.zeros((), dtype=torch.int64)
+        self.config = config
+        self.steps = torch.zeros((), dtype=torch.int64)
         sizes = [-(-weight.numel() // 64) * 64 for weight in weights.values()]  # aligned for the matrix kernels
         self.grads = next(iter(weights.values())).new_zeros(sum(sizes), dtype=torch.float32)
         self.blocks: dict[str, list[Block]] = {}
@@ -96,7 +101,8 @@ class Optimizer:
 
         Ranks that share a model pass the `norm` of all its gradients.
         """
-        config, norm = self.config, norm_of([self.grads]).item() if norm is None else norm
+        config = self.config
+        norm = norm_of([self.grads]).item() if norm is None else norm
         if not math.isfinite(norm):
             self.grads.zero_()
             return norm

@@ -7,21 +7,29 @@ import numpy as np
 from torch import Tensor
 
 from tapetum.model.trees import Tree
-from tapetum.types import Array, Completion, Group
+from tapetum.types import Array, Episode, Group
 
 
 @dataclass
 class Branch:
-    completion: Completion
-    copies: int = 1
+    """An episode as it is trained on."""
+
+    episode: Episode
+    advantages: Array  # for each sampled token
+    copies: int = 1  # equal episodes that it stands for
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Branch":
+        """Every token gets the episode's advantage."""
+        return cls(episode, np.full(episode.length, episode.advantage))
 
     def __len__(self) -> int:
-        return len(self.completion.ids) - 1  # the last token predicts nothing
+        return len(self.episode) - 1  # the last token predicts nothing
 
 
 @dataclass
-class Bough:
-    """A group's prompt with some or all of its completions."""
+class PackedGroup:
+    """A group's prompt with some or all of its episodes."""
 
     group: Group
     branches: list[Branch]
@@ -29,64 +37,74 @@ class Bough:
     def __len__(self) -> int:
         return len(self.group.problem.prompt) + sum(map(len, self.branches))
 
+    @property
+    def tree(self) -> Tree:
+        return Tree.of(self.group.problem.prompt, [branch.episode for branch in self.branches])
+
 
 @dataclass
 class MicroBatch:
-    boughs: list[Bough] = field(default_factory=list)
+    """One without groups is filler, which keeps ranks in step."""
+
+    groups: list[PackedGroup] = field(default_factory=list)
     recompute: bool = False  # activation checkpointing
     old: Tensor | None = None  # log-probabilities from before the step's first update
-    reference: Tensor | None = None  # the reference model's
+    frozen: dict[str, Tensor] = field(default_factory=dict)  # those of frozen models, by name
 
     def __len__(self) -> int:
-        return sum(map(len, self.boughs))
+        return sum(map(len, self.groups))
 
     @property
     def branches(self) -> list[Branch]:
-        return [branch for bough in self.boughs for branch in bough.branches]
+        return [branch for packed in self.groups for branch in packed.branches]
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [branch.episode for branch in self.branches]
 
     @property
     def trees(self) -> list[Tree]:
-        return [
-            Tree(b.group.problem.prompt, [branch.completion.ids[:-1] for branch in b.branches]) for b in self.boughs
-        ]
+        return [packed.tree for packed in self.groups]
 
     @property
     def routes(self) -> Array | None:
         """The sampler's expert choices in the order of the row, if it recorded them."""
-        parts = [bough.group.routes for bough in self.boughs] + [branch.completion.routes for branch in self.branches]
+        parts = [packed.group.routes for packed in self.groups] + [episode.routes for episode in self.episodes]
         known = [part for part in parts if part is not None]
-        return np.concatenate(known) if len(known) == len(parts) else None
+        return np.concatenate(known) if known and len(known) == len(parts) else None
 
 
-def merge_copies(completions: Sequence[Completion]) -> list[Branch]:
-    """Equal completions with equal advantages have equal gradients, so one runs for all."""
-    merged: dict[tuple[bytes, float, int], Branch] = {}
-    for completion in completions:
-        key = completion.ids.tobytes(), completion.advantage, completion.version
-        merged.setdefault(key, Branch(completion, 0)).copies += 1
+def merge_copies(branches: Sequence[Branch]) -> list[Branch]:
+    """Equal episodes with equal advantages have equal gradients, so one runs for all."""
+    merged: dict[object, Branch] = {}
+    for branch in branches:
+        episode = branch.episode
+        images = tuple(item.key for item in episode.media)  # which equal placeholder ids would hide
+        key = images, *(values.tobytes() for values in (episode.ids, episode.mask, episode.versions, branch.advantages))
+        merged.setdefault(key, Branch(episode, branch.advantages, 0)).copies += branch.copies
     return list(merged.values())
 
 
-def split(bough: Bough, limit: int) -> list[Bough]:
-    """A group over the limit becomes several trees, each with the prompt. A single completion is never cut."""
-    parts = [Bough(bough.group, [])]
-    for branch in bough.branches:
+def split(packed: PackedGroup, limit: int) -> list[PackedGroup]:
+    """A group over the limit becomes several trees, each with the prompt. A single episode is never cut."""
+    parts = [PackedGroup(packed.group, [])]
+    for branch in packed.branches:
         if parts[-1].branches and len(parts[-1]) + len(branch) > limit:
-            parts.append(Bough(bough.group, []))
+            parts.append(PackedGroup(packed.group, []))
         parts[-1].branches.append(branch)
     return parts
 
 
-def pack(boughs: Sequence[Bough], target: int, limit: int) -> list[MicroBatch]:
+def pack(groups: Sequence[PackedGroup], target: int, limit: int) -> list[MicroBatch]:
     """First fit, largest first, into rows of `target` tokens. A tree of up to `limit` gets a row to itself."""
     batches: list[MicroBatch] = []
     free: list[int] = []
-    for part in sorted((part for bough in boughs for part in split(bough, limit)), key=len, reverse=True):
+    for part in sorted((part for packed in groups for part in split(packed, limit)), key=len, reverse=True):
         size = len(part)
         place = next((place for place, room in enumerate(free) if room >= size), len(free))
         if place == len(free):
             batches.append(MicroBatch())
             free.append(target)
-        batches[place].boughs.append(part)
+        batches[place].groups.append(part)
         free[place] -= size
     return batches

@@ -1,6 +1,6 @@
 """The model: embedding, layers and head, with an optional vision tower before them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tapetum.device import upload
 from tapetum.kernels.norm import add_to_stream
 from tapetum.model.experts import Experts
 from tapetum.model.features import FeatureCache
@@ -17,8 +16,9 @@ from tapetum.model.head import Head
 from tapetum.model.layers import Embedding, Linear, Lora, Mlp, Norm, Rotary
 from tapetum.model.mixers import Attention, Core, DeltaNet
 from tapetum.model.spec import Spec
-from tapetum.model.trees import TreeRow
 from tapetum.model.vision import Tower
+from tapetum.types import Array, Media
+from tapetum.utils.device import upload
 
 
 class Visual(NamedTuple):
@@ -60,7 +60,9 @@ class Layer(nn.Module):
 class Model(nn.Module):
     def __init__(self, spec: Spec, dtype: torch.dtype, tied: bool, vision: bool = True) -> None:
         super().__init__()
-        self.spec, self.dtype, self.tied = spec, dtype, tied
+        self.spec = spec
+        self.dtype = dtype
+        self.tied = tied
         self.embedding = Embedding(spec, dtype)
         self.rotary = Rotary(spec)
         # Keyed by number, so that a range of them keeps its names.
@@ -73,14 +75,34 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return self.rotary.frequencies.device
 
-    def forward(self, row: TreeRow, replay: Tensor | None = None, recompute: bool = False) -> Decoded:
-        x, visual = self.embedding(upload(row.ids, self.device)), None
-        if row.media:
-            assert self.features is not None, "a prompt has media, and the model has no tower"
-            places = upload(np.flatnonzero(np.isin(row.ids, self.spec.placeholders)), self.device)
-            visual = Visual(places, self.features(row.media, recompute).unbind(1))
-            x = x.index_copy(0, places, visual.levels[0])
-        return self.run_layers(x, row, visual, replay, recompute)
+    @property
+    def has_lora(self) -> bool:
+        return any(isinstance(module, Lora) for module in self.layers.modules())
+
+    @property
+    def trains_tower(self) -> bool:
+        return self.tower is not None and next(self.tower.parameters()).requires_grad
+
+    def embed(
+        self,
+        ids: Array,
+        media: Sequence[Media],
+        features: FeatureCache | None,
+        own: slice = slice(0, None),
+        recompute: bool = False,
+    ) -> tuple[Tensor, Visual | None]:
+        """The first layer's input for the stretch `own` of a row. The tower sees only media that have tokens in it."""
+        x = self.embedding(upload(ids[own], self.device))
+        places = np.flatnonzero(np.isin(ids, self.spec.placeholders))
+        first, end = np.searchsorted(places, [own.start, own.start + len(x)])
+        if first == end:
+            return x, None
+        assert features is not None, "a row has media, and the model has no tower"
+        starts = np.cumsum([0, *(item.tokens for item in media)])
+        low, high = np.searchsorted(starts, [first, end - 1], "right") - 1
+        levels = features(media[low : high + 1], recompute)[first - starts[low] : end - starts[low]]
+        visual = Visual(upload(places[first:end] - own.start, self.device), levels.unbind(1))
+        return x.index_copy(0, visual.places, visual.levels[0]), visual
 
     def run_layers(
         self, x: Tensor, core: Core, visual: Visual | None = None, replay: Tensor | None = None, recompute: bool = False
@@ -92,15 +114,14 @@ class Model(nn.Module):
         self, x: Tensor, core: Core, visual: Visual | None = None, replay: Tensor | None = None, recompute: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """As a layer leaves them: two tensors whose sum is the hidden state. Then the routes."""
-        stream, routes = None, []
+        stream = None
+        routes = []
         for name, layer in self.layers.items():
-            index, experts = int(name), self.spec.expert_layers
-            inputs = (
-                x,
-                stream,
-                core,
-                replay[:, experts.index(index)] if replay is not None and index in experts else None,
-            )
+            index = int(name)
+            chosen = None
+            if replay is not None and index in self.spec.expert_layers:
+                chosen = replay[:, self.spec.expert_layers.index(index)]
+            inputs = (x, stream, core, chosen)
             x, stream, preferred = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
             if visual is not None and index + 1 < len(visual.levels):
                 level = visual.levels[index + 1].float()

@@ -10,11 +10,11 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tapetum.device import GIB
 from tapetum.model.decoder import Model
 from tapetum.model.load import carried_names
 from tapetum.model.names import Value, name_table
 from tapetum.model.source import Source
+from tapetum.utils.device import GIB
 
 SHARD_BYTES = 2 * GIB
 
@@ -96,14 +96,17 @@ def _published_config(model: Model, source: Source) -> dict[str, Any]:
 
 def export_adapter(model: Model, base: str, folder: Path, value: Value) -> None:
     """A trained tower goes along as one of PEFT's `modules_to_save`."""
-    family, tensors, targets = model.spec.family, {}, []
+    family = model.spec.family
+    tensors = {}
+    targets = []
     for name, entry in name_table(model).items():
         if family.vision_prefix == "visual.":  # PEFT addresses modules, which transformers names otherwise here
             name = "model." + (name if name.startswith("visual.") else "language_" + name)
         if entry.lora is not None:
             module = name.removesuffix(".weight")
             targets.append(module)
-            rank, alpha = entry.lora.rank, entry.lora.factor * entry.lora.rank
+            rank = entry.lora.rank
+            alpha = entry.lora.factor * entry.lora.rank
             for letter, tensor in zip("AB", entry.lora.pairs(value)[entry.part], strict=True):
                 tensors[f"base_model.model.{module}.lora_{letter}.weight"] = tensor
         elif entry.trained:

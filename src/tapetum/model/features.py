@@ -16,7 +16,8 @@ _LOCK = threading.Lock()  # a sampler in another thread shares the cache; an att
 
 class FeatureCache:
     def __init__(self, tower: Tower, budget: int) -> None:
-        self.tower, self.budget = tower, budget
+        self.tower = tower
+        self.budget = budget
         self.trained = any(weight.requires_grad for weight in tower.parameters())
         self.encoded_tokens = 0
         self._kept: OrderedDict[str, Tensor] = OrderedDict()  # least recently used first

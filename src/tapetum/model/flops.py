@@ -32,7 +32,8 @@ def measured_flops(device: torch.device, dtype: torch.dtype, size: int, repeats:
 
 def layer_weights(spec: Spec) -> int:
     """Weights that one token multiplies in all layers: only its active experts, and the router."""
-    queries, hidden = spec.heads * spec.head_size, spec.hidden
+    queries = spec.heads * spec.head_size
+    hidden = spec.hidden
     attention = hidden * (queries * (3 if spec.family.output_gate else 2) + 2 * spec.kv_heads * spec.head_size)
     total = attention * len(spec.attention_layers) + 3 * hidden * spec.mlp_width * (
         spec.layers - len(spec.expert_layers)
@@ -61,7 +62,7 @@ def mixing_flops(spec: Spec, trees: Sequence[Tree]) -> int:
 
 def decoder_flops(spec: Spec, trees: Sequence[Tree], weight_passes: int, mixing_passes: int, head: bool = True) -> int:
     """Forward alone is 1 and 1 passes. Training is 3 and 3, or 2 and 3 where the weights are frozen."""
-    predicted = sum(len(branch) + 1 for tree in trees for branch in tree.branches) if head else 0
+    predicted = sum(tree.predicted for tree in trees) if head else 0
     weights = layer_weights(spec) * sum(map(len, trees)) + spec.vocab * spec.hidden * predicted
     return 2 * weights * weight_passes + mixing_flops(spec, trees) * mixing_passes
 
@@ -81,12 +82,13 @@ def tower_shape(spec: Spec) -> tuple[int, int, int]:
 
 
 def _tower_flops(spec: Spec, item: Media) -> int:
-    vision, (depth, hidden, mlp) = spec.config.vision_config, tower_shape(spec)
+    vision = spec.config.vision_config
+    depth, hidden, mlp = tower_shape(spec)
     frames, height, width = item.grid
     patches = frames * height * width
     merged = hidden * patches // item.tokens
     projector = merged * (spec.hidden if spec.family.tiled else merged + spec.hidden)
-    projectors = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
+    projectors = 1 + spec.deepstack
     weights = item.pixels.numel() * hidden + patches * depth * hidden * (4 * hidden + mlp)
     full = len(getattr(vision, "fullatt_block_indexes", range(depth)))
     pairs = full * (height * width) ** 2

@@ -18,7 +18,8 @@ def _score(
     x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, slopes: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """A chunk of float32 logits at a time. Fills `slopes` for as many of the first tokens as it has rows."""
-    size, results = _chunk(x, weight), []
+    size = _chunk(x, weight)
+    results = []
     for start in range(0, len(x), size):
         rows = slice(start, start + size)
         slope = slopes[rows] if slopes is not None and start < len(slopes) else None
@@ -42,7 +43,8 @@ class _Logprobs(torch.autograd.Function):
         slopes = x.new_empty((block, len(weight))) if training else None
         logprobs, entropy = _score(x, weight, targets, banned, temperature, slopes)
         ctx.save_for_backward(x, weight, targets, banned, slopes)
-        ctx.temperature, ctx.buffer = temperature, weight.grad if weight.is_leaf else None
+        ctx.temperature = temperature
+        ctx.buffer = weight.grad if weight.is_leaf else None
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
 
@@ -50,11 +52,13 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, targets, banned, slopes = ctx.saved_tensors
         # A token's factor goes on the narrow tensors, so the wide one is only ever read by the products.
-        factor, grad_x = (grad / ctx.temperature)[:, None], torch.empty_like(x)
+        factor = (grad / ctx.temperature)[:, None]
+        grad_x = torch.empty_like(x)
         trained = ctx.needs_input_grad[1]
         fresh = torch.zeros_like(weight, dtype=torch.float32) if trained and ctx.buffer is None else None
         for start in range(0, len(x), len(slopes)):
-            rows, slope = slice(start, start + len(slopes)), slopes[: len(x) - start]
+            rows = slice(start, start + len(slopes))
+            slope = slopes[: len(x) - start]
             if start:
                 _score(x[rows], weight, targets[rows], banned, ctx.temperature, slope)
             grad_x[rows] = (slope @ weight) * factor[rows]

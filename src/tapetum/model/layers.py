@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tapetum.kernels.matmul import embedding, linear, linear_in_parts, linear_swiglu
-from tapetum.kernels.norm import Scale, add_rms_norm
+from tapetum.kernels.norm import add_rms_norm
 from tapetum.kernels.swiglu import swiglu
+from tapetum.kernels.types import Scale
 from tapetum.model.spec import Spec
 
 
@@ -31,7 +32,9 @@ class Norm(nn.Module):
     def __init__(self, width: int, eps: float, zero_centred: bool, dtype: torch.dtype, wide: bool = False) -> None:
         super().__init__()
         self.weight = parameter(width, dtype=torch.float32 if wide else dtype)
-        self.eps, self.offset, self.dtype = eps, float(zero_centred), dtype
+        self.eps = eps
+        self.offset = float(zero_centred)
+        self.dtype = dtype
 
     @property
     def scale(self) -> Scale:
@@ -49,15 +52,19 @@ class Lora(nn.Module):
     def __init__(self, weight: Tensor, sizes: list[int], rank: int, alpha: float, generator: torch.Generator) -> None:
         super().__init__()
         outputs, inputs = weight.shape
-        self.rank, self.factor, self.enabled = rank, alpha / rank, True
+        self.rank = rank
+        self.factor = alpha / rank
+        self.enabled = True
         bound = 1 / math.sqrt(inputs)  # as PEFT starts
         like = weight.new_empty(0, device="cpu") if weight.is_meta else weight  # ranks copy their parts from these
         down = torch.empty(len(sizes) * rank, inputs).uniform_(-bound, bound, generator=generator)
-        self.down, self.up = nn.Parameter(down.to(like)), nn.Parameter(like.new_zeros(outputs, rank))
+        self.down = nn.Parameter(down.to(like))
+        self.up = nn.Parameter(like.new_zeros(outputs, rank))
         self.set_sizes(sizes)
 
     def set_sizes(self, sizes: list[int]) -> None:
-        self.sizes, blocks = sizes, torch.eye(len(sizes)).repeat_interleave(torch.tensor(sizes), 0)
+        self.sizes = sizes
+        blocks = torch.eye(len(sizes)).repeat_interleave(torch.tensor(sizes), 0)
         self.register_buffer("blocks", blocks[:, :, None].to(self.up), persistent=False)
 
     def forward(self, x: Tensor, base: Tensor) -> Tensor:
@@ -113,7 +120,8 @@ class Rotary(nn.Module):
         super().__init__()
         rope = spec.text.rope_parameters
         size = int(spec.head_size * rope.get("partial_rotary_factor", 1.0))
-        frequencies, self.gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+        self.gain = 1.0
         if rope.get("rope_type", "default") != "default":
             frequencies, self.gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](spec.text)
         axes = [0] * (size // 2)
@@ -127,5 +135,6 @@ class Rotary(nn.Module):
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Cosines and sines for positions that are [3, tokens]."""
         angles = positions.T.index_select(1, self.axes) * self.frequencies
-        cos, sin = angles.cos(), angles.sin()
+        cos = angles.cos()
+        sin = angles.sin()
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)

@@ -5,9 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from tapetum.kernels.delta_rule import DeltaInputs
-from tapetum.kernels.norm import Scale
 from tapetum.kernels.swiglu import swiglu
+from tapetum.kernels.types import DeltaInputs, Scale
 from tapetum.model.layers import Linear, Norm, parameter
 from tapetum.model.spec import Spec
 
@@ -25,8 +24,11 @@ class Core(Protocol):
 class Attention(nn.Module):
     def __init__(self, spec: Spec, index: int, dtype: torch.dtype) -> None:
         super().__init__()
-        family, size = spec.family, spec.head_size
-        self.index, self.size, self.gated = index, size, family.output_gate
+        family = spec.family
+        size = spec.head_size
+        self.index = index
+        self.size = size
+        self.gated = family.output_gate
         sizes = [spec.heads * size * (2 if self.gated else 1), spec.kv_heads * size, spec.kv_heads * size]
         self.qkv = Linear(spec.hidden, sizes, dtype, family.qkv_bias or spec.attention_bias)
         self.out = Linear(spec.heads * size, [spec.hidden], dtype, spec.attention_bias)
@@ -46,8 +48,10 @@ class DeltaNet(nn.Module):
     def __init__(self, spec: Spec, index: int, dtype: torch.dtype) -> None:
         super().__init__()
         assert spec.delta is not None
-        self.index, self.shape = index, spec.delta
-        heads, size = spec.delta.value_heads, spec.delta.value_size
+        self.index = index
+        self.shape = spec.delta
+        heads = spec.delta.value_heads
+        size = spec.delta.value_size
         self.inputs = Linear(spec.hidden, [spec.delta.channels, heads * size, heads, heads], dtype)
         self.convolution = parameter(spec.delta.channels, 1, spec.delta.width, dtype=dtype)
         self.a_bias = parameter(heads, dtype=dtype)

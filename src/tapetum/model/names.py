@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from tapetum.model.decoder import Model
+from tapetum.model.families import Family
 from tapetum.model.layers import Linear, Lora
+from tapetum.model.vision import Tower
 
 HEAD = "lm_head.weight"
 Value = Callable[[Tensor], Tensor]  # a parameter's whole value, which may have to be gathered from other ranks
@@ -64,7 +66,8 @@ class Entry:
         if self.lora is not None:
             down, up = (half.float() for half in self.lora.pairs(value)[self.part])
             rows = max(1, _MERGED_AT_ONCE["cuda" if tensor.is_cuda else "other"] // tensor.shape[1])
-            base, tensor = tensor, torch.empty_like(tensor)
+            base = tensor
+            tensor = torch.empty_like(tensor)
             wide = torch.empty_like(base[:rows], dtype=torch.float32)
             for merged, plain, factors in zip(tensor.split(rows), base.split(rows), up.split(rows), strict=True):
                 merged.copy_(wide[: len(plain)].copy_(plain).addmm_(factors, down, alpha=self.lora.factor))
@@ -93,10 +96,16 @@ def _entries(model: Model) -> Iterator[Entry]:
     if not model.tied:
         yield Entry(HEAD, model.head.weight)
     if model.tower is not None:
-        parts = {"vision_model." if family.tiled else "": model.tower.encoder, "connector.": model.tower.connector}
-        for prefix, part in parts.items():
-            for name, weight in part.named_parameters() if part is not None else ():
-                yield Entry(family.vision_prefix + prefix + name, weight)
+        yield from tower_entries(model.tower, family)
+
+
+def tower_entries(tower: Tower, family: Family) -> Iterator[Entry]:
+    encoder_prefix = family.vision_prefix + ("vision_model." if family.tiled else "")
+    for name, weight in tower.encoder.named_parameters():
+        yield Entry(encoder_prefix + name, weight)
+    if tower.connector is not None:
+        for name, weight in tower.connector.named_parameters():
+            yield Entry(f"{family.vision_prefix}connector.{name}", weight)
 
 
 def _parts(linear: Linear, names: list[str]) -> Iterator[Entry]:

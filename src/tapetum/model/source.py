@@ -25,7 +25,7 @@ def find_model(path: str, weights: bool = True) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) or Path(path).exists():
         raise UserError(f"model.path: {path} is not a folder")
     try:
-        patterns = _SMALL_FILES + ["model*.safetensors"] * weights
+        patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
         return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         raise UserError(f"model.path: {path} is not a folder, and the hub did not give it: {error}") from error
@@ -33,7 +33,8 @@ def find_model(path: str, weights: bool = True) -> Path:
 
 class Source:
     def __init__(self, folder: Path, spec: Spec) -> None:
-        self.folder, self.spec = folder, spec
+        self.folder = folder
+        self.spec = spec
         self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, list[int]] = {}
         index = folder / "model.safetensors.index.json"
@@ -46,7 +47,8 @@ class Source:
                 with safe_open(path, "pt") as file:
                     for stored in file.keys():  # noqa: SIM118 - not a dict
                         name = self._published_name(stored)
-                        self._places[name], self._shapes[name] = (path, stored), file.get_slice(stored).get_shape()
+                        self._places[name] = (path, stored)
+                        self._shapes[name] = file.get_slice(stored).get_shape()
             except (OSError, SafetensorError) as error:
                 raise UserError(f"model.path: cannot read the weights in {path}: {error}") from error
 
@@ -95,7 +97,8 @@ class Source:
                 [torch.cat([self._stored(f"{stem}.{e}.{p}_proj.weight") for p in parts]) for e in experts]
             )
         # A square matrix does not show its axis order. One of the pair may be square, but never both.
-        hidden, width = self.spec.hidden, self.spec.experts.width
+        hidden = self.spec.hidden
+        width = self.spec.experts.width
         shapes = [self._shapes.get(f"{stem}.{part}_proj", [])[1:] for part in ("gate_up", "down")]
         swapped = shapes == [[hidden, 2 * width], [width, hidden]]
         return (self._stored(name).mT if swapped else self._stored(name))[rows]

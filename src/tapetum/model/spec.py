@@ -62,6 +62,12 @@ class Spec:
         return tuple(index for index in range(self.layers) if index not in self.delta_layers)
 
     @property
+    def deepstack(self) -> int:
+        """The levels of image features that are added after the first layers."""
+        vision = getattr(self.config, "vision_config", None)
+        return len(getattr(vision, "deepstack_visual_indexes", None) or ())
+
+    @property
     def placeholders(self) -> list[int]:
         """The ids whose embeddings the vision tower supplies."""
         if self.family.tower is None:
@@ -116,7 +122,8 @@ def _read_delta(text: Any) -> DeltaShape:
 def _read_experts(text: Any) -> tuple[ExpertShape | None, tuple[int, ...]]:
     if not getattr(text, "num_experts", 0):
         return None, ()
-    dense, every = getattr(text, "mlp_only_layers", None) or [], getattr(text, "decoder_sparse_step", 1)
+    dense = getattr(text, "mlp_only_layers", None) or []
+    every = getattr(text, "decoder_sparse_step", 1)
     layers = tuple(index for index in range(text.num_hidden_layers) if index not in dense and (index + 1) % every == 0)
     shared_width = getattr(text, "shared_expert_intermediate_size", 0)
     return ExpertShape(text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size, shared_width), layers

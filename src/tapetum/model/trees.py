@@ -7,42 +7,60 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.device import upload
 from tapetum.kernels.attention import tree_attention
 from tapetum.kernels.convolution import tree_convolution
-from tapetum.kernels.delta_rule import DeltaInputs, tree_delta_rule
+from tapetum.kernels.delta_rule import tree_delta_rule
 from tapetum.kernels.forest import Forest
-from tapetum.kernels.norm import Scale
 from tapetum.kernels.rotary import norm_rotate
+from tapetum.kernels.types import DeltaInputs, Scale
 from tapetum.model.layers import Rotary
-from tapetum.types import Array, Prompt
+from tapetum.types import Array, Episode, Media, Segment
+from tapetum.utils.device import upload
 
 
 @dataclass(frozen=True)
 class Tree:
-    prompt: Prompt
-    branches: Sequence[Array]  # input ids; a branch may be empty
+    prompt: Segment
+    branches: Sequence[Segment]  # a branch may be empty
+    observed: int = 0  # tokens in the branches that were not sampled, and so are not predicted
+
+    @classmethod
+    def of(cls, prompt: Segment, episodes: Sequence[Episode]) -> "Tree":
+        observed = sum(len(episode) - episode.length for episode in episodes)
+        return cls(prompt, [episode.inputs for episode in episodes], observed)
 
     def __len__(self) -> int:
         return len(self.prompt) + sum(len(branch) for branch in self.branches)
 
+    @property
+    def predicted(self) -> int:
+        return sum(len(branch) + 1 for branch in self.branches) - self.observed
+
+    @property
+    def media(self) -> list[Media]:
+        return [item for segment in (self.prompt, *self.branches) for item in segment.media]
+
 
 def filler(tokens: int) -> Tree:
     """A tree that predicts nothing. It pads a row to a fixed size, or stands for an empty micro-batch."""
-    return Tree(Prompt(np.zeros(tokens, np.int64), np.zeros((3, tokens), np.int64)), [])
+    return Tree(Segment(np.zeros(tokens, np.int64), np.zeros((3, tokens), np.int64)), [])
 
 
 def row_positions(trees: Sequence[Tree]) -> Array:
-    continued = [tree.prompt.next_position + np.arange(len(branch)) for tree in trees for branch in tree.branches]
-    return np.concatenate([tree.prompt.positions for tree in trees] + [np.tile(p, (3, 1)) for p in continued], 1)
+    positions = [tree.prompt.positions for tree in trees]
+    for tree in trees:
+        start = tree.prompt.next_position
+        positions += [start + branch.positions for branch in tree.branches]
+    return np.concatenate(positions, 1)
 
 
 class TreeRow:
     """The `Core` of training. Boundaries live in `forest`, apart from the positions."""
 
     def __init__(self, trees: Sequence[Tree], rotary: Rotary, device: torch.device) -> None:
-        self.ids = np.concatenate([tree.prompt.ids for tree in trees] + [b for tree in trees for b in tree.branches])
-        self.media = [item for tree in trees for item in tree.prompt.media]
+        segments = [tree.prompt for tree in trees] + [branch for tree in trees for branch in tree.branches]
+        self.ids = np.concatenate([segment.ids for segment in segments])
+        self.media = [item for segment in segments for item in segment.media]
         lengths = [[len(branch) for branch in tree.branches] for tree in trees]
         self.forest = Forest([len(tree.prompt) for tree in trees], lengths, device)
         self.cos, self.sin = rotary(upload(row_positions(trees), device))

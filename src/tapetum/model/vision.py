@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from tapetum.device import upload
 from tapetum.kernels.attention import block_attention
 from tapetum.kernels.rotary import norm_rotate
 from tapetum.model.spec import Spec
 from tapetum.types import Media
+from tapetum.utils.device import upload
 
 
 class _PatchEmbedding(nn.Module):
@@ -35,7 +35,9 @@ class _PackedAttention(nn.Module):
 
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.qkv, self.proj, self.heads = original.qkv, original.proj, original.num_heads
+        self.qkv = original.qkv
+        self.proj = original.proj
+        self.heads = original.num_heads
 
     def forward(
         self, x: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], longest: int, **_: Any
@@ -50,7 +52,8 @@ class Tower(nn.Module):
     def __init__(self, spec: Spec, dtype: torch.dtype) -> None:
         super().__init__()
         assert spec.family.tower is not None
-        kind, self.tiled = spec.config.model_type, spec.family.tiled
+        kind = spec.config.model_type
+        self.tiled = spec.family.tiled
         modeling = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
         spec.config.vision_config._attn_implementation = "sdpa"
         with no_init_weights():

@@ -1,1 +1,1 @@
-"""Training on several ranks: layouts, sharding plans, and launching. The model knows nothing of these."""
+"""Layouts, sharding plans and collectives. The model knows nothing of these."""

@@ -1,4 +1,4 @@
-"""Apply a plan to a stage with PyTorch's own parts: device meshes and FSDP2."""
+"""Apply a sharding plan with PyTorch's own parts: device meshes and FSDP2."""
 
 from functools import partial
 
@@ -8,13 +8,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from tapetum.model.decoder import Model
 from tapetum.model.experts import Experts
 from tapetum.model.layers import Linear, Mlp
 from tapetum.model.mixers import Attention, DeltaNet
-from tapetum.parallel.exchange import exchange_experts, parallelize_tensor
+from tapetum.parallel.collectives import TokenSplit, exchange_experts, parallelize_tensor
 from tapetum.parallel.layout import Layout
-from tapetum.parallel.plan import Plan, shard_axis
-from tapetum.parallel.stage import Groups, Stage
+from tapetum.parallel.partition import allocate
+from tapetum.parallel.sharding import ShardingPlan, shard_axis
 
 
 class Meshes:
@@ -27,23 +28,24 @@ class Meshes:
         self.layer, self.tensor = last_two(layout.tensor, layout.data * layout.context)
         self.experts, self.expert = last_two(layout.expert, layout.stage_ranks // layout.expert)
         self.pipeline, self.root = last_two(layout.stage_ranks, layout.pipeline)
-        self.groups = Groups(
+        self.split = TokenSplit(
             last_two(layout.ways, 1)[1].get_group() if layout.ways > 1 else None,
             last_two(layout.tensor, layout.context)[0].get_group() if layout.context > 1 else None,
         )
 
 
-def shard(stage: Stage, plan: Plan, meshes: Meshes, keep_gathered: bool) -> None:
-    """A layer at a time, so that no more than one exists unsharded."""
-    names = stage.names
+def shard(
+    root: nn.Module, model: Model, names: list[str], plan: ShardingPlan, meshes: Meshes, keep_gathered: bool
+) -> None:
+    """`root` is the module that runs `model`. A layer at a time, so that no more than one exists unsharded."""
     policy = MixedPrecisionPolicy(plan.model.dtype, torch.float32, cast_forward_inputs=False)
 
     def wrap(module: nn.Module, mesh: DeviceMesh, held: list[str]) -> None:
-        small = {stage.model.get_parameter(name) for name in held if plan.units[name] == "small"}
+        small = {model.get_parameter(name) for name in held if plan.units[name] == "small"}
         unit = fully_shard(
             module,
             mesh=mesh,
-            reshard_after_forward=not keep_gathered and module is not stage,
+            reshard_after_forward=not keep_gathered and module is not root,
             shard_placement_fn=lambda weight: Shard(shard_axis(tuple(weight.shape), mesh.size())),
             mp_policy=policy,
             ignored_params=small,
@@ -52,9 +54,9 @@ def shard(stage: Stage, plan: Plan, meshes: Meshes, keep_gathered: bool) -> None
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
 
-    for index, layer in stage.model.layers.items():
+    for index, layer in model.layers.items():
         held = [name for name in names if name.startswith(f"layers.{index}.")]
-        stage.allocate(plan, held, masters=True)
+        allocate(model, plan, held, masters=True)
         for path, module in layer.named_modules(prefix=f"layers.{index}"):
             if isinstance(module, Linear):
                 module.sizes = plan.part_sizes(path, module)
@@ -70,12 +72,12 @@ def shard(stage: Stage, plan: Plan, meshes: Meshes, keep_gathered: bool) -> None
             wrap(experts, meshes.experts, held)
         wrap(layer, meshes.layer, held)
     rest = [name for name in names if not name.startswith("layers.")]
-    stage.allocate(plan, rest, masters=True)
-    wrap(stage, meshes.root, names)
+    allocate(model, plan, rest, masters=True)
+    wrap(root, meshes.root, names)
 
 
-def units(stage: Stage) -> list[FSDPModule]:
-    return [module for module in stage.modules() if isinstance(module, FSDPModule)]
+def units(root: nn.Module) -> list[FSDPModule]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]
 
 
 def local(parameter: Tensor) -> Tensor:

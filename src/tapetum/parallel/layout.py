@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tapetum.config import Config
+from tapetum.config.schema import Config
 from tapetum.errors import UserError
 from tapetum.model.spec import Spec
 
@@ -51,7 +51,7 @@ class Layout:
     def __str__(self) -> str:
         degrees = ("data", "tensor", "context", "expert", "pipeline")
         used = [f"{name} {getattr(self, name)}" for name in degrees if getattr(self, name) > 1]
-        return ", ".join([f"{self.ranks} rank{'s' * (self.ranks > 1)}", *used])
+        return ", ".join([f"{self.ranks} ranks" if self.ranks > 1 else "1 rank", *used])
 
 
 def choose_layout(config: Config, spec: Spec, launched: int | None) -> Layout | None:
@@ -86,7 +86,10 @@ def _rank_faults(layout: Layout, config: Config) -> dict[str, object]:
 
 
 def _model_faults(layout: Layout, spec: Spec) -> dict[str, object]:
-    ways, tensor, delta, experts = layout.ways, layout.tensor, spec.delta, spec.experts
+    ways = layout.ways
+    tensor = layout.tensor
+    delta = spec.delta
+    experts = spec.experts
     both = f"parallel.tensor x parallel.context = {ways}"
     faults: dict[str, object] = {
         f"parallel.pipeline={layout.pipeline} is more than the model's {spec.layers} layers": (
@@ -105,7 +108,9 @@ def _model_faults(layout: Layout, spec: Spec) -> dict[str, object]:
     }.items():
         uneven = any(count % degree and degree % count for degree in (tensor, ways))
         faults[f"{both} and parallel.tensor must each divide the {count} {what}, or be a multiple of them"] = uneven
-    widths = [spec.mlp_width * (len(spec.expert_layers) < spec.layers), experts.shared_width if experts else 0]
+    widths = [spec.mlp_width] if len(spec.expert_layers) < spec.layers else []
+    if experts:
+        widths.append(experts.shared_width)
     faults |= {f"parallel.tensor={tensor} does not divide the feed-forward width {w}": w % tensor for w in widths}
     if experts:
         faults[f"parallel.expert={layout.expert} does not divide the {experts.count} experts"] = (

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-Hold = Callable[[], AbstractContextManager[object]]  # puts off Ctrl-C
 TIMEOUT = timedelta(hours=1)  # ranks can be that far apart in reading or writing a large checkpoint
 
 
@@ -26,7 +25,8 @@ class World:
     def from_torchrun(cls) -> "World | None":
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
             return None
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        rank = int(os.environ["RANK"])
+        size = int(os.environ["WORLD_SIZE"])
         return cls(rank, size, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
     def select_gpu(self) -> None:
@@ -35,7 +35,8 @@ class World:
 
     @contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:
-        backend, store = "nccl" if device.type == "cuda" else "gloo", self.store() if self.store else None
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        store = self.store() if self.store else None
         dist.init_process_group(backend, timeout=TIMEOUT, world_size=self.size, rank=self.rank, store=store)
         try:
             yield

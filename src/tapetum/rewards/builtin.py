@@ -14,7 +14,8 @@ def last_boxed(text: str) -> str | None:
     start = text.rfind("\\boxed{")
     if start < 0:
         return None
-    start, depth = start + len("\\boxed{"), 1
+    start = start + len("\\boxed{")
+    depth = 1
     for end in range(start, len(text)):
         depth += {"{": 1, "}": -1}.get(text[end], 0)
         if depth == 0:

@@ -18,7 +18,9 @@ class RewardProcess:
     """Started with `subprocess`, since `multiprocessing` would run the user's script again."""
 
     def __init__(self, terms: bytes, timeout: float) -> None:
-        self._terms, self._timeout, self._closed = terms, timeout, False
+        self._terms = terms
+        self._timeout = timeout
+        self._closed = False
         self._start()
 
     def _start(self) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import cloudpickle
 
-from tapetum.config import Config
+from tapetum.config.load import require, suggestion
+from tapetum.config.schema import Config
 from tapetum.errors import UserError
 from tapetum.rewards.builtin import BUILT_IN
 from tapetum.rewards.conventions import Answer, Verdict, build_calls
 from tapetum.rewards.process import RewardProcess
-from tapetum.settings import require, suggestion
 from tapetum.types import Task
 
 
@@ -81,7 +81,8 @@ class Scorer:
 
     def _combine(self, verdicts: Sequence[Verdict]) -> Verdict:
         """As in TRL, a function that gives None does not apply and adds nothing."""
-        total, several = Verdict(), len(verdicts) > 1
+        total = Verdict()
+        several = len(verdicts) > 1
         for name, term, verdict in zip(self.names, self.config.reward, verdicts, strict=True):
             if verdict.error:
                 return Verdict(error=f"{name}: {verdict.error}")

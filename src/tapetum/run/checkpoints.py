@@ -19,10 +19,11 @@ from torch import Tensor
 
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
-from tapetum.regions import Box
 from tapetum.run.folder import check_format, staged
+from tapetum.utils.regions import Box
 
-WHOLE, IN_PIECES = 1, 2
+WHOLE = 1
+IN_PIECES = 2
 _BLOCK = re.compile(r"(optimizer/.+)/(\d+)(/\w+)")
 
 
@@ -32,9 +33,11 @@ def piece_name(key: str, box: Box) -> str:
 
 def _locate(shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[str, Box]]:
     """For each stored name, the tensor that it is a part of, and which part."""
-    places, rows = {}, Counter[str]()
+    places = {}
+    rows = Counter[str]()
     for name in sorted(shapes, key=lambda name: int(block[2]) if (block := _BLOCK.fullmatch(name)) else 0):
-        (key, _, start), shape = name.partition("@"), shapes[name]
+        key, _, start = name.partition("@")
+        shape = shapes[name]
         if block := _BLOCK.fullmatch(name):
             key = block[1] + block[3]
         places[name] = key, Box(tuple(map(int, start.split(","))), tuple(shape)) if start else Box.of(shape, rows[key])
@@ -49,11 +52,13 @@ class Checkpoint:
         try:
             self.state: dict[str, Any] = json.loads((folder / "state.json").read_bytes())
             check_format(self.state.get("format"), folder, IN_PIECES)
-            files, shapes = {}, {}
+            files = {}
+            shapes = {}
             for name in self.state["files"]:
                 with safe_open(folder / name, "pt") as file:
                     for stored in file.keys():  # noqa: SIM118 - not a dict
-                        files[stored], shapes[stored] = folder / name, file.get_slice(stored).get_shape()
+                        files[stored] = folder / name
+                        shapes[stored] = file.get_slice(stored).get_shape()
         except (OSError, ValueError, SafetensorError) as error:
             raise self._damaged(str(error)) from error
         for stored, (key, box) in _locate(shapes).items():

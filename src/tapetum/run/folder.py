@@ -13,7 +13,7 @@ import yaml
 from filelock import FileLock, Timeout
 from pydantic_core import to_json
 
-from tapetum.config import Config
+from tapetum.config.schema import Config
 from tapetum.errors import UserError
 from tapetum.types import Group
 
@@ -124,7 +124,8 @@ class RunFolder:
             (self.path / "rollouts" / f"step-{step:06}.jsonl").write_bytes(lines)
 
     def _record(self, group: Group) -> dict[str, Any]:
-        problem, images = group.problem, []
+        problem = group.problem
+        images = []
         for thumbnail in problem.thumbnails:
             images.append(f"images/{hashlib.sha256(thumbnail).hexdigest()[:20]}.jpg")
             (self.path / "rollouts" / images[-1]).write_bytes(thumbnail)
@@ -137,7 +138,7 @@ class RunFolder:
                     for key in ("text", "reward", "advantage", "truncated", "version", "error")
                 },
             }
-            for completion in group.completions
+            for completion in group.episodes
         ]
         answer = None if problem.task.answer is None else str(problem.task.answer).encode(errors="replace").decode()
         record = {"row": problem.row, "prompt": problem.text, "answer": answer, "images": images}

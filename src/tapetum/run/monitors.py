@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from tapetum.config import Config
+from tapetum.config.schema import Config
 from tapetum.errors import UserError
 
 log = logging.getLogger("tapetum")
@@ -31,7 +31,8 @@ def import_trackers(config: Config) -> dict[str, Any]:
 
 class Monitors:
     def __init__(self, config: Config, step: int, cleanup: ExitStack) -> None:
-        self.steps, self._recent = config.steps, deque[dict[str, Any]](maxlen=10)
+        self.steps = config.steps
+        self._recent = deque[dict[str, Any]](maxlen=10)
         self._bar = self._board = self._wandb = None
         if (console := Console(stderr=True)).is_terminal:
             columns = MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)

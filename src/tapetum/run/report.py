@@ -38,9 +38,11 @@ def _groups(file: Path) -> list[dict[str, Any]]:
 def write_report(run: Path) -> Path:
     files = sorted((run / "rollouts").glob("step-*.jsonl"))
     islands: dict[str, str] = {}
-    steps, size = list[int](), 0
+    steps = list[int]()
+    size = 0
     for index in _spread(len(files)):
-        groups, step = _groups(files[index]), int(files[index].stem.removeprefix("step-"))
+        groups = _groups(files[index])
+        step = int(files[index].stem.removeprefix("step-"))
         new = {f"step-{step}": _island(f"step-{step}", groups)}
         for name in {name for group in groups for name in group["images"]} - islands.keys():
             if re.fullmatch(r"images/\w+\.jpg", name) and (path := run / "rollouts" / name).exists():

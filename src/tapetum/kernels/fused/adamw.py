@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tapetum.kernels.adamw import Step
+from tapetum.kernels.types import Step
 
 _BLOCK = 1024
 
@@ -19,8 +19,11 @@ def _adamw(
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = at < size
     bits = (tl.load(weight + at, live, 0).to(tl.int32) << 16) + tl.load(remainder + at, live, 0)
-    g, m, v = tl.load(grad + at, live, 0.0) * grad_scale, tl.load(mean + at, live, 0.0), tl.load(square + at, live, 0.0)
-    m, v = m + rate1 * (g - m), v + rate2 * (g * g - v)
+    g = tl.load(grad + at, live, 0.0) * grad_scale
+    m = tl.load(mean + at, live, 0.0)
+    v = tl.load(square + at, live, 0.0)
+    m = m + rate1 * (g - m)
+    v = v + rate2 * (g * g - v)
     master = bits.to(tl.float32, bitcast=True)
     master -= shrink * master + lr * m / (tl.sqrt(v) / correction + eps)
     bits = master.to(tl.int32, bitcast=True)

@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tapetum.kernels.paged import PAGE, Reads
+from tapetum.kernels.types import PAGE, Reads
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -12,8 +12,10 @@ def _advance(
     cos: tl.tensor, sin: tl.tensor, table_stride: int, gain: float, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
-    length, position = tl.load(lengths + row), tl.load(positions + row)
+    row = tl.program_id(0)
+    column = tl.arange(0, BLOCK)
+    length = tl.load(lengths + row)
+    position = tl.load(positions + row)
     angles = position.to(tl.float32) * tl.load(frequencies + column, column < SIZE, 0.0)
     tl.store(cos + row * SIZE + column, tl.cos(angles) * gain, column < SIZE)
     tl.store(sin + row * SIZE + column, tl.sin(angles) * gain, column < SIZE)
@@ -23,8 +25,10 @@ def _advance(
 
 
 def advance(reads: Reads, positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tensor, Tensor, Tensor]:
-    rows, size = len(positions), len(frequencies)
-    places, (cos, sin) = torch.empty_like(positions), frequencies.new_empty((2, rows, size))
+    rows = len(positions)
+    size = len(frequencies)
+    places = torch.empty_like(positions)
+    cos, sin = frequencies.new_empty((2, rows, size))
     # One warp a row, so that no thread reads a counter which another has already raised.
     _advance[(rows,)](
         reads.tables, reads.lengths, positions, frequencies, places, cos, sin, reads.tables.stride(0), float(gain),

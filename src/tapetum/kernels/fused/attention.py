@@ -21,14 +21,18 @@ def _merge(
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fold the other call into `out` from token `first` on, and leave the merged log-sum-exp in both."""
-    token, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    head = tl.program_id(1)
     present = token < tokens - first
-    mine, theirs = lse + head * tokens + first + token, other_lse + head * (tokens - first) + token
-    a, b = tl.load(mine, present, 0.0), tl.load(theirs, present, 0.0)
+    mine = lse + head * tokens + first + token
+    theirs = other_lse + head * (tokens - first) + token
+    a = tl.load(mine, present, 0.0)
+    b = tl.load(theirs, present, 0.0)
     peak = tl.maximum(a, b)
     merged = peak + tl.log(tl.exp(a - peak) + tl.exp(b - peak))
     column = tl.arange(0, BLOCK)[None, :]
-    at, live = (token[:, None] * HEADS + head) * SIZE + column, present[:, None] & (column < SIZE)
+    at = (token[:, None] * HEADS + head) * SIZE + column
+    live = present[:, None] & (column < SIZE)
     own = out + tl.cast(first, tl.int64) * HEADS * SIZE + at
     mixed = (
         tl.load(own, live) * tl.exp(a - merged)[:, None] + tl.load(other_out + at, live) * tl.exp(b - merged)[:, None]
@@ -44,30 +48,41 @@ def _shape(queries: Spans, keys: Spans) -> tuple[Tensor, Tensor, int, int]:
     return queries.bounds, keys.bounds, max(2, *queries.lengths), max(2, *keys.lengths)
 
 
+def cached_attention(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tensor:
+    """FlashAttention aligns its causal mask to the last query and key."""
+    return torch.ops.aten._flash_attention_forward(q, k, v, *_shape(queries, keys), 0.0, True, False)[0]
+
+
 class TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
-        flash, first, q = torch.ops.aten._flash_attention_forward, forest.prompt_tokens, q.contiguous()
+        flash = torch.ops.aten._flash_attention_forward
+        first = forest.prompt_tokens
+        q = q.contiguous()
         out, lse, *unused, _ = flash(q, k, v, *_shape(forest.segments, forest.segments), 0.0, True, False)
         branch_lse = None
         if first < len(q):
-            across = _shape(forest.crowns, forest.prompts)
+            across = _shape(forest.branches_by_tree, forest.prompts)
             other, branch_lse, *_ = flash(q[first:], k[:first], v[:first], *across, 0.0, False, False)
             tokens, heads, size = q.shape
             _merge[(triton.cdiv(tokens - first, 16), heads)](
                 out, lse, other, branch_lse, first, tokens, heads, size, 16, triton.next_power_of_2(size)
             )
         ctx.save_for_backward(q, k, v, out, lse, branch_lse)
-        ctx.forest, ctx.unused = forest, unused
+        ctx.forest = forest
+        ctx.unused = unused
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         q, k, v, out, lse, branch_lse = ctx.saved_tensors
-        flash, forest, grad = torch.ops.aten._flash_attention_backward, ctx.forest, grad.contiguous()
+        flash = torch.ops.aten._flash_attention_backward
+        forest = ctx.forest
+        grad = grad.contiguous()
         dq, dk, dv = flash(grad, q, k, v, out, lse, *_shape(forest.segments, forest.segments), 0.0, True, *ctx.unused)
         if branch_lse is not None:
-            first, across = forest.prompt_tokens, _shape(forest.crowns, forest.prompts)
+            first = forest.prompt_tokens
+            across = _shape(forest.branches_by_tree, forest.prompts)
             more = flash(
                 grad[first:], q[first:], k[:first], v[:first], out[first:], branch_lse, *across, 0.0, False, *ctx.unused
             )

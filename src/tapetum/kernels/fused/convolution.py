@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_ROWS, _BLOCK = 16, 128
+_ROWS = 16
+_BLOCK = 128
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -18,12 +19,15 @@ def _convolve(
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = channel < CHANNELS
-    source, mixed = tl.where(token < tokens, token, -1), tl.zeros((ROWS, BLOCK), tl.float32)
+    source = tl.where(token < tokens, token, -1)
+    mixed = tl.zeros((ROWS, BLOCK), tl.float32)
     for back in tl.static_range(WIDTH):
         tap = tl.load(weight + channel * WIDTH + (WIDTH - 1 - back), inside, 0.0).to(tl.float32)
         mixed += tl.load(x + source * STRIDE + channel, (source >= 0) & inside, 0.0).to(tl.float32) * tap
         source = tl.load(parents + source, source >= 0, -1)
-    opened, at, live = tl.sigmoid(mixed), out + token * CHANNELS + channel, (token < tokens) & inside
+    opened = tl.sigmoid(mixed)
+    at = out + token * CHANNELS + channel
+    live = (token < tokens) & inside
     if grad_x is None:
         tl.store(at, mixed * opened, live)
     else:
@@ -68,7 +72,8 @@ def _step(
     x: tl.tensor, weight: tl.tensor, states: tl.tensor, slots: tl.tensor, out: tl.tensor,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, channel = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channel < CHANNELS
     state = states + tl.load(slots + row).to(tl.int64) * (WIDTH - 1) * CHANNELS + channel
     newer = tl.load(x + row * STRIDE + channel, inside, 0.0)

@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tapetum.kernels.delta_rule import DeltaInputs
+from tapetum.kernels.types import DeltaInputs
 
 LAUNCH = {"BLOCK": 16, "num_warps": 1}
 
@@ -20,12 +20,15 @@ def _step(
     STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr, SHARED: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, SCALE: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, row = tl.program_id(1), tl.program_id(2)
-    i, j = tl.arange(0, KEYS)[:, None], tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    head = tl.program_id(1)
+    row = tl.program_id(2)
+    i = tl.arange(0, KEYS)[:, None]
+    j = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     at = states + (tl.load(slots + row).to(tl.int64) * HEADS + head) * KEY * VALUE + (i * VALUE + j)
     state = tl.load(at, (i < KEY) & (j < VALUE), 0.0)
     key_at = row * STRIDE + head // SHARED * KEY + i
-    query, key = _unit(q + key_at, i < KEY) * SCALE, _unit(k + key_at, i < KEY)
+    query = _unit(q + key_at, i < KEY) * SCALE
+    key = _unit(k + key_at, i < KEY)
     value = tl.load(v + row * STRIDE + head * VALUE + j, j < VALUE, 0.0).to(tl.float32)
     raw = tl.load(a + row * GATE_STRIDE + head).to(tl.float32) + tl.load(a_bias + head).to(tl.float32)
     softplus = tl.maximum(raw, 0.0) + tl.log(1 + tl.exp(-tl.abs(raw)))
@@ -39,7 +42,8 @@ def _step(
 def delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
     q, k, v, a, b = inputs[:5]
     assert q.stride(0) == k.stride(0) == v.stride(0) and a.stride() == b.stride(), "slices of one tensor"
-    (rows, heads, value), key = v.shape, k.shape[2]
+    rows, heads, value = v.shape
+    key = k.shape[2]
     out = v.new_empty(v.shape)
     _step[(triton.cdiv(value, LAUNCH["BLOCK"]), heads, rows)](
         *inputs, states, slots, out, v.stride(0), a.stride(0), heads, heads // k.shape[1], key, value, key**-0.5,

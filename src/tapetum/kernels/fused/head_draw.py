@@ -17,7 +17,9 @@ def _masses(
     INPUTS: tl.constexpr, VOCAB: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
     DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, inner, ids = tl.arange(0, ROWS), tl.arange(0, DEPTH), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.arange(0, ROWS)
+    inner = tl.arange(0, DEPTH)
+    ids = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     x += tl.minimum(row, rows - 1)[:, None] * INPUTS + inner[None, :]
     weight += tl.minimum(ids, VOCAB - 1).to(tl.int64)[None, :] * INPUTS + inner[:, None]
     await_inputs(EARLY)
@@ -28,7 +30,8 @@ def _masses(
     logits = logits.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
     peak = tl.max(logits, 2)
     mass = peak + tl.log(tl.sum(tl.exp(logits - peak[:, :, None]), 2))
-    block, count = tl.program_id(0) * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK), tl.cdiv(VOCAB, BLOCK)
+    block = tl.program_id(0) * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)
+    count = tl.cdiv(VOCAB, BLOCK)
     tl.store(masses + row[:, None] * count + block[None, :], mass, (row[:, None] < rows) & (block[None, :] < count))
 
 
@@ -38,7 +41,9 @@ def _pick(
     chosen: tl.tensor, scale: float, INPUTS: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, inner, count = tl.program_id(0), tl.arange(0, 512), tl.cdiv(VOCAB, BLOCK)
+    row = tl.program_id(0)
+    inner = tl.arange(0, 512)
+    count = tl.cdiv(VOCAB, BLOCK)
     await_inputs(EARLY)
     block, target, normaliser = choose_block(masses + row * count, count, tl.load(uniforms + row), BLOCKS)
     ids = block * BLOCK + tl.arange(0, BLOCK)
@@ -53,9 +58,13 @@ def _pick(
 
 
 def draw(x: Tensor, weight: Tensor, banned: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    (rows, inputs), vocab, flags, block = x.shape, len(weight), banned.view(torch.uint8), LAUNCH["BLOCK"]
+    rows, inputs = x.shape
+    vocab = len(weight)
+    flags = banned.view(torch.uint8)
+    block = LAUNCH["BLOCK"]
     masses = x.new_empty((rows, triton.cdiv(vocab, block)), dtype=torch.float32)
-    tokens, chosen = x.new_empty(rows, dtype=torch.int64), masses.new_empty(rows)
+    tokens = x.new_empty(rows, dtype=torch.int64)
+    chosen = masses.new_empty(rows)
     _masses[(triton.cdiv(vocab, LAUNCH["COLUMNS"]),)](
         x, weight, flags, masses, 1 / temperature, rows, inputs, vocab, max(16, triton.next_power_of_2(rows)),
         **LAUNCH, **overlapped(x),

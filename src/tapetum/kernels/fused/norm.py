@@ -19,7 +19,8 @@ def _forward(
     await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    at, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    at = row * WIDTH + column
+    live = (row < rows) & (column < WIDTH)
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
     value = tl.load(x + at, live, 0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
@@ -38,7 +39,8 @@ def norm_backward(
 ) -> tuple[tl.tensor, tl.tensor]:
     """For a block of rows: the gradient of the input, and each row's share of the weight's."""
     inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPS)
-    unit, scaled = x * inverse, grad * gain
+    unit = x * inverse
+    scaled = grad * gain
     return inverse * (scaled - unit * (tl.sum(scaled * unit, 1, keep_dims=True) / WIDTH)), grad * unit
 
 
@@ -53,7 +55,8 @@ def _backward(
     summed = tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        at, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
+        at = row * WIDTH + column
+        live = (row < rows) & (column < WIDTH)
         x = tl.load(total + at, live, 0.0).to(tl.float32)
         grad, share = norm_backward(x, tl.load(grad_out + at, live, 0.0).to(tl.float32), gain, EPS, WIDTH)
         if grad_total is not None:
@@ -79,7 +82,8 @@ class AddRmsNorm(torch.autograd.Function):
         x, tile, total, kept = x.contiguous(), _tile(x.shape[-1]), None, None
         out = x.new_empty(x.shape[-2:], dtype=dtype)
         if stream is not None:
-            stream, total = stream.contiguous(), torch.empty_like(out, dtype=torch.float32)
+            stream = stream.contiguous()
+            total = torch.empty_like(out, dtype=torch.float32)
             kept = torch.empty_like(out) if training else None  # the backward pass needs no more than bf16
         _forward[(triton.cdiv(len(out), tile["ROWS"]),)](
             x, stream, weight, out, total, kept, len(out), eps, offset, x.numel() // out.numel(), **tile,
@@ -92,9 +96,11 @@ class AddRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        tile, needs = _tile(total.shape[1]), ctx.needs_input_grad
+        tile = _tile(total.shape[1])
+        needs = ctx.needs_input_grad
         programs = min(triton.cdiv(len(total), tile["ROWS"]), _BACKWARD_PROGRAMS)
-        grad, shares = torch.empty_like(total), total.new_empty((programs, len(weight)), dtype=torch.float32)
+        grad = torch.empty_like(total)
+        shares = total.new_empty((programs, len(weight)), dtype=torch.float32)
         grad_stream = torch.empty_like(total, dtype=torch.float32) if needs[1] else None
         grad_total = None if grad_total is None else grad_total.contiguous()
         _backward[(programs,)](

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tapetum.kernels.fused.overlap import await_inputs, overlapped, prefetch
-from tapetum.kernels.paged import MAX_PIECES, PAGE, Reads
+from tapetum.kernels.types import MAX_PIECES, PAGE, Reads
 
 LAUNCH = {"STEP": 64, "num_warps": 4, "num_stages": 2}
 
@@ -17,10 +17,16 @@ def _read_piece(
     PAGE: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
     EARLY: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    item, kv_head = pieces + tl.program_id(0) // KV_HEADS * 6, tl.program_id(0) % KV_HEADS
-    first_row, served, sequence = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    piece, cuts, place = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-    length, base = tl.load(lengths + sequence), kv_head.to(tl.int64) * cache_stride
+    item = pieces + tl.program_id(0) // KV_HEADS * 6
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_row = tl.load(item)
+    served = tl.load(item + 1)
+    sequence = tl.load(item + 2)
+    piece = tl.load(item + 3)
+    cuts = tl.load(item + 4)
+    place = tl.load(item + 5)
+    length = tl.load(lengths + sequence)
+    base = kv_head.to(tl.int64) * cache_stride
     span = tl.cdiv(tl.cdiv(length, STEP), tl.maximum(cuts, 1)) * STEP
     end = tl.where(served > 0, tl.minimum(length, (piece + 1) * span), 0)
     if AHEAD:  # noqa: SIM102 - this one is decided when the kernel is compiled
@@ -30,11 +36,13 @@ def _read_piece(
     await_inputs(EARLY)
     if served == 0:
         return
-    query, column = tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
+    query = tl.arange(0, QUERIES)
+    column = tl.arange(0, BLOCK)[None, :]
     head = ((first_row + query // SHARED) * KV_HEADS + kv_head) * SHARED + query % SHARED
     asked = query < served * SHARED
     queries = tl.load(q + head[:, None] * SIZE + column, asked[:, None] & (column < SIZE), 0.0)
-    peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    peak = tl.full((QUERIES,), -1e30, tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
     out = tl.zeros((QUERIES, BLOCK), tl.float32)
     token = tl.arange(0, STEP)
     for start in range(piece * span, end, STEP):
@@ -45,7 +53,8 @@ def _read_piece(
         v = tl.load(values + at, written[:, None] & (column < SIZE), 0.0)
         scores = tl.where(written[None, :], tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE, -1e30)
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights = tl.exp(scores - higher[:, None])
+        fade = tl.exp(peak - higher)
         total = total * fade + tl.sum(weights, 1)
         out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
         peak = higher
@@ -60,25 +69,33 @@ def _merge_pieces(
     partial_out: tl.tensor, partial_lse: tl.tensor, counts: tl.tensor, out: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    head = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
     count = tl.load(counts + head // HEADS)
     await_inputs(EARLY)
-    peak, total, merged = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    peak = tl.full((), -1e30, tl.float32)
+    total = tl.zeros((), tl.float32)
+    merged = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, count, 8):
         place = first + tl.arange(0, 8)
-        used, result = place < count, head * PLACES + place
+        used = place < count
+        result = head * PLACES + place
         lse = tl.load(partial_lse + result, used, -1e30)
         parts = tl.load(partial_out + result[:, None] * SIZE + column[None, :], used[:, None] & (column < SIZE), 0.0)
         higher = tl.maximum(peak, tl.max(lse))
-        weights, fade = tl.exp(lse - higher), tl.exp(peak - higher)
+        weights = tl.exp(lse - higher)
+        fade = tl.exp(peak - higher)
         merged = merged * fade + tl.sum(parts.to(tl.float32) * weights[:, None], 0)
-        peak, total = higher, total * fade + tl.sum(weights)
+        peak = higher
+        total = total * fade + tl.sum(weights)
     tl.store(out + head * SIZE + column, merged / tl.maximum(total, 1e-30), column < SIZE)
 
 
 def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
     rows, heads, size = q.shape
-    kv_heads, places, block = cache.shape[1], 2 * MAX_PIECES, triton.next_power_of_2(size)
+    kv_heads = cache.shape[1]
+    places = 2 * MAX_PIECES
+    block = triton.next_power_of_2(size)
     shared = heads // kv_heads
     partial_out = q.new_empty((rows, heads, places, size))
     partial_lse = q.new_empty((rows, heads, places), dtype=torch.float32)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tapetum.kernels.fused.norm import norm_backward
 from tapetum.kernels.fused.overlap import await_inputs, overlapped
-from tapetum.kernels.norm import Scale
+from tapetum.kernels.types import Scale
 
 _BACKWARD_PROGRAMS = 2048
 
@@ -23,7 +23,8 @@ def _partners(at: tl.tensor, live: tl.tensor, column: tl.tensor, HALF: tl.conste
 def _angles(
     cos: tl.tensor, sin: tl.tensor, token: tl.tensor, column: tl.tensor, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    at, rotated = token * 2 * HALF + column, column < 2 * HALF
+    at = token * 2 * HALF + column
+    rotated = column < 2 * HALF
     sine = tl.load(sin + at, rotated, 0.0)
     return tl.load(cos + at, rotated, 1.0), tl.where(column < HALF, -sine, sine)
 
@@ -33,7 +34,8 @@ def _norm_rotate(
     at: tl.tensor, live: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, token: tl.tensor,
     column: tl.tensor, EPS: tl.constexpr, OFFSET: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    x, partner = tl.load(at, live, 0.0).to(tl.float32), _partners(at, live, column, HALF)
+    x = tl.load(at, live, 0.0).to(tl.float32)
+    partner = _partners(at, live, column, HALF)
     cosine, sine = _angles(cos, sin, token, column, HALF)
     if weight is not None:
         inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + EPS)
@@ -49,7 +51,8 @@ def _forward(
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    head = tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
     live = (head < HEADS) & (column < SIZE)
     at = x + token * TOKEN_STRIDE + head * HEAD_STRIDE + column
     rotated = _norm_rotate(at, live, weight, cos, sin, token, column, EPS, OFFSET, SIZE, HALF)
@@ -63,7 +66,8 @@ def _backward(
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    head = tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
     live = (head < HEADS) & (column < SIZE)
     summed = tl.zeros((ROWS, BLOCK), tl.float32)
     for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
@@ -95,7 +99,8 @@ def _rotate_and_store(
         _forward(q, q_weight, cos, sin, out, TOKEN_STRIDE, HEAD_STRIDE, EPS, OFFSET, HEADS, SIZE, HALF, ROWS, BLOCK)
     else:
         token = tl.program_id(0).to(tl.int64)
-        head, column = tl.arange(0, KV_ROWS)[:, None].to(tl.int64), tl.arange(0, BLOCK)[None, :]
+        head = tl.arange(0, KV_ROWS)[:, None].to(tl.int64)
+        column = tl.arange(0, BLOCK)[None, :]
         live = (head < KV_HEADS) & (column < SIZE)
         at = token * KV_STRIDE + head * SIZE + column
         place = head * cache_stride + tl.load(slots + token) * SIZE + column
@@ -130,7 +135,8 @@ class NormRotate(torch.autograd.Function):
         grad_out = grad_out.contiguous()
         tokens, _, size = grad_out.shape
         programs = min(tokens, _BACKWARD_PROGRAMS)
-        grad, shares = torch.empty_like(grad_out), grad_out.new_empty((programs, size), dtype=torch.float32)
+        grad = torch.empty_like(grad_out)
+        shares = grad_out.new_empty((programs, size), dtype=torch.float32)
         _backward[(programs,)](*ctx.saved_tensors, grad_out, grad, shares, tokens, **ctx.layout)
         return grad, None, None, shares.sum(0) if ctx.needs_input_grad[3] else None, None, None
 
@@ -141,7 +147,8 @@ def rotate_and_store(
 ) -> Tensor:  # fmt: skip
     assert k.stride() == v.stride(), "keys and values are slices of one projection"
     q_weight, eps, offset = scales[0] if scales else (None, 0.0, 0.0)
-    out, kv_heads = q.new_empty(q.shape), k.shape[1]
+    out = q.new_empty(q.shape)
+    kv_heads = k.shape[1]
     _rotate_and_store[(len(q), 2)](
         q, k, v, q_weight, scales[1].weight if scales else None, cos, sin, out, cache[0], cache[1], slots,
         cache.stride(1), k.stride(0), kv_heads, triton.next_power_of_2(kv_heads), **_layout(q, cos, eps, offset),

@@ -19,8 +19,10 @@ def _score(
     slope: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
-    row, target = logits + index * VOCAB, tl.load(targets + index)
-    peak, total = tl.full((), BANNED, tl.float32), tl.zeros((), tl.float32)
+    row = logits + index * VOCAB
+    target = tl.load(targets + index)
+    peak = tl.full((), BANNED, tl.float32)
+    total = tl.zeros((), tl.float32)
     for first in range(0, VOCAB, BLOCK):
         x = _scaled(row, banned, first + tl.arange(0, BLOCK), scale, VOCAB)
         higher = tl.maximum(peak, tl.max(x))
@@ -43,7 +45,8 @@ def score(
     logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
-    chosen, entropy = logits.new_empty(rows), logits.new_empty(rows)
+    chosen = logits.new_empty(rows)
+    entropy = logits.new_empty(rows)
     _score[(rows,)](
         logits, banned.view(torch.uint8), targets, chosen, entropy, slope, 1 / temperature, vocab, _BLOCK, num_warps=8
     )
@@ -54,7 +57,8 @@ def score(
 def _block_masses(
     logits: tl.tensor, banned: tl.tensor, masses: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    index, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    index = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
     x = _scaled(logits + index * VOCAB, banned, block * BLOCK + tl.arange(0, BLOCK), scale, VOCAB)
     peak = tl.max(x)
     tl.store(masses + index * tl.cdiv(VOCAB, BLOCK) + block, peak + tl.log(tl.sum(tl.exp(x - peak))))
@@ -88,7 +92,8 @@ def _pick(
     logits: tl.tensor, banned: tl.tensor, masses: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
     chosen: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, count = tl.program_id(0).to(tl.int64), tl.cdiv(VOCAB, BLOCK)
+    index = tl.program_id(0).to(tl.int64)
+    count = tl.cdiv(VOCAB, BLOCK)
     block, target, normaliser = choose_block(masses + index * count, count, tl.load(uniforms + index), BLOCKS)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     logprobs = _scaled(logits + index * VOCAB, banned, ids, scale, VOCAB) - normaliser
@@ -99,8 +104,11 @@ def _pick(
 
 def draw(logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
-    blocks, flags, scale = triton.cdiv(vocab, _BLOCK), banned.view(torch.uint8), 1 / temperature
-    masses, chosen = logits.new_empty((rows, blocks)), logits.new_empty(rows)
+    blocks = triton.cdiv(vocab, _BLOCK)
+    flags = banned.view(torch.uint8)
+    scale = 1 / temperature
+    masses = logits.new_empty((rows, blocks))
+    chosen = logits.new_empty(rows)
     tokens = logits.new_empty(rows, dtype=torch.int64)
     _block_masses[(rows, blocks)](logits, flags, masses, scale, vocab, _BLOCK)
     _pick[(rows,)](

@@ -1,9 +1,12 @@
-"""Sampling memory: pages of keys and values, and a slot of delta-net state for each running completion."""
+"""Sampling memory: pages of keys and values, and a slot of delta-net state for each sequence."""
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from tapetum.kernels.paged import PAGE
+from tapetum.kernels.types import PAGE
 from tapetum.model.spec import Spec
+from tapetum.types import Array
 
 
 def pages_for(tokens: int) -> int:
@@ -21,24 +24,44 @@ def slot_bytes(spec: Spec, dtype: torch.dtype) -> int:
     return len(spec.delta_layers) * (state + (delta.width - 1) * delta.channels * dtype.itemsize)
 
 
+def places(pages: list[int], tokens: int) -> Array:
+    """Where in the cache a sequence's first `tokens` lie."""
+    return (np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[:tokens]
+
+
 class Cache:
-    """Page 0 and slot 0 are never handed out: rows that only pad a batch write there."""
+    """A tensor for each layer. Page 0 and slot 0 are never handed out: rows that only pad a batch write there."""
 
-    def __init__(self, spec: Spec, pages: int, slots: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.pages, self.slots = pages, slots
-        shape = (len(spec.attention_layers), 2, spec.kv_heads, (pages + 1) * PAGE, spec.head_size)
-        self.kv = torch.empty(shape, dtype=dtype, device=device).unbind()
-        if delta := spec.delta:
-            each = (len(spec.delta_layers), slots + 1)
-            self.windows = torch.zeros((*each, delta.width - 1, delta.channels), dtype=dtype, device=device).unbind()
-            self.states = torch.zeros(
-                (*each, delta.value_heads, delta.key_size, delta.value_size), device=device
-            ).unbind()
-        self.clear()
+    def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
+        self.pages = 0
+        self.slots = 0
+        self.free_pages: list[int] = []
+        self.free_slots: list[int] = []
+        self.kv: list[Tensor] = []
+        self.windows: list[Tensor] = []
+        self.states: list[Tensor] = []
+        with device:
+            for _ in spec.attention_layers:
+                self.kv.append(torch.empty(2, spec.kv_heads, PAGE, spec.head_size, dtype=dtype))
+            if delta := spec.delta:
+                for _ in spec.delta_layers:
+                    self.windows.append(torch.zeros(1, delta.width - 1, delta.channels, dtype=dtype))
+                    self.states.append(torch.zeros(1, delta.value_heads, delta.key_size, delta.value_size))
 
-    def clear(self) -> None:
-        self.free_pages = list(range(self.pages, 0, -1))
-        self.free_slots = list(range(self.slots, 0, -1))
+    def resize(self, pages: int, slots: int) -> None:
+        """What is in use stays, and has to fit. One layer at a time exists twice."""
+        for layer, old in enumerate(self.kv):
+            self.kv[layer] = old.new_empty(*old.shape[:2], (pages + 1) * PAGE, old.shape[3])
+            kept = (min(pages, self.pages) + 1) * PAGE
+            self.kv[layer][:, :, :kept] = old[:, :, :kept]
+        for tensors in (self.windows, self.states):
+            for layer, old in enumerate(tensors):
+                tensors[layer] = old.new_zeros(slots + 1, *old.shape[1:])
+                tensors[layer][: len(old)] = old
+        self.free_pages = [*range(pages, self.pages, -1), *(page for page in self.free_pages if page <= pages)]
+        self.free_slots = [*range(slots, self.slots, -1), *self.free_slots]
+        self.pages = pages
+        self.slots = slots
 
     def grow(self, pages: list[int], tokens: int) -> None:
         """Extend a sequence's pages until they hold `tokens`."""

@@ -1,100 +1,125 @@
-"""Decoding in bursts: the host plans a batch, and the device then runs several tokens without being waited for."""
+"""Decoding in bursts: the host lays out a batch, and the device then runs several tokens without being waited for."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.device import upload
 from tapetum.kernels import use_triton
 from tapetum.kernels.convolution import convolution_step
-from tapetum.kernels.delta_rule import DeltaInputs, delta_step
+from tapetum.kernels.delta_rule import delta_step
 from tapetum.kernels.matmul import has_grouped_kernel
-from tapetum.kernels.norm import Scale
-from tapetum.kernels.paged import Reads, advance, capacity, paged_attention, plan_pieces, tile_rows
+from tapetum.kernels.paged import advance, capacity, paged_attention, split_kv, tile_rows
 from tapetum.kernels.rotary import rotate_and_store
 from tapetum.kernels.softmax import draw, project_and_draw
+from tapetum.kernels.types import DeltaInputs, Reads, Scale
 from tapetum.model.decoder import Model
-from tapetum.rollout import Meanwhile, Sampling
+from tapetum.rollout.engine import OnIdle
 from tapetum.rollout.native.cache import Cache
-from tapetum.rollout.native.jobs import Job
-from tapetum.rollout.native.twins import Twins
+from tapetum.rollout.native.dedup import DistinctRows
+from tapetum.rollout.native.sequence import Distribution, Sequence, SequenceGroup, by_group
+from tapetum.utils.device import upload
 
 GPU_BURST = 256
+CPU_BURST = 1  # nothing is gained by running ahead
 _LEAD = 15  # tokens queued on the device before other threads may compete for the interpreter
 
 
-class _Batch:
-    """Fixed buffers for `rows` completions, and the `Core` that decodes them."""
+class _Shape(NamedTuple):
+    """All that a CUDA graph depends on."""
 
-    def __init__(self, model: Model, cache: Cache, rows: int, pages: int, burst: int, sampling: Sampling) -> None:
-        self.model, self.cache, self.rows, self.sampling = model, cache, rows, sampling
-        spec = model.spec
-        self.twins: Twins | None = None
+    rows: int
+    tile: int
+    distribution: Distribution
+
+
+class _Batch:
+    """Fixed buffers for a number of rows, and the `Core` that decodes them."""
+
+    def __init__(self, model: Model, cache: Cache, shape: _Shape, span: int, burst: int, is_stop: Tensor) -> None:
+        self.model = model
+        self.cache = cache
+        self.rows = rows = shape.rows
+        self.distribution = shape.distribution
+        self.is_stop = is_stop
+        self.distinct: DistinctRows | None = None
         self.graph: torch.cuda.CUDAGraph | None = None
+        spec = model.spec
         with model.device:
-            self.inputs = torch.zeros((3, rows), dtype=torch.int64)
+            self.inputs = torch.zeros((4, rows), dtype=torch.int64)  # one tensor, for one upload
             self.reads = Reads(
-                tables=torch.zeros((2 * rows, pages), dtype=torch.int32),
+                tables=torch.zeros((2 * rows, span), dtype=torch.int32),
                 lengths=torch.zeros(2 * rows, dtype=torch.int32),
                 pieces=torch.zeros((capacity(rows, spec.kv_heads), 6), dtype=torch.int32),
                 counts=torch.zeros(rows, dtype=torch.int32),
-                tile=tile_rows(sampling.group, spec.heads // spec.kv_heads),
+                tile=shape.tile,
             )
-            self.turn = torch.zeros(1, dtype=torch.int64)
-            self.uniforms, self.logprobs = torch.zeros((2, burst, rows))
+            self.done_steps = torch.zeros(1, dtype=torch.int64)
+            self.uniforms = torch.zeros((burst, rows))
+            self.logprobs = torch.zeros((burst, rows))
             self.ids = torch.zeros((burst, rows), dtype=torch.int64)
             active = spec.experts.active if spec.experts else 0
             self.routes = torch.zeros((burst, rows, len(spec.expert_layers), active), dtype=torch.int16)
-        self.tokens, self.positions, self.slots = self.inputs
+        self.tokens, self.positions, self.slots, self.remaining = self.inputs
 
-    def load(self, jobs: Sequence[Job], steps: int) -> None:
-        inputs, tables, lengths, uniforms = (
-            np.zeros(buffer.shape, dtype)
-            for buffer, dtype in zip(
-                (self.inputs, *self.reads[:2], self.uniforms), (np.int64, np.int32, np.int32, np.float32), strict=True
-            )
-        )
+    def load(self, groups: dict[SequenceGroup, list[Sequence]], steps: int) -> None:
+        inputs = np.zeros(self.inputs.shape, np.int64)
+        tables = np.zeros(self.reads.tables.shape, np.int32)
+        lengths = np.zeros(self.reads.lengths.shape, np.int32)
+        uniforms = np.zeros(self.uniforms.shape, np.float32)
         row = 0
-        for number, job in enumerate(jobs, self.rows):
-            tables[number, : len(job.pages)], lengths[number] = job.pages, len(job.prompt)
-            for sample in job.running:
-                cached = len(sample.ids) - 1
-                inputs[:, row] = sample.ids[-1], job.next_position + cached, sample.slot
-                tables[row, : len(sample.pages)], lengths[row] = sample.pages, cached
-                coming = sample.uniforms[cached + 1 : cached + 1 + steps]
+        for prompt_row, (group, sequences) in enumerate(groups.items(), self.rows):
+            tables[prompt_row, : len(group.pages)] = group.pages
+            lengths[prompt_row] = len(group.prompt)
+            for sequence in sequences:
+                drawn = len(sequence.ids)
+                inputs[:, row] = sequence.ids[-1], sequence.turn_position + drawn - 1, sequence.slot, sequence.remaining
+                tables[row, : len(sequence.pages)] = sequence.pages
+                lengths[row] = len(sequence) - 1
+                coming = sequence.uniforms[drawn : drawn + steps]
                 uniforms[: len(coming), row] = coming
                 row += 1
-        members = np.array([len(job.running) for job in jobs])
-        prompts, kv_heads = lengths[self.rows : self.rows + len(jobs)], self.model.spec.kv_heads
-        plan = plan_pieces(lengths[:row] + (steps + 1) // 2, prompts, members, self.rows, self.reads.tile, kv_heads)
-        buffers = (self.inputs, self.uniforms, *self.reads[:4])
-        for buffer, values in zip(buffers, (inputs, uniforms, tables, lengths, *plan), strict=True):
+        members = np.array([len(sequences) for sequences in groups.values()])
+        midway = lengths[:row] + (steps + 1) // 2
+        prompts = lengths[self.rows : self.rows + len(groups)]
+        pieces, counts = split_kv(midway, prompts, members, self.rows, self.reads.tile, self.model.spec.kv_heads)
+        for buffer, values in (
+            (self.inputs, inputs),
+            (self.uniforms, uniforms),
+            (self.reads.tables, tables),
+            (self.reads.lengths, lengths),
+            (self.reads.pieces, pieces),
+            (self.reads.counts, counts),
+        ):
             buffer.copy_(upload(values, buffer.device))
-        self.turn.zero_()
+        self.done_steps.zero_()
 
     def step(self) -> None:
         """One token for every row. It reads and writes device buffers only, so a CUDA graph can hold it."""
         rotary = self.model.rotary
         self.places, self.cos, self.sin = advance(self.reads, self.positions, rotary.frequencies, rotary.gain)
         self.attention = paged_attention(self.reads)
-        ids, logprobs, routes = self._draw(self.uniforms.index_select(0, self.turn)[0])
+        ids, logprobs, routes = self._draw(self.uniforms.index_select(0, self.done_steps)[0])
         for record, values in ((self.ids, ids), (self.logprobs, logprobs), (self.routes, routes)):
             if values is not None:
-                record.index_copy_(0, self.turn, values[None])
+                record.index_copy_(0, self.done_steps, values[None])
         self.tokens.copy_(ids)
-        self.turn += 1
+        self.done_steps += 1
+        if self.model.spec.delta:  # a row whose turn has ended runs on, but must leave its state for the next turn
+            self.slots.masked_fill_(self.is_stop[ids] | (self.remaining <= self.done_steps), 0)
 
     def _draw(self, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        model, head, twins, sampling = self.model, self.model.head, self.twins, self.sampling
-        settings = head.banned, uniforms, sampling.temperature, sampling.top_k, sampling.top_p
-        if twins is None:
+        model = self.model
+        head = model.head
+        if self.distinct is None:
             x, stream, routes = model.run_unsummed(model.embedding(self.tokens), self)
-            return *project_and_draw(head.norm(x, stream)[0], head.weight, *settings), routes
-        hidden, routes = model.run_layers(model.embedding(self.tokens[twins.first]), twins)
-        return *draw(head.logits(hidden)[twins.spread], *settings), None if routes is None else routes[twins.spread]
+            normed, _ = head.norm(x, stream)
+            return *project_and_draw(normed, head.weight, head.banned, uniforms, *self.distribution), routes
+        spread = self.distinct.spread
+        hidden, routes = model.run_layers(model.embedding(self.tokens[self.distinct.first]), self.distinct)
+        ids, logprobs = draw(head.logits(hidden)[spread], head.banned, uniforms, *self.distribution)
+        return ids, logprobs, None if routes is None else routes[spread]
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         cache = self.cache.kv[index]
@@ -108,50 +133,63 @@ class _Batch:
         return delta_step(inputs, self.cache.states[index], self.slots)
 
 
-class Decoder:
-    """Keeps one batch, with its CUDA graph, for each padded size. Sequences may span up to `pages` pages."""
+def _padded(rows: int) -> int:
+    """Few sizes, so that few graphs are captured."""
+    if rows <= 128:
+        return max(16, 1 << (rows - 1).bit_length())
+    return -(-rows // 64) * 64
 
-    def __init__(self, model: Model, cache: Cache, pages: int) -> None:
-        self.model, self.cache, self.pages = model, cache, pages
+
+class Decoder:
+    """Keeps one batch, with its CUDA graph, for each padded size. A prompt or a sequence may have `span` pages."""
+
+    def __init__(self, model: Model, cache: Cache, span: int, stops: frozenset[int]) -> None:
+        self.model = model
+        self.cache = cache
+        self.span = span
+        self.stops = stops
         weight = model.embedding.weight
-        self.burst = GPU_BURST if weight.is_cuda else 1
+        self.burst = GPU_BURST if weight.is_cuda else CPU_BURST
         self.graphed = weight.is_cuda and use_triton(weight) and (not model.spec.experts or has_grouped_kernel(weight))
-        self._batches: dict[tuple[int, Sampling], _Batch] = {}
+        self._is_stop = upload(np.isin(np.arange(model.spec.vocab), list(stops)), model.device)
+        self._batches: dict[_Shape, _Batch] = {}
         self._pool: Any = torch.cuda.graph_pool_handle() if self.graphed else None
         self._stream = torch.cuda.Stream() if self.graphed else None
 
     @torch.inference_mode()
-    def run(
-        self, jobs: Sequence[Job], steps: int, sampling: Sampling, stops: frozenset[int], meanwhile: Meanwhile
-    ) -> None:
-        """`steps` tokens for every running sample. What a sample draws after its end is thrown away."""
-        samples = [sample for job in jobs for sample in job.running]
-        batch = self._batch(len(samples), sampling)
-        batch.load(jobs, steps)
+    def run(self, sequences: list[Sequence], steps: int, version: int, on_idle: OnIdle) -> None:
+        """`steps` tokens for sequences of one distribution. What one draws after its end is thrown away."""
+        groups = by_group(sequences)
+        sequences = [sequence for own in groups.values() for sequence in own]
+        batch = self._batch(sequences)
+        batch.load(groups, steps)
         if self.burst == 1:
-            batch.twins = Twins.among(jobs, batch, self.model.device)
+            batch.distinct = DistinctRows.among(sequences, batch, self.model.device)
+        run_step = batch.graph.replay if batch.graph else batch.step
         for step in range(steps):
-            batch.graph.replay() if batch.graph else batch.step()
+            run_step()
             if step == min(steps - 1, _LEAD):
-                meanwhile()
-        ids, logprobs = (
-            record[:steps, : len(samples)].cpu().numpy().T.tolist() for record in (batch.ids, batch.logprobs)
-        )
+                on_idle()
+        ids = batch.ids[:steps, : len(sequences)].cpu().numpy().T.tolist()
+        logprobs = batch.logprobs[:steps, : len(sequences)].cpu().numpy().T.tolist()
         routes = batch.routes[:steps].cpu().numpy() if self.model.spec.experts else None
-        for row, sample in enumerate(samples):
-            taken = sample.extend(ids[row], logprobs[row], stops)
+        for row, sequence in enumerate(sequences):
+            taken = sequence.append(ids[row], logprobs[row], version, self.stops)
             if routes is not None:
-                sample.routes.append(routes[:taken, row].copy())
+                sequence.routes.append(routes[:taken, row].copy())
 
-    def _batch(self, live: int, sampling: Sampling) -> _Batch:
-        if not self.graphed:
-            return _Batch(self.model, self.cache, live, self.pages, self.burst, sampling)
-        rows = max(16, 1 << (live - 1).bit_length()) if live <= 128 else -(-live // 64) * 64
-        if (rows, sampling) not in self._batches:
-            batch = _Batch(self.model, self.cache, rows, self.pages, self.burst, sampling)
+    def _batch(self, sequences: list[Sequence]) -> _Batch:
+        spec = self.model.spec
+        rows = _padded(len(sequences)) if self.graphed else len(sequences)
+        tile = tile_rows(max(sequence.group.size for sequence in sequences), spec.heads // spec.kv_heads)
+        shape = _Shape(rows, tile, sequences[0].group.distribution)
+        if shape in self._batches:
+            return self._batches[shape]
+        batch = _Batch(self.model, self.cache, shape, self.span, self.burst, self._is_stop)
+        if self.graphed:
             batch.graph = self._capture(batch)
-            self._batches[rows, sampling] = batch
-        return self._batches[rows, sampling]
+            self._batches[shape] = batch
+        return batch
 
     def _capture(self, batch: _Batch) -> torch.cuda.CUDAGraph:
         """Not `torch.cuda.graph`, which empties the allocator's cache and so slows the next update."""

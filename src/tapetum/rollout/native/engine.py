@@ -1,145 +1,141 @@
 """Continuous batching inside a memory budget."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
 from time import perf_counter
 
 import torch
 
-from tapetum.device import GIB
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
-from tapetum.rollout import Engine, Meanwhile, Request, Sampling, nothing
+from tapetum.rollout.engine import Engine, OnIdle, Request, SequenceId, Turn, nothing
 from tapetum.rollout.native.cache import Cache, page_bytes, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
-from tapetum.rollout.native.jobs import Job, Sample
-from tapetum.rollout.native.prefill import prefill
-from tapetum.types import Group
+from tapetum.rollout.native.prefill import ExtendRow, PrefillRow, run_row
+from tapetum.rollout.native.scheduler import Scheduler
+from tapetum.rollout.native.sequence import Sequence, SequenceGroup
+from tapetum.types import Segment
+from tapetum.utils.device import GIB
 
 _PREFILL_TOKENS = {"cuda": 16384, "other": 2048}
 _SHORT_BURST = 16
-_HEADROOM = 256  # tokens that every running completion can still grow by when another is let in
 
 
 class NativeEngine(Engine):
     """Reads the model's tensors in place, so an update costs no copy and the CUDA graphs see it."""
 
     def __init__(self, model: Model, stops: frozenset[int], budget: int, max_batch: int) -> None:
-        self.model, self.stops, self.budget, self.max_batch = model, stops, budget, max_batch
+        self.model = model
+        self.stops = stops
+        self.budget = budget
+        self.max_batch = max_batch
         self.version = 0
-        self.prefill_seconds = self.decode_seconds = 0.0
-        self.decode_steps = self.parkings = 0
-        self._decoder: Decoder | None = None
-        self._shortest = 0  # completion of the last batch
+        self.cache = Cache(model.spec, model.dtype, model.device)
+        self.scheduler = Scheduler(self.cache, _PREFILL_TOKENS["cuda" if model.device.type == "cuda" else "other"])
+        self.decoder: Decoder | None = None
+        self.prefill_seconds = 0.0
+        self.decode_seconds = 0.0
+        self.decode_steps = 0
+        self._groups: dict[int, SequenceGroup] = {}
+        self._sized = True  # the cache, for what has been asked
+        self._burst = _SHORT_BURST
+        self._shortest_turn = 0  # since the engine was last idle
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy
 
     def refresh(self, version: int) -> None:
         self.version = version
 
-    @torch.no_grad()
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
-    ) -> Iterator[tuple[int, Group]]:
-        waiting = deque(Job(index, request, sampling) for index, request in enumerate(requests))
-        if not waiting:
-            return
-        decoder = self._fit(waiting)
-        cache, active = decoder.cache, list[Job]()
-        cache.clear()
-        burst, self._shortest = max(_SHORT_BURST, self._shortest), sampling.max_new_tokens
-        while waiting or active:
-            start = perf_counter()
-            if admitted := self._admit(waiting, active, cache):
-                prefill(self.model, cache, admitted, sampling, self.stops)
-                active += admitted
-                self.prefill_seconds += perf_counter() - start
-            else:
-                steps = self._make_room(waiting, active, cache, min(burst, decoder.burst))
-                decoder.run(active, steps, sampling, self.stops, meanwhile)
-                self.decode_seconds += perf_counter() - start
-                self.decode_steps += steps
-                # A burst wastes the rows that end inside it, so it grows only while none does.
-                burst = _SHORT_BURST if any(s.done for job in active for s in job.running) else 3 * steps
-            for job in list(active):
-                for sample in [sample for sample in job.running if sample.done]:
-                    self._shortest = min(self._shortest, len(sample.ids))
-                    _stop(job, sample, active, waiting, cache)
-                if not job.running and not job.parked:
-                    yield job.index, job.group(self.version)
+    def submit(self, request: Request) -> None:
+        if not self.busy:  # turns tend to be as long as the last batch's
+            self._burst = max(_SHORT_BURST, self._shortest_turn)
+            self._shortest_turn = max(request.max_tokens)
+        self._groups[request.id] = SequenceGroup(request)
+        self.scheduler.waiting.append(self._groups[request.id])
+        self._sized = False
 
-    def _fit(self, jobs: Sequence[Job]) -> Decoder:
-        """A cache that holds all of these jobs at their longest, or else the largest that the budget allows."""
-        spec, dtype = self.model.spec, self.model.dtype
-        per_page, per_slot = page_bytes(spec, dtype), slot_bytes(spec, dtype)
-        slots = min(self.max_batch, sum(len(job.samples) for job in jobs), max(1, self.budget // 2 // (per_slot or 1)))
-        old = self._decoder
-        slots = max(slots, old.cache.slots if old else 0)
-        prompt, limit = max(len(job.prompt) for job in jobs), max(s.limit for job in jobs for s in job.samples)
-        least = pages_for(prompt) + pages_for(limit)
-        if (needed := least * per_page + slots * per_slot) > self.budget:
+    def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
+        found = self._between_turns(sequence)
+        found.observe(observation, max_new_tokens)
+        self.scheduler.resume(found)
+        self._sized = False
+
+    def release(self, sequence: SequenceId) -> None:
+        found = self._between_turns(sequence)
+        self.scheduler.free(found)
+        del found.group.sequences[sequence.number]
+        if not found.group.sequences:
+            del self._groups[sequence.request]
+
+    def _between_turns(self, sequence: SequenceId) -> Sequence:
+        found = self._groups[sequence.request].sequences[sequence.number]
+        assert not found.remaining, "its turn has not ended"
+        return found
+
+    @torch.no_grad()
+    def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
+        """One prefill, or else one burst of decoding."""
+        if not self.busy:
+            return []
+        if not self._sized:
+            self._size_cache()
+        start = perf_counter()
+        if sequences := self.scheduler.schedule_extend():
+            run_row(self.model, ExtendRow(self.model, self.cache, sequences), self.version, self.stops)
+            self.prefill_seconds += perf_counter() - start
+        elif sequences := self.scheduler.schedule_prefill():
+            run_row(self.model, PrefillRow(self.model, self.cache, sequences), self.version, self.stops)
+            self.prefill_seconds += perf_counter() - start
+        else:
+            self._decode(on_idle)
+            self.decode_seconds += perf_counter() - start
+        return [self._end_turn(sequence) for sequence in list(self.scheduler.running) if not sequence.remaining]
+
+    def _decode(self, on_idle: OnIdle) -> None:
+        assert self.decoder is not None
+        running = self.scheduler.running
+        steps = self.scheduler.schedule_decode(min(self._burst, self.decoder.burst))
+        for distribution in dict.fromkeys(sequence.group.distribution for sequence in running):
+            alike = [sequence for sequence in running if sequence.group.distribution == distribution]
+            self.decoder.run(alike, steps, self.version, on_idle)
+            self.decode_steps += steps
+        # A burst wastes the rows that end inside it, so it grows only while none does.
+        self._burst = 3 * steps if all(sequence.remaining for sequence in running) else _SHORT_BURST
+
+    def _end_turn(self, sequence: Sequence) -> Turn:
+        self._shortest_turn = min(self._shortest_turn, len(sequence.ids))
+        if sequence.group.multi_turn:
+            self.scheduler.pause(sequence)
+        else:
+            self.release(sequence.id)
+        return sequence.turn()
+
+    def _size_cache(self) -> None:
+        """Grow it until it holds every sequence at its longest, or is as large as the budget allows."""
+        cache = self.cache
+        per_page = page_bytes(self.model.spec, self.model.dtype)
+        per_slot = slot_bytes(self.model.spec, self.model.dtype)
+        sequences = [sequence for group in self._groups.values() for sequence in group.sequences.values()]
+        slots = min(self.max_batch, len(sequences), max(1, self.budget // 2 // (per_slot or 1)))
+        slots = max(slots, cache.slots)
+        prompt = max(len(group.prompt) for group in self._groups.values())
+        longest = max(len(sequence) + sequence.remaining for sequence in sequences)
+        needed = (pages_for(prompt) + pages_for(longest)) * per_page + slots * per_slot
+        if needed > self.budget:
             raise UserError(
-                f"A prompt of {prompt} tokens and a completion of {limit} need {needed / GIB:.3g} GiB of cache, and "
+                f"A prompt of {prompt} tokens and a completion of {longest} need {needed / GIB:.3g} GiB of cache, and "
                 f"there is {self.budget / GIB:.3g}. Raise rollout.cache_gib, or lower rollout.max_new_tokens."
             )
         most = (self.budget - slots * per_slot) // per_page
-        pages = min(most, min(slots, len(jobs)) * pages_for(prompt) + slots * pages_for(limit))
-        span = pages_for(max(prompt, limit + GPU_BURST))
-        if old:
-            if old.cache.pages >= pages and old.cache.slots >= slots and old.pages >= span:
-                return old
-            pages, span = min(most, max(pages, old.cache.pages) * 5 // 4), max(span, old.pages // 2)
-        self._decoder = old = None  # freed before its successor is allocated
-        self._decoder = Decoder(self.model, Cache(spec, pages, slots, dtype, self.model.device), 2 * span)
-        return self._decoder
-
-    def _admit(self, waiting: deque[Job], active: list[Job], cache: Cache) -> list[Job]:
-        """The next jobs that fit, up to one prefill's worth. On an idle engine, a part of a group will do."""
-        if not waiting:
-            return []
-        free = len(cache.free_pages) - sum(_pages_wanted(s, _HEADROOM) for job in active for s in job.running)
-        room, admitted = _PREFILL_TOKENS["cuda" if self.model.device.type == "cuda" else "other"], list[Job]()
-        while waiting:
-            job, idle = waiting[0], not active and not admitted
-            free -= pages_for(len(job.prompt))
-            room -= len(job.prompt)
-            chosen: list[Sample] = []
-            for sample in job.parked[: len(cache.free_slots)]:
-                free -= _pages_wanted(sample, _HEADROOM)
-                room -= len(sample.ids)
-                if free >= 0:
-                    chosen.append(sample)
-            if not idle and (len(chosen) < len(job.parked) or (admitted and room < 0)):
-                break
-            cache.grow(job.pages, len(job.prompt))
-            for sample in chosen:
-                sample.slot = cache.free_slots.pop()
-                cache.grow(sample.pages, len(sample.ids))
-            job.running = chosen
-            admitted.append(waiting.popleft())
-        return admitted
-
-    def _make_room(self, waiting: deque[Job], active: list[Job], cache: Cache, burst: int) -> int:
-        """Give every running sample pages for the next burst, parking the newest if there are too few."""
-        while sum(_pages_wanted(s, burst) for job in active for s in job.running) > len(cache.free_pages):
-            _stop(active[-1], active[-1].running[-1], active, waiting, cache)
-            self.parkings += 1
-        samples = [sample for job in active for sample in job.running]
-        for sample in samples:
-            cache.grow(sample.pages, min(len(sample.ids) + burst, sample.limit))
-        return min(burst, max(sample.limit - len(sample.ids) for sample in samples))
-
-
-def _pages_wanted(sample: Sample, more: int) -> int:
-    return max(0, pages_for(min(len(sample.ids) + more, sample.limit)) - len(sample.pages))
-
-
-def _stop(job: Job, sample: Sample, active: list[Job], waiting: deque[Job], cache: Cache) -> None:
-    """Take a sample out of the batch. The last one takes its prompt along, back to the queue if work is left."""
-    job.running.remove(sample)
-    cache.release(sample.pages)
-    cache.free_slots.append(sample.slot)
-    sample.slot = 0
-    if not job.running:
-        cache.release(job.pages)
-        active.remove(job)
-        if job.parked:
-            waiting.appendleft(job)
+        pages = min(most, min(slots, len(self._groups)) * pages_for(prompt) + slots * pages_for(longest))
+        if pages > cache.pages or slots > cache.slots:
+            self.decoder = None  # its graphs point into the old tensors
+            if cache.pages:  # with room to spare, so that this stays rare
+                pages = min(most, max(pages, cache.pages) * 5 // 4)
+            if pages < cache.pages:  # the new slots take their memory
+                self.scheduler.preempt_all()
+            cache.resize(pages, slots)
+        span = pages_for(max(prompt, longest + GPU_BURST))
+        if self.decoder is None or self.decoder.span < span:
+            self.decoder = Decoder(self.model, cache, 2 * span, self.stops)
+        self._sized = True

@@ -1,91 +1,147 @@
-"""Run each prompt once, fill the cache, and draw the next token of every completion."""
-
-from collections.abc import Sequence
+"""Run many tokens at once into the cache, and draw each sequence's next token."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.device import upload
-from tapetum.kernels.attention import tree_attention
-from tapetum.kernels.convolution import windows
-from tapetum.kernels.delta_rule import DeltaInputs, tree_delta_rule
-from tapetum.kernels.norm import Scale
-from tapetum.kernels.paged import PAGE
+from tapetum.kernels.attention import cached_attention, tree_attention
+from tapetum.kernels.convolution import tree_convolution, windows
+from tapetum.kernels.delta_rule import scan, tree_delta_rule
+from tapetum.kernels.forest import Spans
 from tapetum.kernels.rotary import store
 from tapetum.kernels.softmax import draw
+from tapetum.kernels.types import DeltaInputs, Scale
 from tapetum.model.decoder import Model
 from tapetum.model.trees import Tree, TreeRow
-from tapetum.rollout import Sampling
-from tapetum.rollout.native.cache import Cache
-from tapetum.rollout.native.jobs import Job, Sample
+from tapetum.rollout.native.cache import Cache, places
+from tapetum.rollout.native.sequence import Sequence, by_group
 from tapetum.types import Array
+from tapetum.utils.device import upload
 
 
-def _places(pages: list[int], tokens: int) -> Array:
-    return (np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[:tokens]
+class PrefillRow(TreeRow):
+    """The `Core` for sequences that are not in the cache. A preempted one runs as a branch, and so goes on exactly."""
 
-
-class _CachingRow(TreeRow):
-    """A row of trees that also leaves its keys, values and last states in the cache."""
-
-    def __init__(self, model: Model, cache: Cache, jobs: Sequence[Job]) -> None:
-        trees = [Tree(job.prompt, [np.array(sample.ids, np.int64) for sample in job.running]) for job in jobs]
+    def __init__(self, model: Model, cache: Cache, sequences: list[Sequence]) -> None:
+        self.groups = by_group(sequences)
+        trees = [Tree(group.prompt, [sequence.tokens() for sequence in own]) for group, own in self.groups.items()]
         super().__init__(trees, model.rotary, model.device)
-        self.cache, self.samples = cache, [sample for job in jobs for sample in job.running]
-        places = [_places(job.pages, len(job.prompt)) for job in jobs]
-        places += [_places(sample.pages, len(sample.ids)) for sample in self.samples]
-        self.places = upload(np.concatenate(places), model.device)
-        per_sample = np.stack([[sample.slot for sample in self.samples], self.forest.tips, self.forest.tip_segments])
-        self.slots, self.tips, self.tip_segments = upload(per_sample, model.device)
+        self.cache = cache
+        self.sequences = [sequence for own in self.groups.values() for sequence in own]
+        self.tips = self.forest.tips
+        written = [places(group.pages, len(group.prompt)) for group in self.groups]
+        written += [places(sequence.pages, len(sequence)) for sequence in self.sequences]
+        self._places = upload(np.concatenate(written), model.device)
+        self._slots = upload(np.array([sequence.slot for sequence in self.sequences]), model.device)
+        self._tips = upload(self.tips, model.device)
+        self._tip_segments = upload(self.forest.tip_segments, model.device)
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         q, k = self.rotate(q, k, scales)
-        store(self.cache.kv[index], self.places, k, v)
+        store(self.cache.kv[index], self._places, k, v)
         return tree_attention(q, k, v, self.forest)
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
-        self.cache.windows[index][self.slots] = windows(x, self.forest.parents, self.tips, weight.shape[-1] - 1)
+        self.cache.windows[index][self._slots] = windows(x, self.forest.parents, self._tips, weight.shape[-1] - 1)
         return super().convolve(index, x, weight)
 
     def recur(self, index: int, inputs: DeltaInputs) -> Tensor:
         out, states = tree_delta_rule(inputs, self.forest)
-        self.cache.states[index][self.slots] = torch.cat(states)[self.tip_segments]
+        self.cache.states[index][self._slots] = torch.cat(states)[self._tip_segments]
         return out
 
+    def earlier_routes(self) -> Array | None:
+        """Tokens that ran before keep their experts, so that one record holds for the whole group. -1 is no record."""
+        known = next((group.routes for group in self.groups if group.routes is not None), None)
+        if known is None:
+            return None
+        routes = np.full((len(self.ids), *known.shape[1:]), -1, known.dtype)
+        for group, tip in zip(self.groups, self.forest.prompt_tips, strict=True):
+            if group.routes is not None:
+                routes[tip + 1 - len(group.prompt) : tip + 1] = group.routes
+        for sequence, start in zip(self.sequences, self.forest.branch_starts, strict=True):
+            earlier = np.concatenate([known[:0], *sequence.routes])
+            routes[start : start + len(earlier)] = earlier
+        return routes
 
-def prefill(model: Model, cache: Cache, jobs: Sequence[Job], sampling: Sampling, stops: frozenset[int]) -> None:
-    """A completion that was parked runs again as a branch, and so goes on exactly where it was."""
-    row = _CachingRow(model, cache, jobs)
-    hidden, routes = model(row, _earlier_routes(jobs, model.device))
-    tips, spread = (upload(part, model.device) for part in np.unique(row.forest.tips, return_inverse=True))
-    uniforms = upload(np.array([sample.uniforms[len(sample.ids)] for sample in row.samples]), model.device)
-    logits = model.head.logits(hidden[tips])[spread]
-    ids, logprobs = draw(logits, model.head.banned, uniforms, sampling.temperature, sampling.top_k, sampling.top_p)
-    if routes is not None:
-        _record_routes(jobs, row.samples, routes.cpu().numpy())
-    for sample, token, logprob in zip(row.samples, ids.tolist(), logprobs.tolist(), strict=True):
-        sample.extend([token], [logprob], stops)
+    def record_routes(self, routes: Array) -> None:
+        for group, tip in zip(self.groups, self.forest.prompt_tips, strict=True):
+            if group.routes is None:
+                group.routes = routes[tip + 1 - len(group.prompt) : tip + 1]
+        for sequence, start in zip(self.sequences, self.forest.branch_starts, strict=True):
+            recorded = sum(map(len, sequence.routes))
+            sequence.routes.append(routes[start + recorded : start + len(sequence)])
 
 
-def _earlier_routes(jobs: Sequence[Job], device: torch.device) -> Tensor | None:
-    """Tokens that ran before keep their experts, so that one record holds for the whole group. -1 is no record."""
-    known = next((job.routes for job in jobs if job.routes is not None), None)
-    if known is None:
+class ExtendRow(TreeRow):
+    """The `Core` for new tokens of sequences that are in the cache. Each is a tree that has only a trunk."""
+
+    def __init__(self, model: Model, cache: Cache, sequences: list[Sequence]) -> None:
+        super().__init__([Tree(sequence.uncached(), []) for sequence in sequences], model.rotary, model.device)
+        self.cache = cache
+        self.sequences = sequences
+        self.tips = self.forest.prompt_tips
+        read = []
+        written = []
+        for sequence, new in zip(sequences, self.forest.prompt_lengths, strict=True):
+            own = places(sequence.pages, len(sequence))
+            read.append(np.concatenate([places(sequence.group.pages, len(sequence.group.prompt)), own]))
+            written.append(own[-new:])
+        self._keys = Spans.of([len(part) for part in read], model.device)
+        self._read = upload(np.concatenate(read), model.device)
+        self._written = upload(np.concatenate(written), model.device)
+        self._slots = upload(np.array([sequence.slot for sequence in sequences]), model.device)
+        if delta := model.spec.delta:
+            self._link_windows(delta.width - 1)
+
+    def _link_windows(self, kept: int) -> None:
+        """For the convolution, the cached windows go behind the row, each as the ancestors of its sequence."""
+        tokens = len(self.ids)
+        window_starts = tokens + kept * np.arange(len(self.sequences))
+        parents = np.append(np.arange(-1, tokens + kept * len(self.sequences) - 1), -1)
+        parents[window_starts] = -1
+        parents[self.tips + 1 - self.forest.prompt_lengths] = window_starts + kept - 1
+        self._parents = upload(parents, self.forest.device)
+        self._tips = upload(self.tips, self.forest.device)
+
+    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
+        q, k = self.rotate(q, k, scales)
+        store(self.cache.kv[index], self._written, k, v)
+        keys, values = self.cache.kv[index].index_select(2, self._read).transpose(1, 2)
+        return cached_attention(q, keys, values, self.forest.prompts, self._keys)
+
+    def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
+        cached = self.cache.windows[index]
+        joined = torch.cat([x, cached[self._slots].flatten(0, 1)])
+        cached[self._slots] = windows(joined, self._parents, self._tips, cached.shape[1])
+        return tree_convolution(joined, weight, self._parents)[: len(x)]
+
+    def recur(self, index: int, inputs: DeltaInputs) -> Tensor:
+        states = self.cache.states[index]
+        out, states[self._slots] = scan(inputs.gated(), self.forest.prompts, states[self._slots])
+        return out
+
+    def earlier_routes(self) -> None:
         return None
 
-    def unknown(tokens: int) -> Array:
-        return np.full((tokens, *known.shape[1:]), -1, known.dtype)
-
-    parts = [unknown(len(job.prompt)) if job.routes is None else job.routes for job in jobs]
-    parts += [part for job in jobs for sample in job.running if sample.ids for part in (*sample.routes, unknown(1))]
-    return upload(np.concatenate(parts), device)
+    def record_routes(self, routes: Array) -> None:
+        for sequence, own in zip(self.sequences, np.split(routes, self.tips[:-1] + 1), strict=True):
+            sequence.routes.append(own)
 
 
-def _record_routes(jobs: Sequence[Job], samples: Sequence[Sample], routes: Array) -> None:
-    lengths = [len(job.prompt) for job in jobs] + [len(sample.ids) for sample in samples]
-    parts = np.split(routes, np.cumsum(lengths)[:-1])
-    for job, part in zip(jobs, parts, strict=False):
-        job.routes = part if job.routes is None else job.routes
-    for sample, part in zip(samples, parts[len(jobs) :], strict=True):
-        sample.routes.append(part[-1:])
+def run_row(model: Model, row: PrefillRow | ExtendRow, version: int, stops: frozenset[int]) -> None:
+    earlier = row.earlier_routes()
+    replay = None if earlier is None else upload(earlier, model.device)
+    x, visual = model.embed(row.ids, row.media, model.features)
+    hidden, routes = model.run_layers(x, row, visual, replay)
+    tips, tip_of = np.unique(row.tips, return_inverse=True)
+    logits = model.head.logits(hidden[upload(tips, model.device)])
+    if routes is not None:
+        row.record_routes(routes.cpu().numpy())
+    for distribution in dict.fromkeys(sequence.group.distribution for sequence in row.sequences):
+        alike = [place for place, sequence in enumerate(row.sequences) if sequence.group.distribution == distribution]
+        sequences = [row.sequences[place] for place in alike]
+        uniforms = upload(np.array([sequence.uniforms[len(sequence.ids)] for sequence in sequences]), model.device)
+        ids, logprobs = draw(logits[upload(tip_of[alike], model.device)], model.head.banned, uniforms, *distribution)
+        for sequence, token, logprob in zip(sequences, ids.tolist(), logprobs.tolist(), strict=True):
+            sequence.append([token], [logprob], version, stops)

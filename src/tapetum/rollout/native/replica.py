@@ -2,14 +2,14 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
-from tapetum.device import selected
 from tapetum.model.decoder import Model
-from tapetum.rollout import Engine, Meanwhile, Request, Sampling, nothing
-from tapetum.types import Group
+from tapetum.rollout.engine import Engine, OnIdle, Request, SequenceId, Turn, nothing
+from tapetum.types import Segment
+from tapetum.utils.device import selected
 
 
 def replicate(model: Model) -> Model:
@@ -21,10 +21,9 @@ def replicate(model: Model) -> Model:
 
 
 class ReplicaEngine(Engine):
-    """`copy_weight` writes the learner's weight of some name into a tensor.
+    """An engine whose weights are copies. `copy_weight` writes the learner's weight of some name into a tensor.
 
-    If `buffered`, new weights wait in a third copy until a batch starts. So neither side waits, and a batch has one
-    version.
+    If `buffered`, new weights wait in a third copy until the engine is idle, so that neither side waits.
     """
 
     def __init__(
@@ -34,12 +33,32 @@ class ReplicaEngine(Engine):
         make_engine: Callable[[Model], Engine],
         buffered: bool,
     ) -> None:
-        self._replica, self._copy_weight = replica, copy_weight
+        self._replica = replica
+        self._copy_weight = copy_weight
         self._weights = {name: weight.detach() for name, weight in replica.trained_weights().items()}
         self._waiting = {name: weight.clone() for name, weight in self._weights.items()} if buffered else self._weights
         self._version: int | None = None  # of the waiting weights, until they are taken
-        self._handover, self._sampling = threading.Lock(), threading.Lock()
+        self._handover = threading.Lock()
         self.engine = make_engine(replica)
+
+    @property
+    def busy(self) -> bool:
+        return self.engine.busy
+
+    def submit(self, request: Request) -> None:
+        self._take_new_weights()
+        self.engine.submit(request)
+
+    def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
+        self._take_new_weights()
+        self.engine.extend(sequence, observation, max_new_tokens)
+
+    def release(self, sequence: SequenceId) -> None:
+        self.engine.release(sequence)
+
+    def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
+        with selected(self._replica.device):
+            return self.engine.step(on_idle)
 
     def refresh(self, version: int) -> None:
         with self._handover:
@@ -47,14 +66,9 @@ class ReplicaEngine(Engine):
                 self._copy_weight(name, waiting)
             self._version = version
 
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
-    ) -> Iterator[tuple[int, Group]]:
-        with self._sampling, selected(self._replica.device):  # an evaluation takes its turn between two batches
-            self._take_new_weights()
-            yield from self.engine.generate(requests, sampling, meanwhile)
-
     def _take_new_weights(self) -> None:
+        if self.busy:
+            return
         with self._handover:
             if self._version is None:
                 return

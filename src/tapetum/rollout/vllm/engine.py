@@ -1,64 +1,106 @@
-"""The vLLM engine: groups over several servers, with faults retried."""
+"""The vLLM engine: requests over several servers, with faults retried."""
 
 import logging
-import queue
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from tapetum.rollout import Engine, Meanwhile, Request, Sampling, nothing
-from tapetum.rollout.vllm.fleet import ServerLost
-from tapetum.rollout.vllm.policy import Policy
+from tapetum.rollout.engine import Engine, OnIdle, Request, SequenceId, Turn, nothing
+from tapetum.rollout.vllm.pool import ServerLost
 from tapetum.rollout.vllm.server import Fault, Refused, Server
-from tapetum.rollout.vllm.sync import on_each
-from tapetum.types import Group
+from tapetum.rollout.vllm.transport import on_each
+from tapetum.rollout.vllm.weights import ServedWeights
+from tapetum.types import Group, Segment
 
 log = logging.getLogger("tapetum")
 Result = TypeVar("Result")
-_MOST_IN_FLIGHT = 256  # groups on one server
+_MOST_IN_FLIGHT = 256  # calls to one server
+
+
+class _Call(NamedTuple):
+    """One HTTP request: a group's first turns, or one sequence's next. Its prompt holds all that came before."""
+
+    request: Request
+    sequences: list[SequenceId]
 
 
 class VllmEngine(Engine):
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.fleet, self.settings = policy, policy.fleet, policy.fleet.config.rollout.vllm
+    """A server keeps nothing for a sequence that waits, but its prefix cache spares most of the next prefill."""
 
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, meanwhile: Meanwhile = nothing
-    ) -> Iterator[tuple[int, Group]]:
-        """A server gets no more groups than it can run at once, so the quicker ones take more."""
-        room = {s: s.setting("scheduler_config.max_num_seqs") // sampling.group for s in self.fleet.servers}
-        free: queue.SimpleQueue[Server] = queue.SimpleQueue()
-        for place in range(_MOST_IN_FLIGHT):
-            for server in (server for server in room if place < max(1, room[server])):
-                free.put(server)
+    def __init__(self, weights: ServedWeights) -> None:
+        self.weights = weights
+        self.pool = weights.pool
+        self.settings = self.pool.config.rollout.vllm
+        self._threads = ThreadPoolExecutor(_MOST_IN_FLIGHT * len(self.pool.servers), "tapetum-vllm")
+        self._waiting: deque[_Call] = deque()
+        self._in_flight: dict[Future[Group], tuple[_Call, Server]] = {}
+        self._paused: dict[SequenceId, tuple[Request, Segment]] = {}  # the last call, and what it sampled
 
-        def sample(request: Request) -> Group:
-            server = free.get()
-            try:
-                return self._retried(server, partial(self.policy.sample, server, request, sampling))
-            finally:
-                free.put(server)
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._in_flight)
 
-        pool = ThreadPoolExecutor(free.qsize(), "tapetum-vllm")
-        try:
-            futures = {pool.submit(sample, request): index for index, request in enumerate(requests)}
-            meanwhile()
-            for future in as_completed(futures):
-                yield futures[future], future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    def submit(self, request: Request) -> None:
+        sequences = [SequenceId(request.id, number) for number in range(len(request.max_tokens))]
+        self._waiting.append(_Call(request, sequences))
+
+    def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
+        request, sampled = self._paused.pop(sequence)
+        problem = replace(request.problem, prompt=Segment.join([request.problem.prompt, sampled, observation]))
+        self._waiting.append(_Call(replace(request, problem=problem, limits=[max_new_tokens]), [sequence]))
+
+    def release(self, sequence: SequenceId) -> None:
+        del self._paused[sequence]
+
+    def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
+        """Waits until a call has been answered."""
+        self._dispatch()
+        on_idle()
+        turns = []
+        for future in wait(self._in_flight, return_when=FIRST_COMPLETED).done:
+            call, _ = self._in_flight.pop(future)
+            for sequence, episode in zip(call.sequences, future.result().episodes, strict=True):
+                turns.append(Turn(sequence, episode.segments[0], episode.truncated))
+                if call.request.multi_turn:
+                    self._paused[sequence] = call.request, episode.segments[0]
+        return turns
+
+    def _dispatch(self) -> None:
+        """A server gets no more sequences than it can run at once, so the quicker ones take more."""
+        if self.pool.closed.is_set():
+            raise CancelledError
+        calls = Counter[Server]()
+        sequences = Counter[Server]()
+        for call, server in self._in_flight.values():
+            calls[server] += 1
+            sequences[server] += len(call.sequences)
+
+        def has_room(server: Server, call: _Call) -> bool:
+            room = server.setting("scheduler_config.max_num_seqs") - sequences[server]
+            return not calls[server] or (len(call.sequences) <= room and calls[server] < _MOST_IN_FLIGHT)
+
+        while self._waiting and (free := [s for s in self.pool.servers if has_room(s, self._waiting[0])]):
+            server = min(free, key=lambda server: sequences[server])
+            call = self._waiting.popleft()
+            future = self._threads.submit(self._retried, server, partial(self.weights.sample, server, call.request))
+            self._in_flight[future] = call, server
+            calls[server] += 1
+            sequences[server] += len(call.sequences)
 
     def _retried(self, server: Server, action: Callable[[], Result], fault: Fault | None = None) -> Result:
-        for _ in range(self.settings.retries + (fault is None)):
-            if self.fleet.closed.is_set():
+        attempts = self.settings.retries + 1 if fault is None else self.settings.retries
+        for _ in range(attempts):
+            if self.pool.closed.is_set():
                 raise CancelledError
             try:
                 if fault is not None:
                     log.warning("The vLLM server at %s failed, and will be tried again: %s", server.url, fault)
-                    self.fleet.revive(server)
-                    self.policy.catch_up(server)
+                    self.pool.revive(server)
+                    self.weights.catch_up(server)
                 return action()
             except Fault as error:
                 fault = error
@@ -68,25 +110,26 @@ class VllmEngine(Engine):
 
     @contextmanager
     def resting(self) -> Iterator[None]:
-        with self.policy.lock:
-            if self.fleet.sleeps:
+        with self.weights.lock:
+            if self.pool.sleeps:
                 with suppress(Fault):  # `refresh` finds it again
-                    on_each(self.fleet.servers, lambda server: server.call("/sleep?level=1"))
+                    on_each(self.pool.servers, lambda server: server.call("/sleep?level=1"))
             yield
 
     def refresh(self, version: int) -> None:
         try:
-            with self.policy.lock:
-                self.policy.publish(self.fleet.servers)
+            with self.weights.lock:
+                self.weights.publish(self.pool.servers)
         except Fault as fault:
-            for server in self.fleet.servers:
+            for server in self.pool.servers:
                 self._retried(server, lambda: None, fault)
 
     def close(self) -> None:
-        if self.fleet.closed.is_set():
+        if self.pool.closed.is_set():
             return
-        self.fleet.close()
-        for server in self.fleet.servers:
+        self.pool.close()
+        for server in self.pool.servers:
             with suppress(Fault, Refused):
                 server.call("/abort_requests", {}, timeout=5)
-        self.policy.close()
+        self._threads.shutdown(wait=False)
+        self.weights.close()

@@ -1,31 +1,30 @@
 """One group from one server: token ids in, token ids out."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tapetum.errors import UserError
-from tapetum.rollout import Request, Sampling
+from tapetum.model.pretrained import Pretrained
+from tapetum.rollout.engine import Request
 from tapetum.rollout.vllm.media import features
 from tapetum.rollout.vllm.server import Fault, Refused, Server
-from tapetum.types import Completion, Group
-
-if TYPE_CHECKING:
-    from tapetum.assembly import Assembly
+from tapetum.types import Episode, Group, Segment
 
 MAX_BANNED = 1024  # vLLM's limit on biased ids
 
 
 def generate_group(
     server: Server,
-    parts: "Assembly",
+    pretrained: Pretrained,
     request: Request,
-    sampling: Sampling,
     version: Callable[[str], int],
     adapter: str | None,
 ) -> Group:
-    prompt, limits = request.problem.prompt, request.limits or [sampling.max_new_tokens] * sampling.group
+    prompt = request.problem.prompt
+    limits = request.max_tokens
+    params = request.params
     _require_room(server, request, max(limits))
     body = {
         "model": adapter or server.name,
@@ -34,17 +33,17 @@ def generate_group(
         "sampling_params": {
             "n": len(limits),
             "max_tokens": max(limits),
-            "temperature": 0.0 if sampling.top_k == 1 else sampling.temperature,
+            "temperature": 0.0 if params.top_k == 1 else params.temperature,
             "logprobs": 0,
-            "logit_bias": dict.fromkeys(parts.banned, -1e9),
-            "stop_token_ids": sorted(parts.stops),
+            "logit_bias": dict.fromkeys(pretrained.banned, -1e9),
+            "stop_token_ids": sorted(pretrained.stops),
             "ignore_eos": True,  # so that only our stop ids count
             "detokenize": False,
         },
     }
     if prompt.media:
         raw = server.setting("model_config.multimodal_config.mm_device_do_normalize")
-        body["features"] = features(prompt, parts.spec, parts.processor.image_processor if raw else None)
+        body["features"] = features(prompt, pretrained.spec, pretrained.processor.image_processor if raw else None)
     try:
         reply = server.call("/inference/v1/generate", body)
     except Refused as refusal:
@@ -57,12 +56,13 @@ def generate_group(
             f"into {len(reply['prompt_token_ids'])} others. It may have expanded the placeholders a second time."
         )
     choices = zip(sorted(reply["choices"], key=lambda choice: choice["index"]), limits, strict=True)
-    return Group(request.problem, [_completion(*pair, parts.stops, version, adapter) for pair in choices])
+    return Group(request.problem, [_episode(*pair, pretrained.stops, version, adapter) for pair in choices])
 
 
 def _require_room(server: Server, request: Request, limit: int) -> None:
     """vLLM would cut the completions short without a word."""
-    prompt, media = request.problem.prompt, server.setting("model_config.multimodal_config") or {}
+    prompt = request.problem.prompt
+    media = server.setting("model_config.multimodal_config") or {}
     if (needed := len(prompt) + limit) > (room := server.setting("model_config.max_model_len")):
         raise UserError(
             f"Row {request.problem.row} and its completion need {needed} tokens, and the vLLM server at {server.url} "
@@ -76,13 +76,16 @@ def _require_room(server: Server, request: Request, limit: int) -> None:
         )
 
 
-def _completion(
+def _episode(
     choice: dict[str, Any], limit: int, stops: frozenset[int], version: Callable[[str], int], adapter: str | None
-) -> Completion:
+) -> Episode:
     if choice["finish_reason"] not in ("stop", "length"):
         raise Fault(f"a completion ended with {choice['finish_reason']}")
-    # New weights may arrive in the middle of a completion. It then counts as sampled by the oldest.
-    oldest = min(version(span["version"]) for span in choice["weight_versions"])
-    ids = np.array(choice["token_ids"][:limit], np.int64)
-    logprobs = np.array([token["logprob"] for token in choice["logprobs"]["content"][:limit]], np.float32)
-    return Completion(ids, logprobs, int(ids[-1]) not in stops, version(adapter) if adapter else oldest)
+    ids = choice["token_ids"][:limit]
+    logprobs = [token["logprob"] for token in choice["logprobs"]["content"][:limit]]
+    versions = np.zeros(len(ids), np.int64)
+    for span in sorted(choice["weight_versions"], key=lambda span: span["start"]):  # weights may change on the way
+        versions[span["start"] :] = version(span["version"])
+    if adapter:
+        versions[:] = version(adapter)
+    return Episode([Segment.sampled(ids, logprobs, versions)], truncated=ids[-1] not in stops)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tapetum.model.spec import Spec
-from tapetum.types import Media, Prompt
+from tapetum.types import Media, Segment
 
 _RAW_BYTES = 3  # vLLM's msgpack extension type
 
@@ -45,14 +45,16 @@ def _items(item: Media, clip: bool, spec: Spec, images: Any) -> Iterator[tuple[s
         yield "video", item.tokens, fields
         return
     # An item must be one run of tokens, and Qwen3 puts text between frames. Its tower treats them as images anyway.
-    frames, grid = item.grid[0], _field(torch.tensor([1, *item.grid[1:]]), True)
+    frames = item.grid[0]
+    grid = _field(torch.tensor([1, *item.grid[1:]]), True)
     for frame in pixels.chunk(frames):
         yield "image", item.tokens // frames, {"pixel_values": _field(frame, False), "image_grid_thw": grid}
 
 
-def features(prompt: Prompt, spec: Spec, images: Any) -> dict[str, Any]:
+def features(prompt: Segment, spec: Spec, images: Any) -> dict[str, Any]:
     """`images` is the image processor if the server normalises pixels itself, and else None."""
-    places, taken = np.flatnonzero(np.isin(prompt.ids, spec.placeholders)), 0
+    places = np.flatnonzero(np.isin(prompt.ids, spec.placeholders))
+    taken = 0
     parts: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for item in prompt.media:
         clip = prompt.ids[places[taken]] != spec.config.image_token_id

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from tapetum.errors import UserError
-from tapetum.network import LOOPBACK, local_only
 from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Refused, Server
-from tapetum.rollout.vllm.sync import Tensors, on_each
-from tapetum.threads import together
+from tapetum.rollout.vllm.transport import Tensors, on_each
+from tapetum.utils.network import LOOPBACK, local_only
+from tapetum.utils.threads import together
 
 _DATA_TYPES = {torch.float32: 7, torch.bfloat16: 9}  # ncclDataType_t
 _SUM = 0
@@ -44,7 +44,9 @@ class Communicator:
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":
             raise UserError("rollout.vllm.transport=nccl needs the learner on a CUDA GPU. Use transport=disk.")
-        self.device, self._id, self._handle = device, _UniqueId(), ctypes.c_void_p()
+        self.device = device
+        self._id = _UniqueId()
+        self._handle = ctypes.c_void_p()
         self._stream = torch.cuda.Stream(device)
         _nccl("ncclGetUniqueId", ctypes.byref(self._id))
         self.unique_id = bytes(self._id)
@@ -61,14 +63,16 @@ class Communicator:
     def _run(self, function: str, tensors: Sequence[Tensor], root_or_operation: int) -> None:
         self._stream.wait_stream(torch.cuda.current_stream())
         for tensor in tensors:
-            data, count = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.numel())
+            data = ctypes.c_void_p(tensor.data_ptr())
+            count = ctypes.c_size_t(tensor.numel())
             stream = ctypes.c_void_p(self._stream.cuda_stream)
             _nccl(function, data, data, count, _DATA_TYPES[tensor.dtype], root_or_operation, self._handle, stream)
         self._stream.synchronize()
 
     def abort(self) -> None:
         if self._handle:
-            handle, self._handle = self._handle, ctypes.c_void_p()
+            handle = self._handle
+            self._handle = ctypes.c_void_p()
             together([partial(_library().ncclCommAbort, handle)], 5)  # it may wait for a peer
 
 
@@ -92,7 +96,8 @@ class NcclTransport:
     """A group for each server, so that one that comes back joins without disturbing the others."""
 
     def __init__(self, device: torch.device, bucket: int) -> None:
-        self.device, self.bucket = device, bucket
+        self.device = device
+        self.bucket = bucket
         self._groups: dict[Server, Communicator] = {}
 
     def send(self, tensors: Tensors, servers: Sequence[Server]) -> None:

@@ -3,36 +3,36 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tapetum.data.positions import text_positions
+from tapetum.config.schema import Config
 from tapetum.errors import UserError
-from tapetum.learn import Learner
-from tapetum.rollout import Request, Sampling
+from tapetum.rollout.engine import Request, SamplingParams
+from tapetum.rollout.trained import TrainedWeights
 from tapetum.rollout.vllm.server import Server
-from tapetum.types import Group, Problem, Prompt
+from tapetum.types import Group, Problem, Segment
 
-if TYPE_CHECKING:
-    from tapetum.assembly import Assembly
-
-Sample = Callable[[Request, Sampling], Group]
-_FLOAT32_GAP, _ROUNDED_GAP = 1e-3, 0.25
+Sample = Callable[[Request], Group]
+_FLOAT32_GAP = 1e-3
+_ROUNDED_GAP = 0.25
 
 
 class Probe:
     """Always the same prompt, so that a cache which outlived the old weights shows as well."""
 
-    def __init__(self, learner: Learner, example: Problem, parts: "Assembly") -> None:
-        self.learner, self.example, self.parts = learner, example, parts
-        rollout = parts.config.rollout
-        self.sampling = Sampling(min(4, rollout.group), min(8, rollout.max_new_tokens), rollout.temperature)
+    def __init__(self, learner: TrainedWeights, example: Problem, config: Config, banned: list[int]) -> None:
+        self.learner = learner
+        self.example = example
+        self.config = config
+        self.banned = banned
+        rollout = config.rollout
+        self.params = SamplingParams(min(4, rollout.group), min(8, rollout.max_new_tokens), rollout.temperature)
         self._proved: set[Server] = set()
 
     def prove(self, samplers: Mapping[Server, Sample]) -> None:
         with ThreadPoolExecutor(len(samplers)) as pool:
-            groups = list(pool.map(lambda sample: sample(Request(self.example, ()), self.sampling), samplers.values()))
+            groups = list(pool.map(lambda sample: sample(Request(self.example, (), self.params)), samplers.values()))
         for (server, sample), group in zip(samplers.items(), groups, strict=True):
             if not (gap := self.learner.gap([group])) <= (bound := self._bound(server)):
                 raise UserError(
@@ -43,16 +43,16 @@ class Probe:
             self._proved.add(server)
 
     def _bound(self, server: Server) -> float:
-        config = self.parts.config
+        config = self.config
         exact = config.model.dtype == "float32" and "float32" in str(server.setting("model_config.dtype"))
         # On a GPU, vLLM's kernels may multiply float32 at lower precision.
         return config.rollout.vllm.max_gap or (_FLOAT32_GAP if exact and not server.on_gpu else _ROUNDED_GAP)
 
     def _cause(self, server: Server, sample: Sample, bound: float) -> str:
         if self.example.prompt.media:
-            ids = self.example.prompt.ids[~np.isin(self.example.prompt.ids, self.parts.banned)]
-            text = Request(replace(self.example, prompt=Prompt(ids, text_positions(len(ids)))), ())
-            if self.learner.gap([sample(text, self.sampling)]) <= bound:
+            ids = self.example.prompt.ids[~np.isin(self.example.prompt.ids, self.banned)]
+            text = Request(replace(self.example, prompt=Segment.text(ids)), (), self.params)
+            if self.learner.gap([sample(text)]) <= bound:
                 return "they agree on text alone, so its vision tower, image cache or pixel normalisation differs."
         if not self.learner.version:
             return f"it serves {server.name}, which is another model than model.path."

@@ -8,16 +8,13 @@ import sys
 import threading
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tapetum.config import Config
-from tapetum.data.feed import VETTED_ROWS, Problems
+from tapetum.config.schema import Config
+from tapetum.data.dataset import VETTED_ROWS, PromptDataset
 from tapetum.errors import RowError, UserError
-from tapetum.network import LOOPBACK, free_port, local_only
+from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.vllm.server import lora_capacity
-
-if TYPE_CHECKING:
-    from tapetum.assembly import Assembly
+from tapetum.utils.network import LOOPBACK, free_port, local_only
 
 
 def find_command(config: Config) -> str:
@@ -30,42 +27,54 @@ def find_command(config: Config) -> str:
     )
 
 
-def _media_flags(parts: "Assembly", tables: list[Problems]) -> list[str]:
+def _media_flags(config: Config, pretrained: Pretrained, datasets: list[PromptDataset]) -> list[str]:
     """vLLM sets memory aside for as much media as a prompt may hold."""
-    if not parts.spec.family.tower:
+    if not pretrained.spec.family.tower:
         return []
-    most, unread = Counter[str](), any(len(table) > VETTED_ROWS for table in tables)
-    for table in tables:
-        for index in range(min(len(table), VETTED_ROWS)):
+    most = Counter[str]()
+    unread = any(len(dataset) > VETTED_ROWS for dataset in datasets)
+    for dataset in datasets:
+        for index in range(min(len(dataset), VETTED_ROWS)):
             try:
-                most |= Counter(kind for kind, _ in table.row(index).media)
+                most |= Counter(kind for kind, _ in dataset.row(index).media)
             except RowError:
                 continue
-    if parts.config.model.text_only or not (most or unread or parts.config.model.train_vision):
+    if config.model.text_only or not (most or unread or config.model.train_vision):
         return ["--language-model-only"]
-    if parts.spec.family.video_time == "timestamps":  # its frames are sent as images
-        most["image"] += most.pop("video", 0) * parts.config.data.video.max_frames // 2
+    if pretrained.spec.family.video_time == "timestamps":  # its frames are sent as images
+        most["image"] += most.pop("video", 0) * config.data.video.max_frames // 2
     return ["--limit-mm-per-prompt", json.dumps({"image": max(1, most["image"]), "video": most["video"]})]
 
 
-def serve_arguments(parts: "Assembly", tables: list[Problems], sleeps: bool) -> list[str]:
-    config, vllm = parts.config, parts.config.rollout.vllm
+def serve_arguments(
+    config: Config, pretrained: Pretrained, datasets: list[PromptDataset], sleep_mode: bool
+) -> list[str]:
+    vllm = config.rollout.vllm
     longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
     flags = {
         "--dtype": config.model.dtype,
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
-        "--max-model-len": min(longest, parts.spec.text.max_position_embeddings),
+        "--max-model-len": min(longest, pretrained.spec.text.max_position_embeddings),
         "--tensor-parallel-size": vllm.tensor,
     }
     if vllm.transport == "nccl":
         flags["--weight-transfer-config"] = json.dumps({"backend": "nccl"})
     if vllm.lora == "adapter":
         flags |= {"--max-lora-rank": lora_capacity(config.model.lora.rank), "--max-loras": 2}
-    switches = ["--enable-scale-out", *["--enable-lora"] * (vllm.lora == "adapter")]
-    switches += ["--enable-sleep-mode"] * (sleeps and parts.device.type == "cuda")
+    switches = ["--enable-scale-out"]
+    if vllm.lora == "adapter":
+        switches.append("--enable-lora")
+    if sleep_mode:
+        switches.append("--enable-sleep-mode")
     words = [str(word) for pair in flags.items() for word in pair]
-    return ["serve", str(parts.source.folder.absolute()), *words, *switches, *_media_flags(parts, tables)]
+    return [
+        "serve",
+        str(pretrained.source.folder.absolute()),
+        *words,
+        *switches,
+        *_media_flags(config, pretrained, datasets),
+    ]
 
 
 class Process:
@@ -74,7 +83,9 @@ class Process:
     def __init__(
         self, config: Config, arguments: list[str], log: Path, gpus: list[int] | None = None, host: str = LOOPBACK
     ) -> None:
-        port, self.log, self._lock = free_port(host), log, threading.Lock()
+        port = free_port(host)
+        self.log = log
+        self._lock = threading.Lock()
         self.url = f"http://{host}:{port}"
         self._command = [find_command(config), *arguments, "--host", host, "--port", str(port)]
         self._command += config.rollout.vllm.args  # last, so that they win
@@ -107,10 +118,10 @@ class Process:
                 return
             self._stop()
             self.log.parent.mkdir(parents=True, exist_ok=True)
-            guarded = [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), *self._command]
+            watched = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py")), *self._command]
             with self.log.open("ab") as log:
                 self._child = subprocess.Popen(
-                    guarded, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._environment, process_group=0
+                    watched, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._environment, process_group=0
                 )
 
     def last_words(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import urllib3
 
-from tapetum.config import Config
+from tapetum.config.schema import Config
 from tapetum.errors import UserError
 
 OLDEST = (0, 33)
@@ -26,7 +26,8 @@ class Refused(UserError):
 
 class Server:
     def __init__(self, url: str, timeout: float) -> None:
-        self.url, self.timeout = url, timeout
+        self.url = url
+        self.timeout = timeout
         self.name = ""  # of the model that it serves
         self.settings: dict[str, Any] = {}
 
@@ -92,7 +93,9 @@ class Server:
         return True
 
     def _lacking(self, config: Config, sleeps: bool, environment: dict[str, Any]) -> list[str]:
-        vllm, group, rank = config.rollout.vllm, config.rollout.group, config.model.lora.rank
+        vllm = config.rollout.vllm
+        group = config.rollout.group
+        rank = config.model.lora.rank
         adapter = vllm.lora == "adapter"
         present = {
             "--logprobs-mode processed_logprobs": self.setting("model_config.logprobs_mode") == "processed_logprobs",

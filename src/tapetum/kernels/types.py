@@ -1,0 +1,51 @@
+"""The arguments that an operation's plain and fused versions share."""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+PAGE = 64  # tokens
+MAX_PIECES = 16  # of one sequence
+
+
+class Scale(NamedTuple):
+    """An RMS norm that multiplies by `weight + offset`. Zero-centred norms have an offset of 1."""
+
+    weight: Tensor
+    eps: float
+    offset: float
+
+
+class DeltaInputs(NamedTuple):
+    q: Tensor  # [tokens, key heads, key size], not yet of unit length
+    k: Tensor
+    v: Tensor  # [tokens, value heads, value size]
+    a: Tensor  # [tokens, value heads], before the softplus
+    b: Tensor  # [tokens, value heads], before the sigmoid
+    log_rate: Tensor  # [value heads]
+    a_bias: Tensor
+
+    def gated(self) -> tuple[Tensor, ...]:
+        """Queries, keys, values, the logarithm of the decay, and the write strength."""
+        decay = -self.log_rate.float().exp() * F.softplus(self.a.float() + self.a_bias.float())
+        return self.q, self.k, self.v, decay, self.b.float().sigmoid()
+
+
+class Reads(NamedTuple):
+    """What a batch of `rows` reads. Sequences `0:rows` are the rows' own tokens; the rest are prompts."""
+
+    tables: Tensor  # [2 * rows, pages]
+    lengths: Tensor  # [2 * rows]
+    pieces: Tensor  # [capacity, 6]: first row, rows, sequence, piece, pieces, place among the row's results
+    counts: Tensor  # [rows]: results to merge; 0 for a padding row
+    tile: int  # most rows that one piece serves
+
+
+class Step(NamedTuple):
+    number: int  # from 1
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    grad_scale: float

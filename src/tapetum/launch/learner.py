@@ -1,0 +1,63 @@
+"""The learners of all ranks as one, so that the loop is the same for one process and for many."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tapetum.launch.pixels import group_without_pixels
+from tapetum.launch.rpc import CollectiveRpc
+from tapetum.learn.learner import Learner
+from tapetum.model.decoder import Model
+from tapetum.run.checkpoints import Checkpoint
+from tapetum.run.signals import Signals
+from tapetum.types import Group
+
+
+class DistributedLearner(Learner):
+    """On the first rank. A signal waits until a call has ended, since it would leave the ranks out of step."""
+
+    def __init__(self, model: Model, rpc: CollectiveRpc, signals: Signals) -> None:
+        self.model = model
+        self.version = 0
+        self._rpc = rpc
+        self._signals = signals
+        self._names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+        # The parts of a stacked projection are asked for in turn, each with the same two LoRA factors.
+        self._gathered = lru_cache(3)(lambda name: self.call("gather", name))
+
+    def call(self, method: str, *arguments: Any, sent: tuple[Any, ...] | None = None) -> Any:
+        with self._signals.held():
+            return self._rpc.call(method, *arguments, sent=sent)
+
+    def _call_with_groups(self, method: str, groups: Sequence[Group], *more: Any) -> Any:
+        self._gathered.cache_clear()
+        return self.call(method, groups, *more, sent=(list(map(group_without_pixels, groups)), *more))
+
+    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
+        learned = self._call_with_groups("update", groups, lr)
+        self.version += 1
+        return learned
+
+    def gap(self, groups: Sequence[Group]) -> float:
+        return self._call_with_groups("gap", groups)
+
+    def value(self, parameter: Tensor) -> Tensor:
+        return self._gathered(self._names[parameter])
+
+    def free_memory(self) -> None:
+        self.call("free_memory")
+
+    def save(self, folder: Path) -> list[str]:
+        names = []
+        for result in self.call("save", folder.absolute()):
+            if isinstance(result, Exception):
+                raise result
+            names += result
+        return names
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.call("restore", checkpoint.folder.absolute())
+        self.version = checkpoint.state["step"]

@@ -1,0 +1,178 @@
+"""`parallel.ray`: learners and vLLM servers as Ray actors, started again from the last checkpoint when one dies."""
+
+import logging
+import os
+import signal
+import socket
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from tapetum.config.load import lookup, require
+from tapetum.config.schema import Config
+from tapetum.errors import UserError
+from tapetum.launch.rpc import RankLost
+from tapetum.launch.run import run_rank
+from tapetum.model.source import find_model
+from tapetum.model.spec import read_spec
+from tapetum.parallel.layout import choose_layout
+from tapetum.parallel.world import TIMEOUT, World
+from tapetum.rollout.vllm.pool import ServerLost, ServerPool
+from tapetum.run.signals import Signals
+from tapetum.trainer.setup import open_dataset, open_model, resolve
+from tapetum.utils.device import pick_device
+from tapetum.utils.log import show_log
+from tapetum.utils.network import LOOPBACK, local_only
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+except ImportError as error:
+    raise UserError("parallel.ray needs Ray: install the extra named ray") from error
+
+log = logging.getLogger("tapetum")
+PLACEMENT_SECONDS = 600  # an autoscaler may have to start machines
+_LAST_WORDS_SECONDS = 5
+_DIED = ray.exceptions.RayActorError
+
+
+class _Worker:
+    """Errors that a user can act on are returned, since Ray would wrap them in a traceback."""
+
+    def __init__(self, folder: str) -> None:
+        os.chdir(folder)
+        show_log()
+        self.host = ray.util.get_node_ip_address()
+        if self.host == LOOPBACK:
+            os.environ.update(local_only())
+
+    def whereabouts(self) -> tuple[str, int]:
+        return ray.get_runtime_context().get_node_id(), os.getpid()
+
+    def listen(self) -> tuple[str, int]:
+        """torch's store would otherwise listen on every interface."""
+        self._listener = socket.create_server((self.host, 0))
+        return self._listener.getsockname()
+
+    def learn(self, config: Config, world: World, meeting: tuple[str, int]) -> BaseException | None:
+        def store() -> TCPStore:
+            listener = self._listener.detach() if world.rank == 0 else None
+            return TCPStore(*meeting, world.size, world.rank == 0, TIMEOUT, master_listen_fd=listener)
+
+        try:
+            run_rank(config, replace(world, store=store))
+        except UserError as error:
+            return (RankLost if isinstance(error, RankLost | ServerLost) else UserError)(str(error))
+        except KeyboardInterrupt as stop:
+            return RankLost(f"The first rank got {stop}, and has saved.")
+        return None
+
+    def serve(self, config: Config, number: int) -> str | UserError:
+        """The server ends with this actor's process."""
+        try:
+            config = resolve(config.with_values({"rollout.vllm.servers": 1}))
+            pretrained = open_model(config).pretrained
+            keys = [key for key in ("data.train", "data.eval") if lookup(config, key) is not None]
+            datasets = [open_dataset(config, pretrained, key) for key in keys]
+            self._servers = ServerPool(config, pretrained, pick_device(config.device), 0)
+            self._servers.start(datasets, Path(config.output), self.host, number)
+            self._servers.connect(self._servers.servers[0])
+        except UserError as error:
+            return UserError(str(error))
+        return self._servers.servers[0].url
+
+
+def train_on_ray(config: Config) -> None:
+    require(config, "model.path", "data.train", "reward")
+    choose_layout(config, read_spec(find_model(str(config.model.path), weights=False)), config.parallel.processes)
+    with ExitStack() as cleanup:
+        if not ray.is_initialized():
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+            try:
+                ray.init(config.parallel.ray)
+            except (ConnectionError, ValueError) as error:
+                raise UserError(f"parallel.ray: cannot join the cluster at {config.parallel.ray}: {error}") from error
+            cleanup.callback(ray.shutdown)
+        cleanup.enter_context(Signals().caught())
+        for left in range(config.parallel.restarts, -1, -1):
+            try:
+                with ExitStack() as attempt:
+                    return _attempt(config, attempt)
+            except (RankLost, _DIED) as error:
+                if not left:
+                    raise UserError(
+                        f"A worker was lost after parallel.restarts={config.parallel.restarts}: {error}"
+                    ) from error
+                log.warning("A worker was lost, so all start again from the last checkpoint: %s", str(error)[:300])
+
+
+def _place(config: Config, cleanup: ExitStack) -> list[Any]:
+    """The learners, and then any vLLM servers."""
+    rollout = config.rollout
+    gpus = int(config.device == "cuda" or (config.device == "auto" and "GPU" in ray.cluster_resources()))
+    servers = (rollout.vllm.servers or 1) if rollout.engine == "vllm" and not rollout.url else 0
+    needs = [gpus] * config.parallel.processes + [gpus * rollout.vllm.tensor] * servers
+    group = ray.util.placement_group([{"CPU": 1, **({"GPU": count} if count else {})} for count in needs], "PACK")
+    cleanup.callback(ray.util.remove_placement_group, group)  # which also ends its actors
+    if not group.wait(PLACEMENT_SECONDS):
+        raise UserError(
+            f"parallel.ray: {len(needs)} workers need a CPU each and {sum(needs)} GPUs, and for {PLACEMENT_SECONDS} s "
+            f"the cluster has not had them free. It has {ray.available_resources()}."
+        )
+    actor = ray.remote(_Worker)
+    return [
+        actor.options(
+            num_cpus=1, num_gpus=count, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)
+        ).remote(os.getcwd())
+        for index, count in enumerate(needs)
+    ]
+
+
+def _attempt(config: Config, cleanup: ExitStack) -> None:
+    workers = _place(config, cleanup)
+    size = config.parallel.processes
+    starting = [worker.serve.remote(config, number) for number, worker in enumerate(workers[size:])]
+    # Neighbouring ranks exchange the most, so they share a node.
+    places = ray.get([worker.whereabouts.remote() for worker in workers[:size]])
+    order = sorted(range(size), key=lambda index: places[index][0])
+    if urls := ray.get(starting):
+        _raise_any(urls)
+        config = config.with_values({"rollout.url": urls})
+    meeting = ray.get(workers[order[0]].listen.remote())
+    # Ray shows each actor its own GPU alone.
+    running = [workers[at].learn.remote(config, World(rank, size, 0, 1), meeting) for rank, at in enumerate(order)]
+    try:
+        while running:
+            done, running = ray.wait(running)
+            if _outcome(done[0]) is not None:  # the rank that knows the cause may not be the first to end
+                later, _ = (
+                    ray.wait(running, num_returns=len(running), timeout=_LAST_WORDS_SECONDS) if running else ([], [])
+                )
+                _raise_any([_outcome(result) for result in done + later])
+    except KeyboardInterrupt:  # the first rank saves, as it would in this process
+        node, pid = places[order[0]]
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        ray.remote(lambda: os.kill(pid, signal.SIGTERM)).options(num_cpus=0, scheduling_strategy=there).remote()
+        with suppress(ray.exceptions.RayError):
+            ray.get(running)
+        raise
+
+
+def _outcome(result: Any) -> BaseException | None:
+    try:
+        return ray.get(result)
+    except ray.exceptions.RayError as error:
+        return error
+
+
+def _raise_any(results: list[Any]) -> None:
+    """The likeliest cause first: a user's mistake, a dead worker, any other error, and last a mere consequence."""
+
+    def remoteness(error: BaseException) -> tuple[bool, ...]:
+        return isinstance(error, RankLost), not isinstance(error, UserError), not isinstance(error, _DIED)
+
+    if errors := [result for result in results if isinstance(result, BaseException)]:
+        raise min(errors, key=remoteness)

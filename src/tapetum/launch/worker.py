@@ -1,0 +1,103 @@
+"""One rank's learner and engine."""
+
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from tapetum.config.schema import Config
+from tapetum.launch.engine import serve_engine
+from tapetum.launch.pixels import PixelStore
+from tapetum.launch.rpc import CollectiveRpc, explained, patient_group
+from tapetum.learn.backends.distributed import DistributedBackend
+from tapetum.model.load import ModelLoader
+from tapetum.parallel.layout import Layout, choose_layout
+from tapetum.parallel.world import World
+from tapetum.run.checkpoints import Checkpoint
+from tapetum.trainer.build import build_learner
+from tapetum.trainer.engines import replica_engine
+from tapetum.trainer.setup import data_threads, open_dataset, open_model
+from tapetum.types import Group
+from tapetum.utils.device import pick_device, selected
+from tapetum.utils.threads import together
+
+
+def _backend_class(config: Config) -> Callable[..., DistributedBackend]:
+    if config.parallel.backend == "megatron":
+        from tapetum.learn.backends.megatron.backend import MegatronBackend
+
+        return MegatronBackend
+    from tapetum.learn.backends.fsdp import FsdpBackend
+
+    return FsdpBackend
+
+
+class Worker:
+    """All ranks build one together. Its methods are those that `rpc` calls on all of them."""
+
+    def __init__(self, config: Config, loader: ModelLoader, layout: Layout) -> None:
+        self.device = pick_device(config.device)
+        self.rpc = CollectiveRpc(self, self.device)
+        self.sampling_group = patient_group()  # sampling may go on in another thread during an update
+        prompts = -(-config.rollout.prompts // layout.data)
+        datasets = partial(open_dataset, config, loader.pretrained)
+        self.pixels = PixelStore(datasets, 2 * prompts, data_threads(self.device), self.rpc.group)
+        replica = loader.load(self.device) if config.rollout.engine == "native" else None
+        # A sampler in another thread may share it too, since nothing changes it.
+        frozen_tower = None if replica is None or replica.trains_tower else replica.features
+        self.backend = _backend_class(config)(layout, loader, config, self.device, self.pixels.fetch, frozen_tower)
+        self.learner = build_learner(config, self.backend)
+        self.engine = None if replica is None else replica_engine(config.rollout, self.backend, replica)
+
+    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
+        return self.learner.update(groups, lr)
+
+    def gap(self, groups: Sequence[Group]) -> float:
+        return self.learner.gap(groups)
+
+    def gather(self, name: str) -> Tensor:
+        return self.backend.gather(name)
+
+    def free_memory(self) -> None:
+        self.learner.free_memory()
+
+    def refresh(self, version: int) -> None:
+        assert self.engine is not None
+        self.engine.refresh(version)
+
+    def restore(self, folder: Path) -> None:
+        self.learner.restore(Checkpoint(folder))
+
+    def save(self, folder: Path) -> list[list[str] | OSError]:
+        """A rank that cannot write gives its error in place of its files, and stays in step."""
+        try:
+            return self.rpc.gather(self.learner.save(folder))
+        except (OSError, SafetensorError) as error:
+            return self.rpc.gather(OSError(f"rank {self.backend.rank}: {error}"))
+
+    def serve_sampling(self) -> None:
+        if self.engine is not None:
+            with selected(self.device):
+                serve_engine(self.engine, self.pixels, self.sampling_group)
+
+
+def follow(config: Config, world: World) -> None:
+    """As any other rank, until the first dismisses it. That one decides what a signal means, and may still save."""
+    loader = open_model(config)
+    layout = choose_layout(config, loader.pretrained.spec, world.size)
+    assert layout is not None
+    with ExitStack() as cleanup:
+        cleanup.enter_context(world.joined(pick_device(config.device)))
+        worker = Worker(config, loader, layout)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                cleanup.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        try:
+            together([worker.rpc.serve, worker.serve_sampling], None)
+        except RuntimeError as error:
+            raise explained(error) from error.__cause__

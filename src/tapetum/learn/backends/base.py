@@ -1,0 +1,93 @@
+"""The back end seam."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tapetum.config.schema import Config
+from tapetum.learn.objective import FrozenName
+from tapetum.learn.packing import MicroBatch, PackedGroup
+from tapetum.learn.stage import Scored, ScoringModel, Stage, StageInput
+from tapetum.model.decoder import Model
+from tapetum.model.load import ModelLoader
+from tapetum.run.checkpoints import Checkpoint
+from tapetum.types import Array
+
+Finish = Callable[[MicroBatch, Scored], Tensor | None]  # gives the loss, where there is to be a backward pass
+
+
+class Backend(ABC):
+    """`model` is whole; where ranks share the weights, only its names and shapes."""
+
+    policy: ScoringModel
+    reports = True  # of the ranks that run one micro-batch together, only one counts its tokens and its loss
+
+    def __init__(self, model: Model, loader: ModelLoader, config: Config, device: torch.device) -> None:
+        self.model = model
+        self.loader = loader
+        self.config = config
+        self.device = device
+
+    @abstractmethod
+    def pack(self, groups: list[PackedGroup]) -> list[MicroBatch]:
+        """This rank's micro-batches."""
+
+    def run(self, model: ScoringModel, batches: list[MicroBatch], temperature: float, finish: Finish) -> None:
+        """Score each micro-batch and hand it to `finish`. With gradients enabled, run backward from what that gives."""
+        if batches:
+            with nullcontext() if model.lora else model.stage.model.without_lora():
+                self._run(model.stage, [StageInput(model, batch, temperature) for batch in batches], finish)
+
+    @abstractmethod
+    def _run(self, stage: Stage, inputs: list[StageInput], finish: Finish) -> None: ...
+
+    def step(self, lr: float) -> float:
+        """Apply and clear the gradients. Gives their norm; if that is not finite, nothing is updated."""
+        norm = self._step(lr)
+        if self.policy.features is not None:
+            self.policy.features.weights_changed()
+        return norm
+
+    @abstractmethod
+    def _step(self, lr: float) -> float: ...
+
+    def frozen_model(self, name: FrozenName) -> ScoringModel:
+        """The model as it was before training. It shares with the policy what training leaves alone."""
+        stage = self.policy.stage if self.model.has_lora else self._load_frozen_stage()
+        features = self.policy.features
+        if features is not None and features.trained:
+            features = self.loader.load_frozen_tower(self.device)
+            assert features is not None
+            features.budget = 0  # each of its images is asked for once
+        return ScoringModel(stage, features, replay=False, lora=False)
+
+    @abstractmethod
+    def _load_frozen_stage(self) -> Stage:
+        """The language model as published, laid out as the policy is."""
+
+    def all_reduce(self, figures: Array) -> Array:
+        """Their sums over all ranks."""
+        return figures
+
+    @abstractmethod
+    def gather(self, name: str) -> Tensor:
+        """The whole current value of a parameter."""
+
+    @abstractmethod
+    def copy_weight(self, name: str, target: Tensor) -> None:
+        """The same, written into `target`."""
+
+    @abstractmethod
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """What this rank saves of everything that training has changed."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> list[str]:
+        """Write `state`, and name the files."""
+
+    @abstractmethod
+    def restore(self, checkpoint: Checkpoint) -> None: ...

@@ -1,0 +1,62 @@
+"""The back end for one device."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from tapetum.config.schema import Config
+from tapetum.learn.backends.base import Backend, Finish
+from tapetum.learn.budget import choose_budget
+from tapetum.learn.optimizer import Optimizer
+from tapetum.learn.packing import MicroBatch, PackedGroup, pack
+from tapetum.learn.stage import ScoringModel, Stage, StageInput
+from tapetum.model.decoder import Model
+from tapetum.model.export import write_shards
+from tapetum.model.load import ModelLoader
+from tapetum.run.checkpoints import Checkpoint
+from tapetum.utils.device import spare_memory
+
+
+class SingleDeviceBackend(Backend):
+    """Updates `model` in place, so an engine that reads the same tensors needs no copy."""
+
+    def __init__(self, model: Model, loader: ModelLoader, config: Config) -> None:
+        super().__init__(model, loader, config, model.device)
+        self.policy = ScoringModel(Stage(model), model.features, config.model.routing_replay, lora=True)
+        self.optimizer = Optimizer(model.trained_weights(), config.optim)
+
+    def pack(self, groups: list[PackedGroup]) -> list[MicroBatch]:
+        budget = choose_budget(self.model.spec, self.config, self.device, spare_memory(self.device))
+        batches = pack(groups, budget.target, budget.limit)
+        for batch in batches:
+            batch.recompute = len(batch) > budget.kept
+        return batches
+
+    def _run(self, stage: Stage, inputs: list[StageInput], finish: Finish) -> None:
+        for one in inputs:
+            loss = finish(one.batch, stage(one))
+            if loss is not None:
+                loss.backward()
+
+    def _step(self, lr: float) -> float:
+        return self.optimizer.step(lr)
+
+    def _load_frozen_stage(self) -> Stage:
+        return Stage(self.loader.load_frozen_text(self.device))
+
+    def gather(self, name: str) -> Tensor:
+        return self.model.get_parameter(name).detach()
+
+    def copy_weight(self, name: str, target: Tensor) -> None:
+        target.copy_(self.gather(name))
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        yield from ((f"weights/{name}", weight) for name, weight in self.model.trained_weights().items())
+        yield from ((f"optimizer/{name}", tensor) for name, tensor in self.optimizer.state())
+
+    def save(self, folder: Path) -> list[str]:
+        return [path.name for path, _ in write_shards(self.state(), folder, "tensors")]
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.fill(self.state())

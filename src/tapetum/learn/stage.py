@@ -1,0 +1,146 @@
+"""The one forward path of training: a micro-batch in, log-probabilities out. A single device runs one whole stage."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tapetum.learn.packing import MicroBatch
+from tapetum.model.decoder import Model, Visual
+from tapetum.model.features import FeatureCache
+from tapetum.model.trees import TreeRow, filler
+from tapetum.parallel.collectives import ContextCore, TokenSplit, sum_over
+from tapetum.types import Array
+from tapetum.utils.device import upload
+
+_UNSPLIT = TokenSplit()
+
+
+class Scored(NamedTuple):
+    logprobs: Tensor  # of the sampled tokens, end to end
+    entropy: Tensor
+    rerouted: Tensor | None  # for each token and expert layer: would the router now choose other experts?
+
+
+@dataclass(frozen=True)
+class ScoringModel:
+    """The policy or a frozen model. Two of them may share a stage, or a tower."""
+
+    stage: "Stage"
+    features: FeatureCache | None
+    replay: bool  # take the experts that the sampler chose
+    lora: bool
+
+
+class StageInput:
+    """A module's argument, and so no dataclass, which FSDP2 would search for tensors."""
+
+    def __init__(self, model: ScoringModel, batch: MicroBatch, temperature: float) -> None:
+        self.model = model
+        self.batch = batch
+        self.temperature = temperature
+
+
+class Stage(nn.Module):
+    """A rank's layers, on its share of a row's tokens. `model` may be a part of the whole.
+
+    `deepstack` counts the levels of image features that are added after the first layers.
+    """
+
+    def __init__(self, model: Model, split: TokenSplit = _UNSPLIT, deepstack: int = 0) -> None:
+        super().__init__()
+        self.model = model
+        self.split = split
+        self.deepstack = deepstack
+        self.device = model.device
+        numbers = [int(name) for name in model.layers]
+        self.numbers = range(numbers[0], numbers[-1] + 1)
+        self.first = self.numbers.start == 0
+        self.last = self.numbers.stop == model.spec.layers
+
+    def tokens(self, batch: MicroBatch) -> int:
+        """On each of the ranks that share it."""
+        return max(1, -(-len(batch) // self.split.ways))
+
+    def channels(self, layer: int) -> int:
+        """What reaches the stage that begins with `layer`: the hidden state, and DeepStack's levels yet to come."""
+        return 1 + max(0, self.deepstack - layer)
+
+    def forward(self, inputs: StageInput, incoming: Tensor | None = None) -> Tensor | Scored:
+        """Between stages travels float32 [tokens, channels, hidden]. Rows past the rank's tokens are ignored."""
+        batch = inputs.batch
+        size = self.tokens(batch)
+        own = slice(self.split.rank * size, (self.split.rank + 1) * size)
+        padding = size * self.split.ways - len(batch)
+        trees = batch.trees
+        if padding:
+            trees.append(filler(padding))
+        row = TreeRow(trees, self.model.rotary, self.device)
+        recompute = batch.recompute and torch.is_grad_enabled()
+        sampled = None
+        if (routes := batch.routes) is not None:
+            filler_start = row.forest.prompt_tokens - padding  # it is the last of the prompts
+            sampled = upload(np.insert(routes, np.full(padding, filler_start), -1, 0)[own], self.device)
+
+        if incoming is None:
+            x, visual = self._embed(row, inputs.model.features, own, recompute)
+        else:
+            x, visual = self._unpack(incoming[:size])
+        core = row if self.split.context is None else ContextCore(row, self.split.context)
+        hidden, preferred = self.model.run_layers(x, core, visual, sampled if inputs.model.replay else None, recompute)
+        if not self.last:
+            return self._pack(hidden, visual)
+        logprobs, entropy = self._score(hidden, row.forest.paths, own, inputs)
+        if sampled is None or preferred is None:
+            return Scored(logprobs, entropy, None)
+        return Scored(logprobs, entropy, _rerouted(preferred, sampled[:, -preferred.shape[1] :]))
+
+    def _embed(
+        self, row: TreeRow, features: FeatureCache | None, own: slice, recompute: bool
+    ) -> tuple[Tensor, Visual | None]:
+        x, visual = self.model.embed(row.ids, row.media, features, own, recompute)
+        if visual is None and features is not None and features.trained and torch.is_grad_enabled():
+            # Ranks reduce the gradients that exist, so the tower needs them here too.
+            x = x + 0 * sum(weight.flatten()[0] for weight in features.tower.parameters())
+        return x, visual
+
+    def _unpack(self, incoming: Tensor) -> tuple[Tensor, Visual | None]:
+        x, *levels = incoming.unbind(1)
+        if not levels:
+            return x.contiguous(), None
+        added = [x] * (self.numbers.start + 1)  # never read; they keep the levels at their numbers
+        return x.contiguous(), Visual(torch.arange(len(x), device=self.device), (*added, *levels))
+
+    def _pack(self, hidden: Tensor, visual: Visual | None) -> Tensor:
+        channels = self.channels(self.numbers.stop)
+        if visual is None or channels == 1:
+            return F.pad(hidden[:, None], (0, 0, 0, channels - 1))
+        coming = visual.levels[self.numbers.stop + 1 :]
+        levels = [torch.zeros_like(hidden).index_copy(0, visual.places, level.float()) for level in coming]
+        return torch.stack([hidden, *levels], 1)
+
+    def _score(self, hidden: Tensor, paths: Array, own: slice, inputs: StageInput) -> tuple[Tensor, Tensor]:
+        """Each rank scores the sampled tokens that its own tokens predict."""
+        episodes = inputs.batch.episodes
+        mask = np.concatenate([np.zeros(0, bool), *(episode.mask for episode in episodes)])
+        ids = np.concatenate([np.zeros(0, np.int64), *(episode.sampled_ids for episode in episodes)])
+        predictors = paths[mask]
+        mine = np.flatnonzero((predictors >= own.start) & (predictors < own.stop))
+        if len(mine):
+            rows = upload(predictors[mine] - own.start, self.device)
+            targets = upload(ids[mine], self.device)
+        else:  # the head has to run on every rank, so it scores some token that is not banned
+            rows = torch.zeros(1, dtype=torch.int64, device=self.device)
+            targets = self.model.head.banned.byte().argmin()[None]
+        scores = torch.stack(self.model.head(hidden.index_select(0, rows), targets, inputs.temperature))
+        scores = scores.new_zeros(2, len(ids)).index_copy(1, upload(mine, self.device), scores[:, : len(mine)])
+        scores = sum_over(scores, self.split.group)
+        return scores[0].clone(), scores[1].detach()  # FSDP2 warns of an output that is a view
+
+
+def _rerouted(preferred: Tensor, sampled: Tensor) -> Tensor:
+    differs = (preferred[..., None] != sampled[..., None, :]).all(-1).any(-1)
+    return differs & (sampled[..., 0] >= 0)

@@ -1,0 +1,79 @@
+"""The model's processor with the user's settings, and the ids that stop or may never be sampled."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor, AutoTokenizer
+
+from tapetum.config.load import suggestion
+from tapetum.errors import UserError
+from tapetum.model.spec import Spec
+
+_VISION_TOKEN = re.compile(
+    r"<\|(image_pad|video_pad|vision_start|vision_end)\|>|<(image|fake_token_around_image|global-img|row_\d+_col_\d+)>"
+)
+_TURN_ENDS = ("<|im_end|>", "<end_of_utterance>", "<|eot_id|>")
+_PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+
+
+def load_processor(folder: Path, spec: Spec, settings: dict[str, Any]) -> Any:
+    """A text-only model's processor is its tokenizer."""
+    try:
+        processor = (AutoProcessor if spec.family.tower else AutoTokenizer).from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.path: cannot load the tokenizer and processor in {folder}: {error}") from error
+    tokenizer = getattr(processor, "tokenizer", processor)
+    processor.chat_template = processor.chat_template or tokenizer.chat_template
+    if not processor.chat_template:
+        raise UserError(f"model.path: {folder} has no chat template. Put one in its chat_template.jinja.")
+    if settings and not spec.family.tower:
+        raise UserError(f"model.processor.{next(iter(settings))}: this model has no image processor")
+    if settings:
+        _apply(processor, settings, spec)
+    return processor
+
+
+def _apply(processor: Any, settings: dict[str, Any], spec: Spec) -> None:
+    """transformers ignores a key that it does not know, and some releases ignore a lone `max_pixels`."""
+    images = processor.image_processor
+    values = images.to_dict()
+    known = list(images.valid_kwargs.__annotations__)
+    if spec.family.tiled:
+        known.append("image_seq_len")
+    for key, value in settings.items():
+        if key not in known:
+            raise UserError(f"Unknown key model.processor.{key}.{suggestion(key, known)}")
+        if key == "image_seq_len":
+            processor.image_seq_len = value
+        elif key in _PIXEL_LIMITS:
+            if not isinstance(value, int) or value < 1:
+                raise UserError(f"model.processor.{key} must be a positive whole number, got {value!r}")
+            values["size"] = {**values["size"], _PIXEL_LIMITS[key]: value}
+            values.pop(key, None)
+        else:
+            values[key] = {**values[key], **value} if isinstance(value, dict) and values.get(key) else value
+    if not spec.family.tiled and isinstance(values["size"], dict):
+        values["size"]["shortest_edge"] = min(values["size"]["shortest_edge"], values["size"]["longest_edge"])
+    try:
+        processor.image_processor = type(images).from_dict(values)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"model.processor: {error}") from error
+
+
+def banned_ids(tokenizer: Any, spec: Spec) -> list[int]:
+    """Vision placeholders and markers, and embedding rows that no token names."""
+    markers = {index for token, index in tokenizer.get_added_vocab().items() if _VISION_TOKEN.fullmatch(token)}
+    return sorted(i for i in {*markers, *spec.placeholders, *range(len(tokenizer), spec.vocab)} if i < spec.vocab)
+
+
+def stop_ids(folder: Path, processor: Any, spec: Spec) -> frozenset[int]:
+    """Of `generation_config.json`, only the end tokens count. The turn's end stops even where that file omits it."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    path = folder / "generation_config.json"
+    listed = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else spec.text.eos_token_id
+    added = tokenizer.get_added_vocab()
+    turn_ends = [added.get(token) for token in _TURN_ENDS if token in str(processor.chat_template)]
+    ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed]), *turn_ends]
+    return frozenset(index for index in ids if index is not None)

@@ -1,0 +1,104 @@
+"""The engine seam: requests go in at any time, and turns come out one by one as they end."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple, Protocol
+
+from tapetum.types import Array, Episode, Group, Problem, Segment
+
+OnIdle = Callable[[], None]
+
+
+def nothing() -> None:
+    return
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    n: int  # sequences that share the prompt
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int | None = None  # 1 is greedy
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: Problem
+    seed: tuple[int, ...]
+    params: SamplingParams
+    limits: Sequence[int] | None = None  # in place of `max_new_tokens`, a limit for each sequence
+    multi_turn: bool = False  # after a turn, a sequence waits for `extend` or `release`
+    id: int = field(default_factory=count().__next__)
+
+    @property
+    def max_tokens(self) -> Sequence[int]:
+        """For each sequence's first turn."""
+        return self.limits or [self.params.max_new_tokens] * self.params.n
+
+
+class SequenceId(NamedTuple):
+    request: int
+    number: int  # within its group
+
+
+class Turn(NamedTuple):
+    sequence: SequenceId
+    segment: Segment
+    truncated: bool
+    routes: Array | None = None  # expert choices for all of the sequence so far, but for its last token
+    prompt_routes: Array | None = None
+
+
+class Engine(Protocol):
+    """One thread at a time samples. Another may call `refresh`, `resting` and `close` meanwhile."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether a turn has been asked for and not yet given."""
+
+    def submit(self, request: Request) -> None:
+        """Ask for the first turn of each sequence of a group."""
+
+    def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
+        """Append tokens to a sequence that waits, and ask for its next turn."""
+
+    def release(self, sequence: SequenceId) -> None:
+        """Forget a sequence that waits."""
+
+    def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
+        """Do some work, and give the turns that have ended, if any.
+
+        `on_idle` is called at moments when work on the host would not hold up the device.
+        """
+
+    def refresh(self, version: int) -> None:
+        """The learner's weights have changed; tokens that they sample carry `version`."""
+
+    def resting(self) -> AbstractContextManager[object]:
+        """The learner changes its weights inside this, and may need memory that the engine holds."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """Give up what is being sampled, and whatever lives outside this process. May be called twice."""
+        return
+
+
+def generate(engine: Engine, requests: Sequence[Request], on_idle: OnIdle = nothing) -> Iterator[tuple[int, Group]]:
+    """A closed batch of one turn: each request's index with its group, as soon as the group is complete."""
+    indices = {request.id: index for index, request in enumerate(requests)}
+    ended: dict[int, dict[int, Episode]] = {request.id: {} for request in requests}
+    for request in requests:
+        engine.submit(request)
+    while ended:
+        for turn in engine.step(on_idle):
+            index = indices[turn.sequence.request]
+            request = requests[index]
+            episodes = ended[request.id]
+            episodes[turn.sequence.number] = Episode([turn.segment], turn.truncated, turn.routes)
+            if len(episodes) == len(request.max_tokens):
+                del ended[request.id]
+                in_order = [episodes[number] for number in sorted(episodes)]
+                yield index, Group(request.problem, in_order, turn.prompt_routes)

@@ -1,0 +1,45 @@
+"""Sequences that agree so far share their matrix products. Short answers on a CPU mostly do."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapetum.kernels.types import DeltaInputs, Scale
+from tapetum.model.mixers import Core
+from tapetum.rollout.native.sequence import Sequence
+from tapetum.utils.device import upload
+
+_LONGEST = 16  # later, hardly any still agree
+
+
+class DistinctRows:
+    """A `Core` for the distinct rows alone. Every row still fills its own cache, through the `core` of them all."""
+
+    def __init__(self, core: Core, first: Tensor, spread: Tensor) -> None:
+        self.core = core
+        self.first = first
+        self.spread = spread
+
+    @classmethod
+    def among(cls, sequences: list[Sequence], core: Core, device: torch.device) -> "DistinctRows | None":
+        """None where no two agree."""
+        kinds: dict[object, int] = {}
+        spread = []
+        for sequence in sequences:
+            may_agree = not sequence.history and len(sequence.ids) <= _LONGEST
+            kind = (sequence.group, *sequence.ids) if may_agree else sequence
+            spread.append(kinds.setdefault(kind, len(kinds)))
+        if len(kinds) == len(spread):
+            return None
+        first = np.unique(spread, return_index=True)[1]
+        return cls(core, upload(first, device), upload(np.array(spread), device))
+
+    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
+        return self.core.attend(index, q[self.spread], k[self.spread], v[self.spread], scales)[self.first]
+
+    def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
+        return self.core.convolve(index, x[self.spread], weight)[self.first]
+
+    def recur(self, index: int, inputs: DeltaInputs) -> Tensor:
+        q, k, v, a, b = (part[self.spread] for part in inputs[:5])
+        return self.core.recur(index, DeltaInputs(q, k, v, a, b, inputs.log_rate, inputs.a_bias))[self.first]

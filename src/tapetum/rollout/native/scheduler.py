@@ -1,0 +1,133 @@
+"""Which sequences hold cache memory, and which of them run next."""
+
+from collections import deque
+
+from tapetum.rollout.native.cache import Cache, pages_for
+from tapetum.rollout.native.sequence import Sequence, SequenceGroup
+
+_HEADROOM = 256  # tokens that every running sequence can still grow by when another is let in
+
+
+def _pages_wanted(sequence: Sequence, more: int) -> int:
+    return max(0, pages_for(len(sequence) + min(more, sequence.remaining)) - len(sequence.pages))
+
+
+class Scheduler:
+    """A sequence that is preempted gives its memory back, and is later prefilled again from its tokens."""
+
+    def __init__(self, cache: Cache, prefill_tokens: int) -> None:
+        self.cache = cache
+        self.prefill_tokens = prefill_tokens
+        self.waiting: deque[SequenceGroup] = deque()  # have sequences to prefill
+        self.running: list[Sequence] = []
+        self.paused: list[Sequence] = []  # between turns and in the cache, the longest wait first
+        self.extended: list[Sequence] = []  # in the cache, but for their newest observation
+        self.preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running or self.extended)
+
+    def pause(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.paused.append(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        if sequence.slot:
+            self.paused.remove(sequence)
+            self.extended.append(sequence)
+        else:
+            self._requeue(sequence.group)
+
+    def free(self, sequence: Sequence) -> None:
+        """The last sequence to leave the cache takes its prompt along."""
+        if not sequence.slot:
+            return
+        next(queue for queue in (self.running, self.paused, self.extended) if sequence in queue).remove(sequence)
+        self.cache.release(sequence.pages)
+        self.cache.free_slots.append(sequence.slot)
+        sequence.slot = 0
+        if not any(other.slot for other in sequence.group.sequences.values()):
+            self.cache.release(sequence.group.pages)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.free(sequence)
+        self.preemptions += 1
+        if sequence.remaining:
+            self._requeue(sequence.group)
+
+    def preempt_all(self) -> None:
+        for sequence in [*self.paused, *self.extended, *reversed(self.running)]:
+            self.preempt(sequence)
+
+    def _requeue(self, group: SequenceGroup) -> None:
+        if group not in self.waiting:
+            self.waiting.appendleft(group)
+
+    def schedule_extend(self) -> list[Sequence]:
+        """Sequences whose observations can run against the cache now, up to one prefill's worth."""
+        chosen: list[Sequence] = []
+        tokens = 0
+        while self.extended and tokens < self.prefill_tokens:
+            sequence = self.extended[0]
+            while self.paused and _pages_wanted(sequence, 0) > len(self.cache.free_pages):
+                self.preempt(self.paused[0])
+            if _pages_wanted(sequence, 0) > len(self.cache.free_pages):
+                self.preempt(sequence)
+                continue
+            self.cache.grow(sequence.pages, len(sequence))
+            self.running.append(self.extended.pop(0))
+            chosen.append(sequence)
+            tokens += len(sequence.history[-1]) + 1
+        return chosen
+
+    def schedule_prefill(self) -> list[Sequence]:
+        """The next groups that fit, up to one prefill's worth. On an idle engine, a part of a group will do."""
+        chosen: list[Sequence] = []
+        tokens = 0
+        if not self.waiting:
+            return chosen
+        reserved = sum(_pages_wanted(sequence, _HEADROOM) for sequence in self.running)
+        while self.waiting:
+            group = self.waiting[0]
+            wanting = [sequence for sequence in group.sequences.values() if sequence.remaining and not sequence.slot]
+            tokens += len(group.prompt) + sum(map(len, wanting))
+            if chosen and tokens > self.prefill_tokens:
+                break
+            fitting = self._fitting(group, wanting, reserved)
+            while len(fitting) < len(wanting) and self.paused and not self.running:
+                self.preempt(self.paused[0])
+                fitting = self._fitting(group, wanting, reserved)
+            if len(fitting) < len(wanting) and self.running:
+                break
+            self.cache.grow(group.pages, len(group.prompt))
+            for sequence in fitting:
+                sequence.slot = self.cache.free_slots.pop()
+                self.cache.grow(sequence.pages, len(sequence))
+                reserved += _pages_wanted(sequence, _HEADROOM)
+            self.running += fitting
+            chosen += fitting
+            if len(fitting) < len(wanting):
+                break
+            self.waiting.popleft()
+        return chosen
+
+    def _fitting(self, group: SequenceGroup, sequences: list[Sequence], reserved: int) -> list[Sequence]:
+        free = len(self.cache.free_pages) - reserved - (pages_for(len(group.prompt)) - len(group.pages))
+        fitting = []
+        for sequence in sequences[: len(self.cache.free_slots)]:
+            free -= _pages_wanted(sequence, _HEADROOM)
+            if free >= 0:
+                fitting.append(sequence)
+        return fitting
+
+    def schedule_decode(self, burst: int) -> int:
+        """Give every running sequence pages for a burst, and say how long that is.
+
+        Where pages are too few, paused sequences are preempted first, and then the newest.
+        """
+        while sum(_pages_wanted(sequence, burst) for sequence in self.running) > len(self.cache.free_pages):
+            self.preempt(self.paused[0] if self.paused else self.running[-1])
+        for sequence in self.running:
+            self.cache.grow(sequence.pages, len(sequence) + min(burst, sequence.remaining))
+        return min(burst, max(sequence.remaining for sequence in self.running))

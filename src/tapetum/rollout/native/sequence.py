@@ -1,0 +1,107 @@
+"""The host's record of sequences, and of the groups that share a prompt."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tapetum.rollout.engine import Request, SequenceId, Turn
+from tapetum.types import Array, Segment
+
+
+class Distribution(NamedTuple):
+    """How a token is drawn. The rows of one decode batch agree on it."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+
+
+class Sequence:
+    """What follows a prompt. All but its last sampled token is in the cache for as long as it has a `slot`."""
+
+    def __init__(self, group: "SequenceGroup", number: int, seed: tuple[int, ...], limit: int) -> None:
+        self.group = group
+        self.id = SequenceId(group.id, number)
+        self.history: list[Segment] = []  # earlier turns and observations
+        self.history_tokens = 0
+        self.turn_position = group.prompt.next_position
+        self.routes: list[Array] = []  # for the tokens that have run
+        self.pages: list[int] = []
+        self.slot = 0
+        self._rng = np.random.default_rng(seed)
+        self._start_turn(limit)
+
+    def _start_turn(self, limit: int) -> None:
+        # Drawn beforehand, so that a turn does not depend on what it was batched with.
+        self.uniforms = self._rng.random(limit, dtype=np.float32)
+        self.limit = limit
+        self.stopped = False
+        self.ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.versions: list[int] = []
+
+    def __len__(self) -> int:
+        return self.history_tokens + len(self.ids)
+
+    @property
+    def remaining(self) -> int:
+        """The most tokens that this turn may still draw."""
+        return 0 if self.stopped else self.limit - len(self.ids)
+
+    def append(self, ids: list[int], logprobs: list[float], version: int, stops: frozenset[int]) -> int:
+        """Take new tokens up to the first stop or the limit, and say how many that was."""
+        ids = ids[: self.remaining]
+        if not stops.isdisjoint(ids):
+            ids = ids[: next(place for place, token in enumerate(ids) if token in stops) + 1]
+            self.stopped = True
+        self.ids += ids
+        self.logprobs += logprobs[: len(ids)]
+        self.versions += [version] * len(ids)
+        return len(ids)
+
+    def observe(self, observation: Segment, limit: int) -> None:
+        for segment in (Segment.text(self.ids), observation):
+            self.history.append(segment)
+            self.history_tokens += len(segment)
+            self.turn_position += segment.next_position
+        self._start_turn(limit)
+
+    def tokens(self) -> Segment:
+        return Segment.join([*self.history, Segment.text(self.ids)])
+
+    def uncached(self) -> Segment:
+        """Just after `observe`: the last turn's last token and the observation, at their positions in the episode."""
+        turn, observation = self.history[-2:]
+        new = Segment.join([Segment.text(turn.ids[-1:]), observation])
+        return Segment(new.ids, new.positions + self.turn_position - new.next_position, new.media)
+
+    def turn(self) -> Turn:
+        prompt_routes = self.group.routes
+        routes = None if prompt_routes is None else np.concatenate([prompt_routes[:0], *self.routes])
+        segment = Segment.sampled(self.ids, self.logprobs, self.versions)
+        return Turn(self.id, segment, not self.stopped, routes, prompt_routes)
+
+
+class SequenceGroup:
+    """A prompt with its sequences. It is in the cache for as long as one of them is."""
+
+    def __init__(self, request: Request) -> None:
+        params = request.params
+        self.id = request.id
+        self.prompt = request.problem.prompt
+        self.multi_turn = request.multi_turn
+        self.size = len(request.max_tokens)
+        self.distribution = Distribution(params.temperature, params.top_k, params.top_p)
+        self.pages: list[int] = []
+        self.routes: Array | None = None
+        self.sequences = {
+            number: Sequence(self, number, (*request.seed, number), limit)
+            for number, limit in enumerate(request.max_tokens)
+        }
+
+
+def by_group(sequences: list[Sequence]) -> dict[SequenceGroup, list[Sequence]]:
+    groups: dict[SequenceGroup, list[Sequence]] = {}
+    for sequence in sequences:
+        groups.setdefault(sequence.group, []).append(sequence)
+    return groups

@@ -1,0 +1,126 @@
+"""The servers of a run: found or started, checked, and waited for when they fail."""
+
+import logging
+import threading
+import time
+from concurrent.futures import CancelledError
+from pathlib import Path
+
+import torch
+
+from tapetum.config.schema import Config
+from tapetum.data.dataset import PromptDataset
+from tapetum.errors import UserError
+from tapetum.model.pretrained import Pretrained
+from tapetum.rollout.vllm.generation import MAX_BANNED
+from tapetum.rollout.vllm.process import Process, find_command, serve_arguments
+from tapetum.rollout.vllm.server import Fault, Server
+from tapetum.utils.device import spare_memory
+from tapetum.utils.network import LOOPBACK
+
+log = logging.getLogger("tapetum")
+
+
+class ServerLost(UserError):
+    """A server stayed down."""
+
+
+def require_supported(config: Config, pretrained: Pretrained) -> None:
+    if pretrained.spec.family.tiled:
+        raise UserError("rollout.engine: vLLM is supported for the Qwen families and text models")
+    if len(pretrained.banned) > MAX_BANNED:
+        raise UserError(
+            f"rollout.engine: this model has {len(pretrained.banned)} ids to ban, and vLLM takes {MAX_BANNED}"
+        )
+    if config.rollout.vllm.lora == "adapter" and pretrained.spec.delta:
+        raise UserError("rollout.vllm.lora: a model with delta-net layers needs merged weights")
+
+
+class ServerPool:
+    """A run's servers. Making one refuses what cannot work, and starts nothing.
+
+    `learner_gpus` are the first GPUs of this machine.
+    """
+
+    def __init__(self, config: Config, pretrained: Pretrained, device: torch.device, learner_gpus: int) -> None:
+        self.config = config
+        self.pretrained = pretrained
+        self.device = device
+        self.closed = threading.Event()
+        rollout = config.rollout
+        vllm = config.rollout.vllm
+        self.servers = [Server(url, vllm.timeout) for url in rollout.url or []]
+        self._processes: dict[Server, Process] = {}
+        self._reviving = threading.Lock()
+        self._gpus = vllm.gpus or list(range(vllm.tensor * (vllm.servers or max(1, learner_gpus // vllm.tensor))))
+        self._shared = not rollout.url and min(self._gpus) < learner_gpus
+        self.sleeps = self._shared and not rollout.max_staleness if vllm.sleep is None else vllm.sleep
+        require_supported(config, pretrained)
+        if vllm.transport == "nccl" and self._shared:
+            raise UserError("rollout.vllm.transport: NCCL cannot send within one GPU. Set rollout.vllm.gpus to others.")
+        if device.type == "cuda" and not rollout.url and max(self._gpus) >= torch.cuda.device_count():
+            raise UserError(f"rollout.vllm.gpus: the servers need GPU {max(self._gpus)}, which this machine lacks")
+        if not rollout.url:
+            find_command(self.config)
+
+    def start(self, datasets: list[PromptDataset], logs: Path, host: str = LOOPBACK, numbered_from: int = 0) -> None:
+        """Our own servers. They start once the learner has its memory, and share what is left."""
+        vllm = self.config.rollout.vllm
+        device = self.device
+        arguments = serve_arguments(self.config, self.pretrained, datasets, self.sleeps and device.type == "cuda")
+        if self._shared:
+            share = spare_memory(device) / torch.cuda.mem_get_info(device)[1] * (0.85 if self.sleeps else 0.5)
+            arguments += ["--gpu-memory-utilization", f"{share:.3f}"]
+        for number, first in enumerate(range(0, len(self._gpus), vllm.tensor), numbered_from):
+            gpus = self._gpus[first : first + vllm.tensor] if device.type == "cuda" else None
+            seeded = [*arguments, "--seed", str((self.config.seed + number) % 2**31)]
+            process = Process(self.config, seeded, logs / f"vllm-{number}.log", gpus, host)
+            self.servers.append(Server(process.url, vllm.timeout))
+            self._processes[self.servers[-1]] = process
+            process.start()
+            log.info("Starting vLLM at %s; its log is %s", process.url, process.log)
+
+    def connect(self, server: Server) -> None:
+        """Wait until it answers, restarting it if it is ours, and check its settings."""
+        vllm = self.config.rollout.vllm
+        process = self._processes.get(server)
+        if process is not None:
+            process.start()
+        # Our own server shows that it is alive by running, so it gets as long as a start may take.
+        key, seconds = ("patience", vllm.patience) if process is None else ("timeout", vllm.timeout)
+        deadline = time.monotonic() + seconds
+        told = process is not None
+        while not self.closed.is_set():
+            try:
+                if server.settings:
+                    server.get("/health")  # fails while the front end outlives its engine
+                return server.connect(self.config, self.sleeps)
+            except Fault as fault:
+                if process is not None and not process.running and not self.closed.is_set():
+                    raise ServerLost(f"The vLLM server did not start. {process.last_words()}") from fault
+                if time.monotonic() > deadline:
+                    raise ServerLost(
+                        f"The vLLM server at {server.url} was silent for rollout.vllm.{key}={seconds:g} s: {fault}"
+                    ) from fault
+            if not told:
+                log.warning("Waiting up to %g s for the vLLM server at %s", seconds, server.url)
+            told = True
+            self.closed.wait(0.25)
+        raise CancelledError
+
+    def revive(self, server: Server) -> None:
+        """After a fault. If one of ours is not healthy, it is replaced: once, however many threads saw the fault."""
+        if server not in self._processes:
+            return self.connect(server)
+        with self._reviving:
+            try:
+                server.get("/health")
+            except Fault:
+                self._processes[server].stop()
+            return self.connect(server)
+
+    def close(self) -> None:
+        self.closed.set()
+        for server in self.servers:
+            if server in self._processes:
+                self._processes[server].stop(for_good=True)

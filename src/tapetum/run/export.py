@@ -1,0 +1,21 @@
+"""`final/` and `adapter/`, each in place only once it is whole."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from tapetum.model.decoder import Model
+from tapetum.model.export import export_adapter, export_model
+from tapetum.model.names import Value
+from tapetum.model.pretrained import Pretrained
+from tapetum.run.folder import staged
+
+
+def write_model(model: Model, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:
+    with staged(folder) as partial:
+        export_model(model, base.source, base.processor, partial, value)
+
+
+def write_adapter(model: Model, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:
+    with staged(folder) as partial:
+        export_adapter(model, base.name, partial, value)

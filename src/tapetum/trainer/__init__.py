@@ -1,0 +1,1 @@
+"""The training loop, building its parts, collecting batches, evaluation, metrics and `check`."""

@@ -1,0 +1,88 @@
+"""Build the engine that the config asks for."""
+
+import tempfile
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tapetum.config.schema import Config, RolloutConfig
+from tapetum.data.dataset import PromptDataset
+from tapetum.learn.backends.base import Backend
+from tapetum.model.decoder import Model
+from tapetum.model.load import ModelLoader
+from tapetum.model.pretrained import Pretrained
+from tapetum.rollout.engine import Engine
+from tapetum.rollout.native.engine import NativeEngine
+from tapetum.rollout.native.replica import ReplicaEngine, replicate
+from tapetum.rollout.trained import TrainedWeights
+from tapetum.rollout.vllm.engine import VllmEngine
+from tapetum.rollout.vllm.pool import ServerPool
+from tapetum.rollout.vllm.weights import ServedWeights, SyncedWeights
+from tapetum.trainer.setup import sampling_device
+from tapetum.utils.device import GIB, pick_device, spare_memory
+
+
+def native_engine(
+    rollout: RolloutConfig, stops: frozenset[int], model: Model, memory: int | None = None
+) -> NativeEngine:
+    """By default its cache may take most of the spare memory. Micro-batches fit into the rest."""
+    budget = int(rollout.cache_gib * GIB) if rollout.cache_gib else memory or spare_memory(model.device) * 3 // 5
+    return NativeEngine(model, stops, budget, rollout.max_batch)
+
+
+def replica_engine(rollout: RolloutConfig, backend: Backend, replica: Model) -> ReplicaEngine:
+    make_engine = partial(native_engine, rollout, backend.loader.pretrained.stops)
+    return ReplicaEngine(replica, backend.copy_weight, make_engine, buffered=rollout.max_staleness > 0)
+
+
+def engine_beside(config: Config, backend: Backend) -> Engine:
+    """The native engine for a single device's back end: on the same tensors, where that can be."""
+    device = sampling_device(config)
+    if device != backend.device:
+        return replica_engine(config.rollout, backend, backend.loader.load(device))
+    if config.rollout.max_staleness:
+        return replica_engine(config.rollout, backend, replicate(backend.model))
+    return native_engine(config.rollout, backend.loader.pretrained.stops, backend.model)
+
+
+def evaluation_engine(config: Config, loader: ModelLoader, dataset: PromptDataset, cleanup: ExitStack) -> Engine:
+    if config.rollout.engine == "native":
+        device = sampling_device(config)
+        return native_engine(
+            config.rollout, loader.pretrained.stops, loader.load(device), spare_memory(device) * 3 // 4
+        )
+    pool = find_servers(config, loader.pretrained, pick_device(config.device), 0)
+    _start_servers(pool, [dataset], Path(cleanup.enter_context(tempfile.TemporaryDirectory())), cleanup)
+    return cleanup.enter_context(closing(VllmEngine(ServedWeights(pool))))
+
+
+def find_servers(config: Config, pretrained: Pretrained, device: torch.device, local_ranks: int) -> ServerPool:
+    """Servers that already run are checked here, before any weight is read."""
+    pool = ServerPool(config, pretrained, device, local_ranks if device.type == "cuda" else 0)
+    for server in pool.servers:
+        pool.connect(server)
+    return pool
+
+
+def vllm_engine(pool: ServerPool, learner: TrainedWeights, datasets: list[PromptDataset], cleanup: ExitStack) -> Engine:
+    """`datasets` are the training rows, and the held-out ones if there are any."""
+    example = datasets[0].example()
+    output = Path(pool.config.output)
+    learner.free_memory()
+    _start_servers(pool, datasets, output, cleanup)
+    folder = output / ".sync"
+    if chosen := pool.config.rollout.vllm.folder:  # which other runs may use too
+        parent = Path(chosen).expanduser()
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="tapetum-", dir=parent))
+    return cleanup.enter_context(closing(VllmEngine(SyncedWeights(pool, learner, example, folder.absolute()))))
+
+
+def _start_servers(pool: ServerPool, datasets: list[PromptDataset], logs: Path, cleanup: ExitStack) -> None:
+    if not pool.servers:
+        cleanup.callback(pool.close)
+        pool.start(datasets, logs)
+        for server in pool.servers:
+            pool.connect(server)

@@ -1,0 +1,100 @@
+"""The training loop."""
+
+from time import perf_counter
+from typing import Any
+
+from tapetum.config.schema import Config
+from tapetum.data.loader import Cursor
+from tapetum.errors import UserError
+from tapetum.learn.learner import Learner
+from tapetum.learn.optimizer import learning_rate
+from tapetum.rollout.engine import Engine
+from tapetum.run.signals import Signals
+from tapetum.trainer.evaluation import Evaluator
+from tapetum.trainer.metrics import StepMetrics
+from tapetum.trainer.recorder import Recorder
+from tapetum.trainer.source import Batch, BatchSource
+
+
+class Trainer:
+    """Goes on from the learner's version, and from `cursor` in the data."""
+
+    def __init__(
+        self,
+        config: Config,
+        learner: Learner,
+        engine: Engine,
+        source: BatchSource,
+        evaluator: Evaluator | None,
+        metrics: StepMetrics,
+        recorder: Recorder,
+        signals: Signals,
+        cursor: Cursor,
+    ) -> None:
+        self.config = config
+        self.learner = learner
+        self.engine = engine
+        self.source = source
+        self.evaluator = evaluator
+        self.metrics = metrics
+        self.recorder = recorder
+        self.signals = signals
+        self.cursor = cursor
+        self.step = learner.version
+        self.saved = self.step
+        self.updating = False  # the weights are ahead of `step`, or half changed
+
+    def run(self) -> None:
+        config = self.config
+        with self.signals.caught():
+            try:
+                self.evaluate_if_due()
+                while self.step < config.steps:
+                    self.train_step()
+                    if config.checkpoint.every and self.step % config.checkpoint.every == 0:
+                        self.save()
+                    self.evaluate_if_due()
+            except (KeyboardInterrupt, UserError):
+                if not self.updating:
+                    self.save()
+                raise
+            self.save()
+        self.recorder.finish(self.learner)
+
+    def train_step(self) -> dict[str, Any]:
+        start = perf_counter()
+        batch = self.source.batch(self.step)
+        sampled = perf_counter()
+        lr = learning_rate(self.step + 1, self.config.steps, self.config.optim)
+        learned = None
+        try:
+            with self.engine.resting(), self.signals.held():
+                self.updating = True
+                learned = self.learner.update(batch.trained, lr)
+            self.engine.refresh(self.learner.version)
+        finally:
+            if learned is not None:  # the step stands even if the engine never got its weights
+                line = self._record(batch, {**learned, "lr": lr}, start, sampled)
+        return line
+
+    def _record(self, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:
+        with self.signals.held():
+            line = self.metrics.line(self.step + 1, batch, learned, start, sampled)
+            self.recorder.step(line, batch.trained)
+            self.step += 1
+            self.cursor = batch.cursor
+            self.updating = False
+            self.recorder.monitors.step(line)
+        return line
+
+    def evaluate_if_due(self) -> None:
+        every = self.config.eval.every
+        due = self.step in (0, self.config.steps) or (every and self.step % every == 0)
+        if self.evaluator is not None and due and not self.recorder.has_evaluation(self.step):
+            self.recorder.evaluation(self.evaluator.evaluate(self.step))
+
+    def save(self) -> None:
+        if self.saved != self.step:
+            with self.signals.held():
+                self.saved = self.step  # a save that fails is not tried again on the way out
+                self.recorder.checkpoint(self.learner, self.step, self.cursor)

@@ -1,0 +1,101 @@
+"""Memory per GPU, estimated from shapes alone."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+
+from tapetum.config.schema import Config
+from tapetum.learn.budget import bytes_per_token, choose_budget
+from tapetum.model.load import ModelLoader
+from tapetum.parallel.layout import Layout
+from tapetum.parallel.memory import gathered_bytes, keeps_gathered
+from tapetum.parallel.sharding import ShardingPlan
+from tapetum.rollout.native.cache import page_bytes, pages_for, slot_bytes
+from tapetum.utils.device import GIB, capacity
+
+_RUNTIME = 2 * GIB  # CUDA's context, NCCL's buffers and the decode graphs: not the trainer's to use
+_HEAD_SCRATCH = 3 * GIB  # a block of the softmax's gradient, and a chunk of logits
+
+
+def _model_bytes(config: Config, plan: ShardingPlan, stage: int, distributed: bool, room: int) -> dict[str, int]:
+    rank = stage * plan.layout.stage_ranks
+    names = plan.names(stage)
+    megatron = config.parallel.backend == "megatron"
+    sizes = dict.fromkeys(("weights", "gradients", "optimizer"), 0)
+    replica = config.rollout.engine == "native" and (distributed or config.rollout.max_staleness)
+    for name in names:
+        weight = plan.parameters[name]
+        count = sum(math.prod(piece.whole.shape) for piece in plan.pieces(name, rank))
+        stored = count * weight.element_size()
+        if not weight.requires_grad:
+            sizes["weights"] += 0 if distributed and replica and name.startswith("tower.") else stored
+            continue
+        moments = 0 if config.optim.offload or config.optim.name == "adafactor" else 8 * count
+        has_frozen_copy = config.algorithm.kl and not config.model.lora.rank
+        sizes["weights"] += 2 * stored if has_frozen_copy else stored
+        sizes["gradients"] += 4 * count
+        if megatron:  # whole float32 masters, shared with the moments among the ranks that hold the same cut
+            cut = plan.layout.expert if plan.units[name] == "experts" else plan.layout.tensor
+            sizes["optimizer"] += (4 * count + moments) * cut // plan.layout.stage_ranks
+        else:
+            sizes["optimizer"] += 4 * count - stored + moments
+    if distributed and not megatron:
+        sizes["gathered weights"] = gathered_bytes(plan, stage, keeps_gathered(plan, room))
+    if replica:
+        trained = sum(weight.nbytes for weight in plan.model.trained_weights().values())
+        whole = sum(weight.nbytes for weight in plan.parameters.values()) if distributed else trained
+        sizes["sampler's weights"] = whole + trained if config.rollout.max_staleness else whole
+    return sizes
+
+
+def estimate(
+    config: Config, loader: ModelLoader, device: torch.device, layout: Layout | None, prompts: Sequence[int]
+) -> dict[str, int]:
+    """Bytes by use on the fullest GPU, for prompts of these lengths and completions that run to their limit."""
+    spec = loader.pretrained.spec
+    ranks = layout or Layout()
+    tied = getattr(spec.config, "tie_word_embeddings", False)  # the text config may claim it by default
+    plan = ShardingPlan(loader.skeleton(tied), ranks, sharded=config.parallel.backend == "torch")
+    stages = (
+        _model_bytes(config, plan, stage, layout is not None, capacity(device)) for stage in range(ranks.pipeline)
+    )
+    sizes = max(stages, key=lambda sizes: sum(sizes.values()))
+    if not prompts:
+        return sizes
+    rollout = config.rollout
+
+    def spare() -> int:
+        return max(capacity(device) * 19 // 20 - _RUNTIME - sum(sizes.values()), GIB // 4)
+
+    if rollout.engine == "native" and not rollout.device:
+        groups = -(-rollout.prompts // ranks.ranks)
+        slots = min(rollout.max_batch, groups * rollout.group)
+        pages = groups * pages_for(max(prompts)) + slots * pages_for(rollout.max_new_tokens)
+        needed = pages * page_bytes(spec, loader.dtype) + slots * slot_bytes(spec, loader.dtype)
+        sizes["sampling cache"] = min(needed, int(rollout.cache_gib * GIB) if rollout.cache_gib else spare() * 3 // 5)
+    budget = choose_budget(spec, config, torch.device("cuda"), spare(), ranks.ways)
+    branches = rollout.group * rollout.max_new_tokens
+    typical = round(fmean(prompts))
+    trees = min(max(1, budget.target // (typical + branches)), -(-rollout.prompts // ranks.data))
+    tokens = min(max(prompts) + branches, max(budget.limit, max(prompts)))
+    if trees > 1:
+        tokens = max(tokens, trees * (typical + branches))
+    sizes["activations"] = tokens * bytes_per_token(spec, config, tokens > budget.kept) // ranks.ways + _HEAD_SCRATCH
+    return sizes
+
+
+def describe_memory(
+    config: Config, loader: ModelLoader, device: torch.device, layout: Layout | None, prompts: Sequence[int]
+) -> str:
+    sizes = estimate(config, loader, device, layout, prompts)
+    room = capacity(device)
+    total = sum(sizes.values())
+    uses = ", ".join(f"{use} {size / GIB:.1f}" for use, size in sizes.items())
+    text = f"{layout or 'one process'}: about {total / GIB:.1f} GiB of a GPU's {room / GIB:.0f} ({uses})"
+    if device.type != "cuda":
+        text += f"\nThat is for a GPU in {config.model.dtype}; this machine has none."
+    if total > room:
+        text += "\nThat does not fit. Use more ranks, optim.offload=true, model.lora.rank or rollout.engine=vllm."
+    return text

@@ -1,0 +1,95 @@
+"""A step's line in `metrics.jsonl`, and the warnings that go with it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from time import perf_counter
+from typing import Any
+
+from tapetum.algorithm.advantages import counts_in_loss
+from tapetum.config.schema import AlgorithmConfig
+from tapetum.model.flops import decoder_flops, tower_flops
+from tapetum.model.spec import Spec
+from tapetum.model.trees import Tree
+from tapetum.trainer.collector import episodes_of
+from tapetum.trainer.source import Batch
+from tapetum.types import Episode, Group
+
+log = logging.getLogger("tapetum")
+_SUSPECT_GAP = 0.1
+
+
+def reward_metrics(episodes: Sequence[Episode], failed_as_zero: bool = False) -> dict[str, float]:
+    """An evaluation counts a failure as 0, so that failures cannot raise its score."""
+    scores = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.scores.items():
+            scores[f"reward/{name}"].append(value)
+    counted = [episode for episode in episodes if episode.reward is not None or failed_as_zero]
+    return {
+        "reward": fmean(episode.reward or 0.0 for episode in counted),
+        **{name: fmean(values) for name, values in scores.items()},
+        "failed": sum(episode.reward is None for episode in episodes),
+        "length": fmean(episode.length for episode in episodes),
+        "truncated": fmean(episode.truncated for episode in episodes),
+    }
+
+
+def sampling_flops(spec: Spec, groups: list[Group]) -> int:
+    trees = [Tree.of(group.problem.prompt, group.episodes) for group in groups]
+    return decoder_flops(spec, trees, 1, 1) + tower_flops(spec, (item for tree in trees for item in tree.media))
+
+
+class StepMetrics:
+    """`peak` is the FLOPs a second of all the learners' devices."""
+
+    def __init__(self, spec: Spec, algorithm: AlgorithmConfig, peak: float) -> None:
+        self.spec = spec
+        self.algorithm = algorithm
+        self.peak = peak
+        self._warned: dict[str, int] = {}
+
+    def line(self, step: int, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:
+        end = perf_counter()
+        episodes = episodes_of(batch.sampled)
+        flops = learned.pop("flops") + sampling_flops(self.spec, batch.sampled)
+        line = {
+            "step": step,
+            **reward_metrics(episodes),
+            **learned,
+            "staleness": step - 1 - min(episode.version for episode in episodes_of(batch.trained)),
+            "tied": fmean(group.tied for group in batch.sampled),
+            "groups": len(batch.sampled),
+            "bad_rows": len(batch.cursor.bad),
+            "overlong_rows": batch.cursor.overlong,
+            "step_seconds": end - start,
+            **batch.seconds,
+            "update_seconds": end - sampled,
+            "tokens_per_second": sum(episode.length for episode in episodes) / (end - start),
+            "mfu": flops / (end - start) / self.peak,
+        }
+        self._warn_about(line, episodes)
+        return line
+
+    def _warn_about(self, line: dict[str, Any], episodes: list[Episode]) -> None:
+        warnings = {}
+        if line["failed"]:
+            first = next(episode.error for episode in episodes if episode.error)
+            warnings["failed"] = (
+                f"{line['failed']} completions could not be scored and are left out. The first: {first}"
+            )
+        if not any(counts_in_loss(episode, self.algorithm) for episode in episodes):
+            warnings["masked"] = "every completion was truncated and masked. Raise rollout.max_new_tokens."
+        elif line["tied"] == 1:
+            warnings["tied"] = "within every group the rewards are tied, so there is no advantage to learn from."
+        if (line["logprob_gap"] or 0) > _SUSPECT_GAP:
+            warnings["gap"] = (
+                f"sampler and trainer differ by {line['logprob_gap']:.2f} in log-probability: too much for rounding."
+            )
+        if line["skipped_updates"]:
+            warnings["skipped"] = "the gradient was not finite, so the update was skipped."
+        for kind, text in warnings.items():
+            if line["step"] >= self._warned.get(kind, 0):
+                log.warning("step %d: %s", line["step"], text)
+                self._warned[kind] = line["step"] + 50  # the metrics keep counting meanwhile

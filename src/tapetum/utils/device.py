@@ -1,0 +1,62 @@
+"""Choosing a device, and moving small arrays to it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tapetum.errors import UserError
+from tapetum.types import Array
+
+GIB = 2**30
+ASSUMED_GPU = 80 * 10**9  # for estimates, where this machine has none
+_SPARE_OFF_CUDA = 4 * GIB  # fixed, so that a run is batched the same way whatever else the machine does
+
+
+def pick_device(name: str = "auto", key: str = "device") -> torch.device:
+    present = {"cuda": torch.cuda.device_count(), "mps": torch.backends.mps.is_available(), "cpu": 1}
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if present["mps"] else "cpu"
+    device = torch.device(name)
+    if (device.index or 0) >= present[device.type]:
+        raise UserError(f"{key}: this machine has no {name} device that PyTorch can use")
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Triton and CUDA graphs use a thread's current GPU, whichever holds their tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def same_gpu() -> Callable[[], None]:
+    """For a new thread to call first. It would otherwise pin memory through GPU 0, and leave a context there."""
+    return partial(torch.cuda.set_device, torch.cuda.current_device()) if torch.cuda.is_initialized() else lambda: None
+
+
+def default_dtype(device: torch.device) -> str:
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+    return "bfloat16" if has_bfloat16 else "float32"
+
+
+def capacity(device: torch.device) -> int:
+    """A GPU's memory in bytes."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else ASSUMED_GPU
+
+
+def spare_memory(device: torch.device) -> int:
+    """Bytes left for caches and activations."""
+    if device.type != "cuda":
+        return _SPARE_OFF_CUDA
+    free, total = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return max(free + cached - total // 20, GIB // 4)
+
+
+def upload(values: Array | Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work queued on it."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,41 @@
+"""Waiting for work in other threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+def _started(action: Callable[[], object]) -> Future[object]:
+    future: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def together(actions: Sequence[Callable[[], object]], timeout: float | None) -> bool:
+    """For calls that may wait for a dead peer. Raises the first error at once, and says whether all ended in time."""
+    done, waiting = wait([_started(action) for action in actions], timeout, FIRST_EXCEPTION)
+    for future in done:
+        future.result()
+    return not waiting
+
+
+def in_order(futures: Iterable[Future[Result]], ahead: int) -> Iterator[Result]:
+    """Their results, with at most `ahead` of them started before they are wanted."""
+    waiting: deque[Future[Result]] = deque()
+    for future in futures:
+        waiting.append(future)
+        if len(waiting) > ahead:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()

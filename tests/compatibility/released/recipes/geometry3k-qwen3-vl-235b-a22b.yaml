@@ -1,0 +1,29 @@
+# All text weights, with vLLM sampling on further GPUs. Its accuracy is unmeasured, and it has not run on GPUs.
+# An update on fake tensors takes 51.2 GiB on each of the 128 learners.
+# With Megatron: parallel.backend=megatron parallel.tensor=4 parallel.pipeline=8 parallel.expert=16
+output: runs/geometry3k-qwen3-vl-235b-a22b
+steps: 60
+
+model:
+  path: Qwen/Qwen3-VL-235B-A22B-Instruct
+
+data:
+  train: hiyouga/geometry3k@train
+  eval: hiyouga/geometry3k@test
+  template: think.jinja
+  max_prompt_tokens: 2048
+
+reward: {math: 0.9, format: 0.1}
+
+parallel: {ray: auto, processes: 128, expert: 8}
+rollout:
+  prompts: 512
+  group: 5
+  max_new_tokens: 2048
+  max_staleness: 1
+  engine: vllm
+  vllm: {servers: 8, tensor: 8}
+algorithm: {loss: gspo}
+optim: {lr: 1.0e-6, weight_decay: 0.01}
+checkpoint: {every: 5}
+eval: {every: 5}

@@ -1,0 +1,110 @@
+"""What was written for or by a release keeps working.
+
+`released/` holds a small random model, its data, and run folders that b7539f8 wrote with them, each of two steps.
+`/ROOT` stands for that folder. `adafactor-blocks` was written with optimizer blocks of 2,048 values. `defaults.json`
+has every key of that release, and `recipes/` its recipes.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from support import final_weights
+
+import tapetum
+from tapetum.cli import main
+from tapetum.config.load import KEYS, flatten, load_config
+from tapetum.run.folder import read_lines
+
+RELEASED = Path(__file__).with_name("released")
+RUNS = ["full", "lora", "adafactor", "two-ranks"]
+
+
+@pytest.fixture
+def root(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "released")
+    for file in folder.glob("*/config.yaml"):
+        file.write_text(file.read_text().replace("/ROOT", str(folder)))
+    return folder
+
+
+def sampled_ids(run):
+    steps = (read_lines(file) for file in sorted(run.glob("rollouts/*.jsonl")))
+    return [[completion["ids"] for group in groups for completion in group["completions"]] for groups in steps]
+
+
+def assert_same_run(ours, theirs):
+    assert sampled_ids(ours) == sampled_ids(theirs)
+    torch.testing.assert_close(final_weights(ours), final_weights(theirs), rtol=0, atol=1e-5)
+    for name in ("metrics.jsonl", "eval.jsonl"):
+        logged = {line["step"]: line for line in read_lines(ours / name)}
+        for line in read_lines(theirs / name):
+            steady = {key: value for key, value in line.items() if not key.endswith(("seconds", "second", "mfu"))}
+            assert {key: logged[line["step"]][key] for key in steady} == pytest.approx(steady, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_run_exports_reports_resumes_and_is_repeated(root, name):
+    run, config = root / name, root / name / "config.yaml"
+    tapetum.export(run, root / "exported/final")
+    torch.testing.assert_close(final_weights(root / "exported"), final_weights(run), rtol=0, atol=0)
+    assert 'id="step-2"' in tapetum.report(run).read_text()
+
+    again = {"config": config, "output": root / "again", "parallel.processes": 1}
+    assert_same_run(tapetum.train(**again).path, run)
+
+    resumed = tapetum.train(config=config, steps=3)
+    assert [line["step"] for line in resumed.metrics] == [1, 2, 3]
+    assert_same_run(resumed.path, tapetum.train(**again, steps=3).path)
+
+
+def test_a_program_that_uses_every_public_name(root):
+    def correct(completions, answer, **columns):
+        return [len(text) + (right in text) for text, right in zip(completions, answer, strict=True)]
+
+    small = {"rollout": {"prompts": 2, "group": 2, "max_new_tokens": 4}, "scoring": {"workers": 1}}
+    rows = root / "rows.jsonl"
+    run = tapetum.train(root / "model", {"train": rows, "eval": rows}, correct, output=root / "new", steps=2, **small)
+    assert isinstance(run, tapetum.Run) and run.path == root / "new"
+    assert [line["step"] for line in run.metrics] == [1, 2] and [line["step"] for line in run.evaluations] == [0, 2]
+    line = tapetum.evaluate(model=run.path / "final", data=rows, reward=correct, eval={"samples": 2}, **small)
+    assert line["reward"] == run.evaluations[-1]["reward"] and {"pass@1", "pass@2"} < line.keys()
+    assert tapetum.export(run=run.path, folder=root / "mine") == root / "mine"
+    assert tapetum.report(run=run.path) == run.path / "report.html"
+    with pytest.raises(tapetum.UserError):
+        tapetum.train(stepz=1)
+    assert {"Run", "UserError", "evaluate", "export", "report", "train"} <= set(tapetum.__all__)
+
+
+def test_every_released_key_keeps_its_default():
+    released = json.loads((RELEASED / "defaults.json").read_text())
+    assert released.keys() <= KEYS.keys()
+    assert load_config(None, released) == load_config()
+
+
+@pytest.mark.parametrize("recipe", sorted(RELEASED.glob("recipes/*.yaml")), ids=lambda path: path.stem)
+def test_every_released_recipe_means_the_same(recipe):
+    loaded = flatten(load_config(recipe).model_dump(mode="json"))
+    written = flatten(yaml.safe_load(recipe.read_text()))
+    plain = written.keys() - {"output", "reward", "data.template"}
+    assert {key: loaded[key] for key in plain} == {key: written[key] for key in plain}
+
+
+def test_every_released_command_and_flag(root, capsys):
+    config = str(root / "lora/config.yaml")
+    (root / "responses.jsonl").write_text('{"response": "1", "answer": "1"}\n')
+    for words in (
+        ["check", config],
+        ["train", config, "steps=3"],
+        ["eval", config, "eval.rows=1"],
+        ["score", str(root / "responses.jsonl"), "reward=exact_match", "scoring.workers=1"],
+        ["report", str(root / "lora")],
+        ["export", str(root / "lora"), str(root / "exported")],
+    ):
+        assert main(words) == 0, capsys.readouterr().err
+    for words in (["--version"], ["--help"], ["-h"], ["demo", "--help"]):
+        with pytest.raises(SystemExit, match="0"):
+            main(words)

@@ -1,0 +1,316 @@
+"""Each Triton kernel against its plain version: on a GPU, or on a CPU in Triton's interpreter."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import relative_error
+
+from tapetum.kernels import adamw, attention, convolution, delta_rule, matmul, norm, paged, rotary, softmax, swiglu
+from tapetum.kernels.forest import Forest
+
+GPU = torch.cuda.is_available()
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cuda" if GPU else "cpu")
+fused = pytest.mark.skipif(not GPU and not INTERPRETED, reason="run by test_in_the_interpreter")
+gpu_only = pytest.mark.skipif(not GPU, reason="needs a GPU")
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU else [torch.float32], ids=str)
+
+
+@pytest.mark.skipif(
+    GPU or INTERPRETED or not importlib.util.find_spec("triton"), reason="the kernels run directly, or cannot"
+)
+def test_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-4000:]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_agree(fast, plain, inputs, bf16_bound=1e-2):
+    """Outputs and gradients. The plain version runs in float32 on the same values."""
+    bound = bf16_bound if inputs[0].dtype == torch.bfloat16 else 2e-5
+    results = []
+    for function, leaves in ((fast, inputs), (plain, [x.float() for x in inputs])):
+        leaves = [x.detach().requires_grad_() for x in leaves]
+        outputs = function(*leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        torch.manual_seed(1)
+        loss = sum((out.float() * randn(*out.shape)).sum() for out in outputs)
+        results.append([*outputs, *torch.autograd.grad(loss, leaves)])
+    errors = [relative_error(ours, theirs) for ours, theirs in zip(*results, strict=True)]
+    assert all(error < bound for error in errors), errors
+
+
+def forest(scale=1):
+    """Empty branches, a tree with no tokens in its branches, and a prompt shorter than the convolution."""
+    return Forest([70 * scale, 2, 5, 9], [[3 * scale, 0, 66, 1], [4, 2], [0], [1]], DEVICE)
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize(("width", "offset"), [(96, 1.0), (2048, 0.0)])
+def test_add_rms_norm(dtype, width, offset):
+    x, stream, weight = randn(37, width, dtype=dtype), randn(37, width), randn(width, dtype=dtype)
+    versions = norm.add_rms_norm, norm.plain_add_rms_norm
+    assert_agree(
+        *(lambda x, s, w, f=f: f(x, s, norm.Scale(w, 1e-6, offset), x.dtype) for f in versions), [x, stream, weight]
+    )
+    assert_agree(*(lambda x, w, f=f: f(x, None, norm.Scale(w, 1e-6, offset), x.dtype) for f in versions), [x, weight])
+
+
+def angles(tokens, size):
+    turned = randn(tokens, size // 2).repeat(1, 2)
+    return turned.cos(), turned.sin()
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize(("size", "rotated"), [(72, 72), (256, 64)])
+def test_norm_rotate(dtype, size, rotated):
+    x, weight, turns = randn(9, 3, 2, size, dtype=dtype), randn(size, dtype=dtype), angles(9, rotated)
+    versions = rotary.norm_rotate, rotary.plain_norm_rotate
+    assert_agree(*(lambda x, w, f=f: f(x[:, :, 0], norm.Scale(w, 1e-6, 1.0), *turns) for f in versions), [x, weight])
+    assert_agree(*(lambda x, f=f: f(x[:, :, 1], None, *turns) for f in versions), [x])
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotate_and_store(dtype, normed):
+    q, k, v = randn(4, 12, 64, dtype=dtype).split([6, 3, 3], 1)
+    scales = tuple(norm.Scale(randn(64), 1e-6, 0.0) for _ in "qk") if normed else None
+    cache, slots, turns = randn(2, 3, 128, 64, dtype=dtype), torch.tensor([5, 127, 0, 64], device=DEVICE), angles(4, 32)
+    expected = cache.clone()
+    rotary.store(expected, slots, rotary.plain_norm_rotate(k, scales and scales[1], *turns), v)
+    out = rotary.rotate_and_store(q, k, v, scales, *turns, cache, slots)
+    torch.testing.assert_close(out, rotary.plain_norm_rotate(q, scales and scales[0], *turns))
+    torch.testing.assert_close(cache, expected)
+
+
+@fused
+@dtypes
+def test_swiglu(dtype):
+    both, other = randn(5, 2400, dtype=dtype), randn(5, 100, dtype=dtype)
+    assert_agree(swiglu.swiglu, swiglu.plain_swiglu, [both])
+    assert_agree(*(lambda a, b, f=f: f(a[:, 8:108], b) for f in (swiglu.swiglu, swiglu.plain_swiglu)), [both, other])
+
+
+def logits_and_bans(rows):
+    banned = torch.rand(13000, device=DEVICE) < 0.1
+    banned[:4096] = banned[-5:] = True
+    return randn(rows, 13000) * 4 + banned * 50, banned
+
+
+@fused
+def test_score():
+    logits, banned = logits_and_bans(5)
+    targets = (~banned).nonzero()[[0, 7, 99, 5000, -1], 0]
+    slopes = torch.empty((2, *logits.shape), device=DEVICE)
+    ours = softmax.score(logits, banned, targets, 0.6, slopes[0])
+    theirs = softmax.plain_score(logits, banned, targets, 0.6, slopes[1])
+    torch.testing.assert_close((ours, slopes[0]), (theirs, slopes[1]), atol=2e-5, rtol=1e-4)
+
+
+@fused
+def test_draw():
+    logits, banned = logits_and_bans(24)
+    uniforms = torch.rand(24, device=DEVICE)
+    exact = (logits.double() / 1.3).masked_fill(banned, -torch.inf).log_softmax(-1)
+    for draw in (softmax.draw, softmax.plain_draw):  # on a boundary they may differ, so each is held to the definition
+        tokens, logprobs = draw(logits, banned, uniforms, 1.3)
+        own, upper = exact[range(24), tokens], exact.exp().cumsum(-1)[range(24), tokens]
+        torch.testing.assert_close(logprobs.double(), own, atol=2e-5, rtol=1e-5)
+        assert ((upper - own.exp() - 1e-5 < uniforms) & (uniforms < upper + 1e-5)).all()
+    for edge in (0.0, 1 - 2**-24):
+        for draw in (softmax.draw, softmax.plain_draw):
+            assert not banned[draw(logits[:4], banned, torch.full((4,), edge, device=DEVICE), 1.3)[0]].any()
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize("rows", [5, 128][: 1 + GPU])
+def test_draw_without_logits(dtype, rows):
+    from tapetum.kernels.fused import head_draw
+
+    x, weight = randn(rows, 1024, dtype=dtype), randn(1000, 1024, dtype=dtype) / 16
+    banned = torch.rand(1000, device=DEVICE) < 0.2
+    banned[:200] = banned[-3:] = True
+    uniforms = torch.rand(rows, device=DEVICE)
+    uniforms[:2] = torch.tensor([0.0, 1 - 2**-24])
+    exact = (x.double() @ weight.double().T / 1.3).masked_fill(banned, -torch.inf).log_softmax(-1)
+    tokens, logprobs = head_draw.draw(x, weight, banned, uniforms, 1.3)
+    own, upper = exact[range(rows), tokens], exact.exp().cumsum(-1)[range(rows), tokens]
+    torch.testing.assert_close(logprobs.double(), own, atol=2e-5, rtol=1e-5)
+    assert ((upper - own.exp() - 1e-5 < uniforms) & (uniforms < upper + 1e-5)).all()
+
+
+@fused
+def test_advance():
+    tables, frequencies = torch.randperm(18, device=DEVICE).view(6, 3).int(), torch.rand(48, device=DEVICE)
+    results = []
+    for advance in (paged.advance, paged.plain_advance):
+        lengths = torch.tensor([0, 63, 128, 9, 9, 9], dtype=torch.int32, device=DEVICE)
+        positions = torch.tensor([0, 700, 200_000], device=DEVICE)
+        results.append([*advance(paged.Reads(tables, lengths, None, None, 1), positions, frequencies, 1.1), lengths])
+        assert positions.tolist() == [1, 701, 200_001]
+    torch.testing.assert_close(*results)
+
+
+@fused
+@dtypes
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(6, 2, 48), (16, 8, 128), (8, 2, 256)][: 3 if GPU else 1])
+def test_paged_attention(dtype, heads, kv_heads, size):
+    own, prompts, members = np.array([1, 64, 65, 130, 7, 2, 1]), np.array([300, 3]), np.array([6, 1])
+    rows, rng = 8, np.random.default_rng(0)
+    lengths = np.zeros(2 * rows, np.int32)
+    lengths[:7], lengths[rows : rows + 2], lengths[7] = own, prompts, 1
+    tables = rng.permutation(2 * rows * 5).reshape(2 * rows, 5).astype(np.int32)
+    plan = paged.split_kv(own + 70, prompts, members, rows, 4, kv_heads)
+    reads = paged.Reads(*(torch.from_numpy(x).to(DEVICE) for x in (tables, lengths, *plan)), tile=4)
+    q, cache = randn(rows, heads, size, dtype=dtype), randn(2, kv_heads, 80 * paged.PAGE, size, dtype=dtype)
+    cache[:, :, tables[0, 0] * paged.PAGE + 1 : (tables[0, 0] + 1) * paged.PAGE] = torch.nan  # never written
+    ours, theirs = paged.paged_attention(reads)(q, cache), paged.PlainAttention(reads)(q.float(), cache)
+    assert relative_error(ours[:7], theirs[:7]) < (1e-5 if dtype == torch.float32 else 1e-2)
+    assert ours.isfinite().all()
+
+
+@fused
+@dtypes
+def test_convolution(dtype):
+    trees = forest()
+    x, weight = randn(trees.tokens, 200, dtype=dtype), randn(160, 1, 4, dtype=dtype)
+    versions = convolution.tree_convolution, convolution.plain_tree_convolution
+    assert_agree(*(lambda x, w, f=f: f(x[:, :160], w, trees.parents) for f in versions), [x, weight])
+    states, slots = randn(5, 3, 160, dtype=dtype), torch.tensor([4, 1], device=DEVICE)
+    expected = states.clone()
+    out = convolution.convolution_step(x[:2, :160], weight, states, slots)
+    torch.testing.assert_close(out, convolution.plain_convolution_step(x[:2, :160], weight, expected, slots))
+    assert torch.equal(states, expected)
+
+
+def delta_inputs(qkv, gates, log_rate, a_bias):
+    return delta_rule.DeltaInputs(*qkv.split([2, 2, 4], 1), *gates.chunk(2, 1), log_rate, a_bias)
+
+
+def delta_tensors(tokens, dtype):
+    return [randn(tokens, 8, 64, dtype=dtype), randn(tokens, 8, dtype=dtype), randn(4) - 2, randn(4)]
+
+
+@fused
+@dtypes
+def test_delta_step(dtype):
+    inputs, states = delta_inputs(*delta_tensors(3, dtype)), randn(5, 4, 64, 64)
+    expected, slots = states.clone(), torch.tensor([4, 0, 2], device=DEVICE)
+    out = delta_rule.delta_step(inputs, states, slots)
+    torch.testing.assert_close(out, delta_rule.plain_delta_step(inputs, expected, slots))
+    torch.testing.assert_close(states, expected)
+
+
+def test_a_master_weight_survives_splitting():
+    values = torch.cat(
+        [randn(5000) * 10.0 ** randn(5000), torch.tensor([0.0, -0.0, 1.00390625, -1e-40], device=DEVICE)]
+    )
+    weight, remainder = torch.empty_like(values, dtype=torch.bfloat16), torch.empty_like(values, dtype=torch.int16)
+    adamw.split(values, weight, remainder)
+    assert torch.equal(adamw.join(weight, remainder).view(torch.int32), values.view(torch.int32))
+    assert torch.equal((weight.float() - values).abs(), (values.bfloat16().float() - values).abs())
+
+
+@fused
+def test_adamw_step():
+    start, grads, moved = randn(50, 70, dtype=torch.bfloat16) / 32, randn(3, 50, 70), []
+    for update in (adamw.adamw_step, adamw.plain_adamw_step):
+        weight, remainder, moments = (
+            start.clone(),
+            torch.zeros_like(start, dtype=torch.int16),
+            torch.zeros_like(grads[:2]),
+        )
+        for number, grad in enumerate(grads.clone(), 1):
+            update(weight, remainder, grad, *moments, adamw.Step(number, 1e-3, (0.9, 0.99), 1e-3, 0.1, 0.5))
+            assert not grad.any()
+        moved.append(adamw.join(weight, remainder) - start)
+    assert relative_error(*moved) < 1e-5
+
+
+@gpu_only
+@torch.no_grad()
+@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize(("inputs", "outputs"), [(512, 208), (4608, 256)])
+def test_products_of_few_rows(rows, inputs, outputs):
+    x, weight = randn(rows, inputs, dtype=torch.bfloat16) / inputs**0.5, randn(outputs, inputs, dtype=torch.bfloat16)
+    expected = x.float() @ weight.float().T
+    assert relative_error(matmul.linear(x, weight), expected) < 4e-3
+    assert relative_error(matmul.linear_swiglu(x, weight), swiglu.plain_swiglu(expected)) < 6e-3
+    stream, scale = randn(rows, outputs, dtype=torch.bfloat16), norm.Scale(randn(outputs), 1e-6, 0.0)
+    _, total = norm.add_rms_norm(matmul.linear_in_parts(x, weight), stream, scale, x.dtype)
+    assert relative_error(total, expected + stream) < 4e-3
+
+
+@gpu_only
+@pytest.mark.parametrize("size", [32, 128, 256])
+@pytest.mark.parametrize("shape", ["mixed", "single tokens", "no branches"])
+def test_tree_attention(size, shape):
+    trees = (
+        forest(7)
+        if shape == "mixed"
+        else Forest([9, 300], [[1], [1]] if shape == "single tokens" else [[0], []], DEVICE)
+    )
+    versions = attention.tree_attention, attention.plain_tree_attention
+    qkv = randn(trees.tokens, 12, size, dtype=torch.bfloat16)
+    assert_agree(*(lambda x, f=f: f(*x.split([8, 2, 2], 1), trees) for f in versions), [qkv])
+
+
+@gpu_only
+def test_block_attention():
+    bounds, qkv = (
+        torch.tensor([0, 16, 300, 304], dtype=torch.int32, device=DEVICE),
+        randn(304, 12, 72, dtype=torch.bfloat16),
+    )
+    assert_agree(
+        lambda x: attention.block_attention(*x.chunk(3, 1), bounds, 284),
+        lambda x: attention.plain_block_attention(*x.chunk(3, 1), bounds),
+        [qkv],
+    )
+
+
+@gpu_only
+def test_grouped_linear():
+    ends = torch.tensor([0, 3, 3, 140, 141, 141], dtype=torch.int32, device=DEVICE)
+    inputs = [randn(141, 128, dtype=torch.bfloat16), randn(6, 64, 128, dtype=torch.bfloat16)]
+    torch.full((2**22,), torch.nan, device=DEVICE).split(2**10)  # so that an unwritten gradient shows
+    assert_agree(
+        *(lambda x, w, f=f: f(x, w, ends) for f in (matmul.grouped_linear, matmul.plain_grouped_linear)), inputs
+    )
+
+
+@gpu_only
+def test_products_sum_in_float32():
+    a, b, total = randn(70, 64, dtype=torch.bfloat16), randn(70, 96, dtype=torch.bfloat16), randn(64, 96) * 1000
+    expected = total + a.float().T @ b.float()
+    matmul.add_product(total, a.T, b)
+    assert relative_error(total, expected) < 1e-6
+    assert relative_error(matmul.matmul_float32(a.T, b), a.float().T @ b.float()) < 1e-6
+
+
+@gpu_only
+@pytest.mark.xdist_group("fla")
+def test_delta_rule_through_forked_states():
+    trees = forest(3)
+
+    def run(*tensors):  # float32 takes the plain version
+        return delta_rule.tree_delta_rule(delta_inputs(*tensors), trees)[0]
+
+    assert_agree(run, run, delta_tensors(trees.tokens, torch.bfloat16), bf16_bound=2e-2)

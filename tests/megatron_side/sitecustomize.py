@@ -1,6 +1,0 @@
-"""With this folder on PYTHONPATH, every rank of a `tapetum` command gets the stand-ins. Reward processes need none."""
-
-import sys
-
-if {"tapetum", "tapetum.parallel.launch"} & set(sys.orig_argv):
-    import cuda_stand_ins  # noqa: F401

@@ -1,0 +1,40 @@
+"""Counting FLOPs."""
+
+import pytest
+import torch
+from support import assemble, mixed_rows, sample, score_batch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tapetum.model.flops import decoder_flops, mixing_flops, tower_flops
+from tapetum.model.trees import Tree
+from tapetum.types import Segment
+from tools.make_checkpoint import FAMILIES
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_flops_equal_what_pytorch_counts(checkpoint, family):
+    parts = assemble(checkpoint(family), mixed_rows(family))
+    model = parts.model()
+    learner, engine = parts.learner_and_engine(model)
+    (batch,) = learner.micro_batches(sample(parts, engine))
+    with FlopCounterMode(display=False) as counter:
+        score_batch(model, batch, 1.0)
+    products = sum(counter.get_flop_counts()["Global"].get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm))
+    assert products == decoder_flops(model.spec, batch.trees, 1, 0)
+    if model.tower:
+        item = max((item for tree in batch.trees for item in tree.prompt.media), key=lambda item: item.tokens)
+        with (
+            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+            FlopCounterMode(display=False) as counter,
+        ):
+            model.tower([item])
+        assert counter.get_total_flops() == pytest.approx(tower_flops(model.spec, [item, item]), rel=1e-3)
+
+
+def test_attention_flops_count_a_shared_prompt_once(checkpoint):
+    tree = Tree(Segment.text([0] * 3), [Segment.text([0] * 2), Segment.text([0])])
+    pairs = (1 + 2 + 3) + (4 + 5) + 4
+    assert mixing_flops(assemble(checkpoint()).spec, [tree]) == 4 * (4 * pairs * 4 * 32)
+    delta = 6 * 4 * 64 * 64 + 2 * 4 * 512
+    assert mixing_flops(assemble(checkpoint("qwen3_5")).spec, [tree]) == 4 * pairs * 4 * 64 + 3 * 6 * delta

@@ -1,0 +1,101 @@
+"""Requests that join a running engine, and sequences that go on after an observation."""
+
+import numpy as np
+import pytest
+from episodes import assert_turns_match_transformers, observations, play
+from support import assemble, build_problems, mixed_rows
+
+from tapetum.rollout.engine import Request, SamplingParams, generate
+from tapetum.rollout.native import scheduler
+from tapetum.rollout.native.cache import page_bytes
+from tools.make_checkpoint import FAMILIES
+
+
+def tokens(groups):
+    return [[episode.ids.tolist() for episode in group.episodes] for group in groups]
+
+
+def assert_all_memory_is_free(engine):
+    assert sorted(engine.cache.free_pages) == list(range(1, engine.cache.pages + 1))
+    assert sorted(engine.cache.free_slots) == list(range(1, engine.cache.slots + 1))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_joined_and_extended_sequences_equal_one_plain_pass(checkpoint, family):
+    parts = assemble(checkpoint(family), mixed_rows(family), **{"rollout.temperature": 0.7})
+    model = parts.model()
+    engine = parts.engine(model)
+    ran = []
+    model.layers["0"].register_forward_pre_hook(lambda _, inputs: ran.append(len(inputs[0])))
+    groups = assert_turns_match_transformers(parts, engine)
+    assert_all_memory_is_free(engine)
+    if parts.device.type == "cpu":  # no token ran twice; a GPU pads its batches
+        assert sum(ran) <= sum(len(g.problem.prompt) + sum(len(e) - 1 for e in g.episodes) for g in groups)
+    if model.features is not None:
+        media = {item.key: item for g in groups for e in g.episodes for item in (*g.problem.prompt.media, *e.media)}
+        assert model.features.encoded_tokens == sum(item.tokens for item in media.values())
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
+@pytest.mark.parametrize("pages", [7, 12])
+def test_preemption_between_and_inside_turns_changes_nothing(checkpoint, monkeypatch, family, pages):
+    monkeypatch.setattr(scheduler, "_HEADROOM", 1)
+    monkeypatch.setattr("tapetum.rollout.native.engine.slot_bytes", lambda *_: 0)  # the whole budget goes to pages
+    parts = assemble(checkpoint(family), mixed_rows()[:3], **{"rollout.temperature": 0.05})
+    model = parts.model()
+    roomy = parts.engine(model)
+    tight = parts.engine(model, pages * page_bytes(model.spec, model.dtype))
+    expected, groups = (play(parts, engine, limits=(30, 7, 25))[0] for engine in (roomy, tight))
+    assert tight.scheduler.preemptions and not roomy.scheduler.preemptions
+    assert tokens(groups) == tokens(expected)
+    assert_all_memory_is_free(tight)
+    for ours, theirs in zip(groups, expected, strict=True):
+        for one, other in zip(ours.episodes, theirs.episodes, strict=True):
+            assert np.abs(one.logprobs - other.logprobs).max() < 1e-3
+            assert np.array_equal(one.routes, other.routes)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl_moe"])
+def test_a_turn_that_ends_inside_a_burst_keeps_its_state(checkpoint, monkeypatch, family):
+    """A CPU's bursts are one token long, so here they are lengthened to a GPU's."""
+    monkeypatch.setattr("tapetum.rollout.native.decode.CPU_BURST", 16)
+    parts = assemble(checkpoint(family), mixed_rows()[:2])
+    engine = parts.engine(parts.model())
+    engine.stops = frozenset(range(0, 256, 9))
+    groups = assert_turns_match_transformers(parts, engine, limits=(12, 14, 2), turns=(3, 3, 3))
+    first_turns = [episode.segments[0] for group in groups for episode in group.episodes]
+    assert any(1 < len(turn) < 12 and turn.ids[-1] in engine.stops for turn in first_turns)
+
+
+def test_a_waiting_sequence_is_the_first_to_give_up_its_memory(checkpoint):
+    parts = assemble(checkpoint(), mixed_rows()[1:2], **{"rollout.max_batch": 1})
+    engine = parts.engine(parts.model())
+    (problem,) = build_problems(parts)
+    engine.submit(Request(problem, (0,), SamplingParams(1, 1), multi_turn=True))
+    (turn,) = engine.step()
+    assert len(list(generate(engine, [Request(problem, (1,), SamplingParams(1, 3))]))) == 1
+    assert engine.scheduler.preemptions == 1
+    engine.extend(turn.sequence, observations(parts)[1].segment, 1)
+    assert [later.sequence for later in engine.step()] == [turn.sequence]
+
+
+def test_each_token_carries_the_version_that_sampled_it(checkpoint):
+    parts = assemble(checkpoint(), mixed_rows()[:1])
+    engine = parts.engine(parts.model())
+    engine.stops = frozenset()
+    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(1, 40)))
+    assert not engine.step()
+    engine.refresh(5)
+    while not (turns := engine.step()):
+        pass
+    assert turns[0].segment.versions.tolist() == [0] + [5] * 39
+
+
+def test_greedy_and_sampled_requests_run_side_by_side(checkpoint):
+    parts = assemble(checkpoint(), mixed_rows()[:2])
+    engine = parts.engine(parts.model())
+    kinds = SamplingParams(1, 6, top_k=1), SamplingParams(3, 4, temperature=0.5)
+    requests = [Request(problem, (7,), params) for problem, params in zip(build_problems(parts), kinds, strict=True)]
+    together = dict(generate(engine, requests))
+    alone = [group for request in requests for _, group in generate(engine, [request])]
+    assert tokens([together[0], together[1]]) == tokens(alone)

@@ -1,0 +1,306 @@
+"""Training against real vLLM servers. `python -m tools.setup_vllm` sets them up."""
+
+import os
+import socket
+import struct
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from episodes import assert_turns_match_transformers
+from support import QUICK, VARIED, assemble, mixed_rows, quick_train, score_batch
+from vllm_support import ENVIRONMENT, managed, proxy, serving
+
+import tapetum
+from tapetum.config.load import load_config
+from tapetum.launch.run import open_trainer
+from tapetum.learn.packing import Branch, MicroBatch, PackedGroup
+from tapetum.rollout.engine import Request, SamplingParams, generate
+from tapetum.rollout.vllm import nccl
+from tapetum.rollout.vllm.engine import VllmEngine
+from tapetum.run.folder import read_lines
+from tapetum.trainer.loop import Trainer
+from tools.make_checkpoint import QWEN_VL
+
+pytestmark = pytest.mark.slow
+shared = pytest.mark.xdist_group("one vLLM server")
+GENERATE = "/inference/v1/generate"
+# vLLM's CPU kernels take Qwen3.5 in bf16 only. The trainer stays in float32, so this is the server's rounding.
+BF16_GAP = 0.06
+
+
+def train(model, output, url, **keys):
+    keys = {"steps": 3, "rollout.url": url, "rollout.prompts": 4, "rollout.temperature": 0.8, **keys}
+    return quick_train(model, mixed_rows(), output, **keys)
+
+
+def largest_gap(run):
+    assert len(run.metrics) >= 3 and all(line["grad_norm"] > 0 for line in run.metrics)
+    return max(line["logprob_gap"] for line in run.metrics)
+
+
+@pytest.mark.parametrize("family", QWEN_VL)
+def test_each_family_loads_from_final_and_trains(checkpoint, tmp_path, family):
+    """On text, images and a clip. The LoRA run finds the server with the full run's weights, tower and all."""
+    model = quick_train(checkpoint(family), mixed_rows(), tmp_path / "first", steps=1).path / "final"
+    hybrid = family.startswith("qwen3_5")
+    with serving(model, tmp_path / "log", dtype="bfloat16" if hybrid else "float32") as server:
+        for name, keys in {"full": {"model.train_vision": True}, "lora": {"model.lora.rank": 4}}.items():
+            gap = largest_gap(train(model, tmp_path / name, server.url, **keys, **{"optim.lr": 3e-3}))
+            print(f"{family}, {name}: logprob_gap {gap:.2g}")
+            assert gap < (BF16_GAP if hybrid else 1e-4)
+
+
+def test_our_own_servers_are_started_restarted_and_stopped(checkpoint, tmp_path, monkeypatch, caplog):
+    def servers():
+        return [p for p in psutil.Process().children(recursive=True) if str(model) in p.cmdline()]
+
+    def step_then_kill(trainer):
+        if trainer.step == 1:
+            assert {c.laddr.ip for p in servers() for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
+            assert trainer.engine.pool.servers[0].setting("model_config.multimodal_config.language_model_only")
+            servers()[-1].kill()
+        return step(trainer)
+
+    model, step = checkpoint("qwen2_vl", seed=1), Trainer.train_step
+    monkeypatch.setattr(Trainer, "train_step", step_then_kill)
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    keys = {**managed(), "steps": 3, "rollout.vllm.servers": 2, "rollout.vllm.tensor": 1}
+    run = quick_train(model, mixed_rows("qwen2"), tmp_path, **keys)
+    assert largest_gap(run) < 1e-4 and "will be tried again" in caplog.text
+    assert len(list(tmp_path.glob("vllm-*.log"))) == 2 and not servers() and not (tmp_path / ".sync").exists()
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, tmp_path_factory):
+    flags = ["--enable-lora", "--max-loras", "2", "--weight-transfer-config", '{"backend":"nccl"}']
+    with serving(checkpoint(), tmp_path_factory.mktemp("vllm") / "log", *flags, "--max-num-seqs", "8") as process:
+        yield process
+
+
+@shared
+def test_evaluation_equals_the_native_engines_until_the_server_is_trained(checkpoint, tmp_path, server):
+    arguments, keys = (checkpoint(), mixed_rows(), VARIED), {"rollout.max_new_tokens": 12}
+    assert tapetum.evaluate(*arguments, **keys, **{"rollout.url": server.url}) == tapetum.evaluate(*arguments, **keys)
+    with pytest.raises(tapetum.UserError, match="another model than"):
+        train(checkpoint(seed=1), tmp_path, server.url)
+    with pytest.raises(tapetum.UserError, match="holds the trained weights"):
+        tapetum.evaluate(*arguments, **keys, **{"rollout.url": server.url})
+
+
+@shared
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model.lora.rank": 4, "rollout.vllm.lora": "adapter", "optim.lr": 1e-2},
+        {"rollout.vllm.sleep": True, "model.processor.max_pixels": 4096},
+        {"rollout.vllm.bucket_mib": 0.1, "rollout.vllm.folder": "elsewhere"},
+        {"parallel.processes": 2},
+    ],
+    ids=str,
+)
+def test_ways_to_sync(checkpoint, tmp_path, server, monkeypatch, keys):
+    def count(route, body, forward):
+        calls[route] += 1
+        if route == "/collective_rpc":
+            folders.append(list(Path(body["kwargs"]["weights_path"]).iterdir()))
+        return forward()
+
+    calls, folders = Counter(), []
+    monkeypatch.chdir(tmp_path)
+    with proxy(server.url, count) as url:
+        assert largest_gap(train(checkpoint(), tmp_path / "run", url, **keys)) < 1e-4
+    assert calls["/sleep"] == 3 * ("rollout.vllm.sleep" in keys)
+    assert calls["/v1/load_lora_adapter"] == calls["/v1/unload_lora_adapter"] == 4 * ("rollout.vllm.lora" in keys)
+    if "rollout.vllm.folder" in keys:
+        assert len(folders[-1]) > 10 and tmp_path / "elsewhere" in folders[-1][0].parents
+        assert not list((tmp_path / "elsewhere").iterdir())
+
+
+@shared
+def test_the_nccl_protocol_with_a_socket_in_place_of_nccl(checkpoint, tmp_path, server, monkeypatch):
+    class SocketCommunicator:
+        def __init__(self, device):
+            self.listener = socket.create_server(("127.0.0.1", 0))
+            self.unique_id = struct.pack("i124x", self.listener.getsockname()[1])
+
+        def join(self, ranks):
+            assert ranks == 2
+            self.connection, _ = self.listener.accept()
+
+        def broadcast(self, tensors):
+            buckets.append(len(tensors))
+            if len(buckets) == 40:
+                self.abort()
+                raise nccl.Fault("the link went down")
+            for tensor in tensors:
+                self.connection.sendall(tensor.view(-1).view(torch.uint8).numpy())
+
+        def abort(self):
+            self.connection.close()
+            self.listener.close()
+
+    buckets = []
+    monkeypatch.setattr(nccl, "Communicator", SocketCommunicator)
+    keys = {"rollout.vllm.transport": "nccl", "rollout.vllm.bucket_mib": 0.2}
+    assert largest_gap(train(checkpoint(), tmp_path, server.url, **keys)) < 1e-4
+    assert len(buckets) > 40 and max(buckets) > 1
+
+
+@shared
+@pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 4, "rollout.vllm.lora": "adapter"}], ids=str)
+def test_sampling_goes_on_during_updates(checkpoint, tmp_path, server, lora):
+    keys = {"steps": 5, "rollout.max_staleness": 2, "rollout.max_new_tokens": 40, "data.shuffle": False, **lora}
+    run = train(checkpoint(), tmp_path, server.url, **keys)
+    assert max(line["staleness"] for line in run.metrics) in (1, 2)
+    assert run.metrics[0]["logprob_gap"] < 1e-4
+    assert all(line["staleness"] if line["logprob_gap"] is None else line["logprob_gap"] < 1e-4 for line in run.metrics)
+    assert [[g["row"] for g in read_lines(file)] for file in tmp_path.glob("rollouts/*.jsonl")] == [[0, 1, 2, 3]] * 5
+
+
+@shared
+def test_completions_under_way_go_on_with_the_new_weights(checkpoint, tmp_path, server):
+    keys = {**QUICK, "model.path": checkpoint(), "data.train": mixed_rows(), "reward": VARIED, "output": tmp_path}
+    with ExitStack() as cleanup, ThreadPoolExecutor(1) as pool:
+        trainer = open_trainer(load_config(None, {**keys, "rollout.url": server.url}), cleanup)
+        trainer.engine.weights.pretrained.stops = frozenset()
+        batch = trainer.source.batch(0)
+        trainer.learner.update(batch.trained, 1e-2)
+        request = Request(trainer.source.prompts.dataset.build(3), (), SamplingParams(2, 300))
+        sampling = pool.submit(list, generate(trainer.engine, [request]))
+        time.sleep(1)
+        trainer.engine.refresh(1)
+        ((_, group),) = sampling.result()
+        batch = MicroBatch([PackedGroup(group, [Branch.of(completion) for completion in group.episodes])])
+        scores = score_batch(trainer.learner.model, batch, 1.0).logprobs.detach().view(2, 300).numpy()
+    for completion, new in zip(group.episodes, scores, strict=True):
+        gaps = abs(completion.logprobs - new)
+        assert completion.version == 0 and gaps[:2].max() > 1e-2 and gaps[-20:].max() < 1e-3
+        assert completion.versions[:2].tolist() == [0, 0] and completion.versions[-20:].tolist() == [1] * 20
+
+
+@shared
+def test_a_sequence_is_extended_with_an_image(checkpoint, tmp_path, server):
+    keys = {**QUICK, "model.path": checkpoint(), "data.train": mixed_rows(), "reward": VARIED, "output": tmp_path}
+    with ExitStack() as cleanup:
+        trainer = open_trainer(load_config(None, {**keys, "rollout.url": server.url}), cleanup)
+        assert_turns_match_transformers(assemble(checkpoint(), mixed_rows()), trainer.engine)
+
+
+def skip_the_weights(route, body, forward):
+    return (200, None) if route == "/collective_rpc" and "tower" not in listing(body) else forward()
+
+
+def listing(body):
+    """Says "tower" for the first sync of a run, which sends every tensor."""
+    files = Path(body["kwargs"]["weights_path"]).iterdir()
+    return "tower" * any(b"visual" in file.read_bytes() for file in files)
+
+
+def skip_the_flush(route, body, forward):
+    if route == "/reset_prefix_cache":
+        return 200, {"success": True}
+    return forward()
+
+
+def fail_the_flush(route, body, forward):
+    return (200, {"success": False}) if route == "/reset_prefix_cache" else forward()
+
+
+def expand_again(route, body, forward):
+    status, reply = forward()
+    if route == GENERATE and body:
+        reply["prompt_token_ids"] += reply["prompt_token_ids"][-4:]
+    return status, reply
+
+
+def report_raw_logprobs(route, body, forward):
+    status, reply = forward()
+    if route == "/server_info":
+        reply["vllm_config"]["model_config"]["logprobs_mode"] = "raw_logprobs"
+    return status, reply
+
+
+def swap_pixels(route, body, forward):
+    status, reply = forward()
+    if route == "/server_info":
+        reply["vllm_config"]["model_config"]["multimodal_config"]["mm_device_do_normalize"] = False
+    return status, reply
+
+
+@shared
+@pytest.mark.parametrize(
+    ("meddle", "keys", "message"),
+    [
+        (skip_the_weights, {}, "step 1, .* did not load the new weights"),
+        (skip_the_flush, {"data.system_prompt": "Long enough to fill a cached block. " * 8}, "Likely cause"),
+        (fail_the_flush, {"rollout.vllm.retries": 1}, "retries=1: it could not flush"),
+        (expand_again, {}, "expanded the placeholders a second time"),
+        (report_raw_logprobs, {"rollout.group": 16}, "with --logprobs-mode processed_logprobs --max-num-seqs 16"),
+        (swap_pixels, {}, "agree on text alone"),
+        (None, {"rollout.vllm.max_gap": 1e-12}, "max_gap is 1e-12"),
+        (None, {"rollout.max_new_tokens": 1000}, "takes 1024. Raise its --max-model-len"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_what_would_be_silent_stops_the_run(checkpoint, tmp_path, server, meddle, keys, message):
+    with (
+        proxy(server.url, meddle or (lambda route, body, forward: forward())) as url,
+        pytest.raises(tapetum.UserError, match=message),
+    ):
+        train(checkpoint(), tmp_path, url, **keys)
+    if meddle is skip_the_weights:
+        assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]
+
+
+@shared
+def test_a_sync_that_is_never_made_is_caught(checkpoint, tmp_path, server, monkeypatch):
+    refresh = VllmEngine.refresh
+    monkeypatch.setattr(VllmEngine, "refresh", lambda engine, version: version == 2 or refresh(engine, version))
+    with pytest.raises(tapetum.UserError, match=r"Step 3 was sampled with the weights of step 1.*sync was missed"):
+        train(checkpoint(), tmp_path, server.url)
+
+
+@shared
+def test_a_hung_request_is_tried_again_and_a_dead_server_ends_the_run(checkpoint, tmp_path, server):
+    def hang_then_die(route, body, forward):
+        if len(read_lines(tmp_path / "metrics.jsonl")) == 2:
+            return 503, "gone"
+        if route == GENERATE and body and not hung:
+            hung.append(route)
+            time.sleep(8)
+        return forward()
+
+    hung, keys = [], {"rollout.vllm.timeout": 6, "rollout.vllm.patience": 1}
+    with proxy(server.url, hang_then_die) as url, pytest.raises(tapetum.UserError, match=r"silent for .*patience=1 s"):
+        train(checkpoint(), tmp_path, url, **keys)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000002"]
+    assert largest_gap(train(checkpoint(), tmp_path, server.url)) < 1e-4
+
+
+@shared
+def test_a_server_that_is_killed_and_returns_gets_the_weights_first(checkpoint, tmp_path, server):
+    def kill_while_sampling(route, body, forward):
+        if route == GENERATE and body and len(read_lines(tmp_path / "metrics.jsonl")) == 2 and not seen:
+            seen.append("killed")
+            os.killpg(server._child.pid, 9)
+            server.stop()
+            server.start()
+        try:
+            answer = forward()
+        except Exception:
+            return 502, "down"
+        if seen and answer[0] == 200:
+            seen.append(route)
+        return answer
+
+    seen = []
+    with proxy(server.url, kill_while_sampling) as url:
+        run = train(checkpoint(), tmp_path, url, steps=4, **{"rollout.vllm.patience": 300, "rollout.prompts": 1})
+    assert largest_gap(run) < 1e-4 and seen.index("/collective_rpc") < seen.index(GENERATE)

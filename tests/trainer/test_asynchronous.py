@@ -1,0 +1,77 @@
+"""Sampling that overlaps updates."""
+
+import time
+
+import pytest
+import torch
+from support import assemble, image_rows_file, mixed_rows, quick_train, sample
+
+import tapetum
+from tapetum.rollout.native.engine import NativeEngine
+from tapetum.run.folder import read_lines
+
+
+def steps_of(run):
+    return [read_lines(file) for file in sorted(run.path.glob("rollouts/*.jsonl"))]
+
+
+def rows_of(run):
+    return [[group["row"] for group in groups] for groups in steps_of(run)]
+
+
+def test_a_device_that_is_not_there(checkpoint):
+    with pytest.raises(tapetum.UserError, match=r"rollout.device: this machine has no cuda:99"):
+        assemble(checkpoint(), **{"rollout.device": "cuda:99"})
+
+
+@pytest.mark.parametrize("keys", [{"model.train_vision": True}, {"model.lora.rank": 4, "algorithm.kl": 0.1}], ids=str)
+def test_the_sampler_keeps_its_weights_until_it_is_refreshed(checkpoint, keys):
+    parts = assemble(checkpoint("qwen3_5"), mixed_rows()[:2], **{"rollout.max_staleness": 1, **keys})
+    learner, engine = parts.learner_and_engine(parts.model())
+    first = sample(parts, engine)
+    assert learner.update(first, 1e-2)["logprob_gap"] < 1e-5
+    stale = sample(parts, engine)
+    torch.testing.assert_close(*([c.logprobs for g in groups for c in g.episodes] for groups in (stale, first)))
+    assert learner.update(stale, 1e-2)["logprob_gap"] is None
+    engine.refresh(learner.version)
+    fresh = sample(parts, engine)
+    assert fresh[0].episodes[0].version == 2 and learner.update(fresh, 0.0)["logprob_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("staleness", [1, 2])
+def test_a_slow_prompt_is_still_trained_on_within_the_lag(checkpoint, tmp_path, monkeypatch, staleness):
+    rows, submit = image_rows_file(tmp_path), NativeEngine.submit
+
+    def slow_on_row_4(self, request):
+        time.sleep(0.5 * (request.problem.row == 4))
+        submit(self, request)
+
+    def slow_at_first(completion_ids, trainer_state):
+        time.sleep(0.5 * (trainer_state.global_step == 0))  # so that the sampler gets as far ahead as it may
+        return [ids[0] for ids in completion_ids]
+
+    monkeypatch.setattr(NativeEngine, "submit", slow_on_row_4)
+    keys = {"steps": 6, "rollout.max_staleness": staleness, "data.shuffle": False, "data.eval": rows, "eval.every": 3}
+    run = quick_train(checkpoint(), rows, tmp_path / "run", slow_at_first, **keys)
+    assert rows_of(run) == [[0, 1], [2, 3], [4, 5]] * 2
+    lags = [
+        {step - c["version"] for g in groups for c in g["completions"]} for step, groups in enumerate(steps_of(run))
+    ]
+    assert lags == [{line["staleness"]} for line in run.metrics] and max(map(max, lags)) == staleness
+    assert all((line["logprob_gap"] is None) == (line["staleness"] > 0) for line in run.metrics)
+    assert [line["step"] for line in run.evaluations] == [0, 3, 6]
+
+
+@pytest.mark.parametrize("refills", [0, 2])
+def test_resuming_neither_skips_nor_repeats_a_row(checkpoint, tmp_path, refills):
+    def judge(completion_ids, answer, trainer_state):
+        assert trainer_state.global_step != 2 or (tmp_path / "mended").exists(), "the judge is down"
+        return [place * (int(row) % 2) for place, row in enumerate(answer)]
+
+    rows, keys = image_rows_file(tmp_path, 7), {"steps": 5, "algorithm.max_refills": refills}
+    with pytest.raises(tapetum.UserError, match="the judge is down"):
+        quick_train(checkpoint(), rows, tmp_path / "broken", judge, **keys, **{"rollout.max_staleness": 2})
+    assert [path.name for path in tmp_path.glob("broken/checkpoints/*")] == ["step-000002"]
+    (tmp_path / "mended").touch()
+    resumed = quick_train(checkpoint(), rows, tmp_path / "broken", judge, **keys, **{"rollout.max_staleness": 2})
+    assert rows_of(resumed) == rows_of(quick_train(checkpoint(), rows, tmp_path / "whole", judge, **keys))
