@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -21,6 +22,12 @@ sys.modules["fla"] = None
 for kind in ("qwen3_5", "qwen3_5_moe"):
     importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
 del sys.modules["fla"]
+
+
+def pytest_collection_modifyitems(items):
+    """The demo is by far the longest, and must not start last."""
+    items.sort(key=lambda item: "demo_learns" not in item.name)
+    gc.freeze()  # the collector need not look through the libraries again and again
 
 
 @pytest.fixture(scope="session")

@@ -143,7 +143,7 @@ def test_gradients_follow_float32_transformers(checkpoint, family):
     print(f"{family}: gradient error {whole:.4f}, worst {max(errors.values()):.4f} in {max(errors, key=errors.get)}")
     assert whole < 0.05
     # An expert's few tokens may be routed otherwise in bf16.
-    assert max(errors.values()) < (0.3 if model.spec.experts else 0.1)
+    assert max(errors.values()) < (0.3 if model.spec.experts else 0.05)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5])

@@ -43,7 +43,7 @@ from tapetum.utils.device import ASSUMED_GPU
 from tools.make_checkpoint import make_without_weights
 
 CPU = torch.device("cpu")
-DEPTHS = 2, 4
+DEPTHS = 3, 4
 IMAGE_TOKENS = 784
 
 
@@ -139,7 +139,10 @@ def peak_at_depth(config, layout, budget, gathered):
         count = layout.data * max(1, budget.target // tree)
         groups = [longest_group(config, loader.pretrained.spec, number) for number in range(count)]
         assert learner.update(groups, 1e-6)["trained_tokens"]
-    return memory.peak
+    moments = [tensor for name, tensor in learner.backend.optimizer.state() if "exp_avg" in name]
+    on_the_host = sum(tensor.nbytes for tensor in moments) if config.optim.offload else 0
+    print(f"{loader.pretrained.spec.layers} layers: {(memory.peak - on_the_host) / 2**30:.3f} GiB", file=sys.stderr)
+    return memory.peak - on_the_host
 
 
 def fake_step(size, recipe, keys):

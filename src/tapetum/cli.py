@@ -1,10 +1,13 @@
 """The `tapetum` command."""
 
 import argparse
+import importlib
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,8 @@ from typing import Any
 from tapetum import api
 from tapetum.config.load import load_config, parse_overrides
 from tapetum.errors import UserError, printable
-from tapetum.utils.log import show_log
+from tapetum.utils.imports import quick_imports
+from tapetum.utils.log import show_log, silence
 
 _CONFIGURED = "[CONFIG.yaml] [key=value ...]"
 _COMMANDS = {
@@ -49,6 +53,11 @@ def _show(text: str) -> None:
     print(printable(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
+def _complain(text: str) -> None:
+    with suppress(OSError):  # the terminal may have gone
+        print(f"tapetum: {printable(text)}", file=sys.stderr)
+
+
 def _run(arguments: argparse.Namespace) -> None:
     command = arguments.command
     words = getattr(arguments, "settings", [])
@@ -57,6 +66,9 @@ def _run(arguments: argparse.Namespace) -> None:
     keys = parse_overrides(words[1:] if has_file else words)
     if command not in ("report", "export"):
         config = load_config(file, keys)  # before the slow imports, so that a typo shows at once
+    if command in ("demo", "train", "eval", "check") and "torch" not in sys.modules:
+        with quick_imports():
+            importlib.import_module("tapetum.launch.run")
     if command in ("demo", "train"):
         from tapetum.demo import write_task
 
@@ -92,13 +104,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     show_log()
     try:
         _run(arguments)
-    except BrokenPipeError:  # the reader has what it wanted, as in `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has what it wanted, as in `| head`; but a run is not finished
+        silence(1)
+        return 128 + signal.SIGPIPE if arguments.command in ("demo", "train") else 0
     except (UserError, OSError) as error:
-        print(f"tapetum: {printable(str(error))}", file=sys.stderr)
+        _complain(str(error))
         return 2
     except KeyboardInterrupt as stop:
         resumes = " The same command resumes." if arguments.command in ("demo", "train") else ""
-        print(f"tapetum: stopped.{resumes}", file=sys.stderr)
+        _complain(f"stopped.{resumes}")
         return 128 + getattr(stop, "number", 2)
     return 0

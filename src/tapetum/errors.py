@@ -1,5 +1,7 @@
 """The errors that a user can act on."""
 
+import reprlib
+
 
 class UserError(Exception):
     """A mistake in the config, data, reward or checkpoint. The command line prints it and exits 2."""
@@ -13,6 +15,21 @@ class PromptTooLong(RowError):
     """The row is sound, but its prompt is over `data.max_prompt_tokens`."""
 
 
+class Diverged(UserError):
+    """The model gives log-probabilities that are not finite. Its state must not be saved."""
+
+    def __init__(self, step: int) -> None:
+        cause = "Lower optim.lr. That state was not saved." if step else "Its weights, or model.dtype, cannot be used."
+        when = f"After step {step}" if step else "Before any training,"
+        super().__init__(f"{when} the model's log-probabilities are not finite (NaN). {cause}")
+
+
 def printable(text: str) -> str:
     """Control characters in a row or a response must not act on the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def brief(value: object, limit: int = 120) -> str:
+    """A short piece of a value, for a message."""
+    text = value if isinstance(value, str) else reprlib.repr(value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -71,6 +71,12 @@ class Segment:
         return int(self.positions.max(initial=-1)) + 1
 
 
+class ListText(str):
+    """A CSV cell that spells a list of strings. It stays text, but as a row's answer it is that list."""
+
+    items: list[str]
+
+
 @dataclass(frozen=True)
 class Task:
     """A row as a reward function sees it."""
@@ -100,6 +106,7 @@ class Episode:
     text: str = ""
     reward: float | None = None  # None when scoring failed
     error: str | None = None
+    retried: bool = False  # scored alone, after the call for its group had failed
     scores: dict[str, float] = field(default_factory=dict)
     advantage: float = 0.0
 
@@ -156,4 +163,5 @@ class Group:
 
     @property
     def tied(self) -> bool:
-        return len({episode.reward for episode in self.episodes if episode.reward is not None}) < 2
+        """Once advantages are set, and so with any length penalty."""
+        return not any(episode.advantage for episode in self.episodes)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import Oracle
-from support import assemble, mixed_rows, relative_error, sample
+from support import assemble, mixed_rows, quick_train, relative_error, sample
 
 from tapetum.algorithm.advantages import set_advantages
 from tapetum.config.schema import AlgorithmConfig
@@ -105,6 +105,32 @@ def test_losses_off_policy(checkpoint, name):
         logprobs = batch.oracle.logprobs(row, completion.ids)
         values.append(objective(logprobs, (logprobs - torch.tensor(completion.logprobs)).exp(), completion.advantage))
     batch.assert_loss(plan, -average(values))
+
+
+def test_the_ratio_against_the_sampler_clips_in_a_single_update(checkpoint):
+    batch, rng, values = Batch(checkpoint(), ratio="sampler"), np.random.default_rng(0), []
+    for row, episode in batch.samples:  # as if sampled by older weights
+        episode.segments[0].logprobs[:] += rng.normal(0, 0.4, episode.length).astype(np.float32)
+        ratio = (batch.oracle.logprobs(row, episode.ids) - torch.tensor(episode.logprobs)).exp()
+        values.append(clipped(ratio, episode.advantage))
+    batch.assert_loss(batch.learner.micro_batches(batch.groups), -token_mean(values))
+
+
+@pytest.mark.parametrize(("more", "said"), [({}, True), ({"ratio": "sampler"}, False), ({"updates": 2}, False)])
+def test_settings_without_effect_are_pointed_out(checkpoint, tmp_path, caplog, more, said):
+    quick_train(checkpoint(), mixed_rows(), tmp_path, steps=1, algorithm={"loss": "gspo", **more})
+    assert ("the ratio is always 1" in caplog.text) == said
+
+
+def test_the_reference_chooses_its_own_experts(checkpoint):
+    batch = Batch(checkpoint("qwen3_vl_moe"), kl=0.1)
+    for record in (*batch.groups, *(episode for _, episode in batch.samples)):
+        record.routes[:] = [0, 2]  # as if the policy's router had moved
+    parts = batch.learner.micro_batches(batch.groups)
+    batch.learner.accumulate(batch.groups, parts)
+    expected = {episode: batch.oracle.logprobs(row, episode.ids) for row, episode in batch.samples}
+    for part in parts:
+        assert (part.frozen["reference"] - torch.cat([expected[e] for e in part.episodes])).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("cap", [2.0, 1.2, None])

@@ -2,7 +2,7 @@
 
 `released/` holds a small random model, its data, and run folders that b7539f8 wrote with them, each of two steps.
 `/ROOT` stands for that folder. `adafactor-blocks` was written with optimizer blocks of 2,048 values. `defaults.json`
-has every key of that release, and `recipes/` its recipes.
+has every key of that release, `recipes/` its recipes, and `digests.json` its digests of some of `tests/cases`.
 """
 
 import json
@@ -12,15 +12,18 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support import final_weights
+from safetensors.torch import load_file
+from support import ROOT, assemble, final_weights
 
 import tapetum
 from tapetum.cli import main
 from tapetum.config.load import KEYS, flatten, load_config
+from tapetum.run.checkpoints import newest_checkpoint
 from tapetum.run.folder import read_lines
 
 RELEASED = Path(__file__).with_name("released")
 RUNS = ["full", "lora", "adafactor", "two-ranks"]
+TIMED = ("seconds", "second", "mfu")
 
 
 @pytest.fixture
@@ -42,8 +45,9 @@ def assert_same_run(ours, theirs):
     for name in ("metrics.jsonl", "eval.jsonl"):
         logged = {line["step"]: line for line in read_lines(ours / name)}
         for line in read_lines(theirs / name):
-            steady = {key: value for key, value in line.items() if not key.endswith(("seconds", "second", "mfu"))}
-            assert {key: logged[line["step"]][key] for key in steady} == pytest.approx(steady, abs=1e-4)
+            steady = [key for key in read_lines(RELEASED / "lora" / name)[0] if not key.endswith(TIMED)]
+            expected = {key: line[key] for key in steady}
+            assert {key: logged[line["step"]][key] for key in steady} == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -59,6 +63,35 @@ def test_a_released_run_exports_reports_resumes_and_is_repeated(root, name):
     resumed = tapetum.train(config=config, steps=3)
     assert [line["step"] for line in resumed.metrics] == [1, 2, 3]
     assert_same_run(resumed.path, tapetum.train(**again, steps=3).path)
+
+
+def test_adafactors_column_moments_of_several_blocks_are_merged(root):
+    run, name = root / "adafactor-blocks", "optimizer/embedding.weight/{}/exp_avg_sq_col"
+    saved = newest_checkpoint(run)
+    stored = load_file(saved.folder / saved.state["files"][0])
+    parts = assemble(root / "model", **{"optim.name": "adafactor"})
+    learner, _ = parts.learner_and_engine(parts.model())
+    learner.restore(saved)
+    expected = (128 * stored[name.format(0)] + 128 * stored[name.format(1)] + 64 * stored[name.format(2)]) / 320
+    torch.testing.assert_close(dict(learner.backend.state())[name.format(0)], expected)
+    assert len(tapetum.train(config=run / "config.yaml", steps=3).metrics) == 3
+
+
+@pytest.mark.parametrize(("name", "keys", "digest"), json.loads((RELEASED / "digests.json").read_text()))
+def test_rows_that_are_now_read_otherwise_keep_their_released_digest(name, keys, digest):
+    assert assemble(RELEASED / "model", ROOT / "tests/cases" / name, **keys).problems("data.train").digest(1) == digest
+
+
+def test_a_released_run_still_refuses_other_rows_and_keeps_its_model(root):
+    rows, config = root / "rows.jsonl", root / "lora/config.yaml"
+    before = rows.read_text()
+    rows.write_text(before.replace("Picture 4", "Picture 9"))
+    with pytest.raises(tapetum.UserError, match=r"data\.train: was '6 rows"):
+        tapetum.train(config=config, steps=3)
+    rows.write_text(before)
+    shutil.rmtree(root / "lora/checkpoints")
+    with pytest.raises(tapetum.UserError, match="holds a finished model"):
+        tapetum.train(config=config)
 
 
 def test_a_program_that_uses_every_public_name(root):

@@ -89,6 +89,8 @@ def test_mistakes_name_their_key(word, message):
         ("optim: {lr: 1}\noptim: {eps: 1}", "(?s)optim appears twice.*line 2"),
         ("a:\n\tb: 1", "line 2"),
         ("- a", "must be a mapping"),
+        pytest.param("a: " + "[" * 5000, "nested too deeply", id="deep"),
+        ("a: &a {b: *a}", "aliases"),
     ],
 )
 def test_bad_files(tmp_path, text, message):
@@ -111,6 +113,12 @@ def test_the_device_is_found(monkeypatch, cuda, mps, expected):
     if not cuda:
         with pytest.raises(UserError, match="no cuda device"):
             pick_device("cuda")
+
+
+@pytest.mark.parametrize("key", ["rollout.n", "optim.momentum", "data.batch_size", "model.quantization", "epochz"])
+def test_an_unrelated_key_is_not_suggested(key):
+    with pytest.raises(UserError, match=rf"^Unknown key {key}\.$"):
+        load(f"{key}=1")
 
 
 def test_a_config_is_frozen():

@@ -16,12 +16,17 @@ from support import assemble, build_problems, encoded, noise, write_lines
 from tapetum.config.schema import DataConfig
 from tapetum.data.images import load_image
 from tapetum.data.positions import Grid, mrope_positions
-from tapetum.data.video import load_video
+from tapetum.data.references import MediaRef
+from tapetum.data.video import load_video as load_reference
 from tapetum.errors import RowError
 
 
+def load_video(cell, folder, config, **options):
+    return load_reference(MediaRef("video", cell, (folder,), options), config)
+
+
 def pixels(data):
-    return np.asarray(load_image(data, Path(), 10**6)).tolist()
+    return np.asarray(load_image(data, [Path()], 10**6)).tolist()
 
 
 def test_transparency_is_composited_on_white():

@@ -26,7 +26,7 @@ from tapetum.utils.network import local_only
 from tapetum.utils.regions import Box
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["conftest", "ranks", "tapetum.learn.backends.fsdp", "tapetum.launch.run"])
+FORKS.set_forkserver_preload(["preloaded"])
 # Two completions to a micro-batch at most, so that a group of five leaves one over.
 LIMITS, BUDGET = (30, 1, 28, 26, 29), 150
 
@@ -69,6 +69,13 @@ class ForkedCommand:
 
     def send_signal(self, number):
         os.kill(self.pid, number)
+
+    def kill(self):
+        self._process.kill()
+
+    def communicate(self):
+        with self:
+            return None, self.stderr.read()
 
     def __enter__(self):
         return self

@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 import torch
+from ranks import ForkedCommand
 from support import ROOT, arguments, final_weights, image_rows_file, quick_train
 
 import tapetum
@@ -84,11 +85,13 @@ def test_killed_stopped_and_resumed_on_other_layouts(checkpoint, tmp_path, backe
 
     def start(**layout):
         layout = {f"parallel.{name}": value for name, value in {"backend": backend, "processes": 2, **layout}.items()}
-        command = [*TRAIN, *arguments(model, rows, run, **keys, **layout)]
-        return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
+        words = arguments(model, rows, run, **keys, **layout)
+        if backend == "torch":
+            return ForkedCommand("train", *words)
+        return subprocess.Popen([*TRAIN, *words], stderr=subprocess.PIPE, text=True, env=environment)
 
     def other_rank(first):
-        (child,) = [p for p in psutil.Process(first.pid).children() if "tapetum.launch.run" in p.cmdline()]
+        (child,) = [p for p in psutil.Process(first.pid).children() if "tapetum.launch.rank" in p.cmdline()]
         assert {c.laddr.ip for c in child.net_connections() + psutil.Process(first.pid).net_connections()} == {
             "127.0.0.1"
         }

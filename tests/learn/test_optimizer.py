@@ -42,3 +42,20 @@ def test_schedules():
     assert rates() == [4] * 6
     assert rates(schedule="linear", warmup_steps=2) == [2, 4, 4, 3, 2, 1]
     assert rates(schedule="cosine", warmup_steps=2) == pytest.approx([2, 4, 4, 2 + 2**0.5, 2, 2 - 2**0.5])
+
+
+@pytest.mark.parametrize("shape", [(50,), (40, 30), (5, 8, 6), (20, 1, 4)], ids=str)
+def test_adafactor_in_small_blocks_equals_the_librarys(monkeypatch, shape):
+    monkeypatch.setattr("tapetum.learn.optimizer._BLOCK", 16)
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    weight, other = (torch.nn.Parameter(start.clone()) for _ in range(2))
+    ours = Optimizer({"w": weight}, OptimConfig(name="adafactor", max_grad_norm=None, weight_decay=0.1))
+    theirs = Adafactor([other], 1e-2, weight_decay=0.1, scale_parameter=False, relative_step=False)
+    assert len(ours.blocks["w"]) > 2
+    for step in range(5):
+        other.grad = torch.randn(shape) * torch.rand(shape) ** 4 * (1 + step)
+        weight.grad += other.grad
+        ours.step(1e-2)
+        theirs.step()
+    assert relative_error(weight - start, other - start) < 1e-4

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tapetum.model.flops import decoder_flops, mixing_flops, tower_flops
 from tapetum.model.trees import Tree
+from tapetum.trainer.metrics import StepMetrics
 from tapetum.types import Segment
 from tools.make_checkpoint import FAMILIES
 
@@ -38,3 +39,14 @@ def test_attention_flops_count_a_shared_prompt_once(checkpoint):
     assert mixing_flops(assemble(checkpoint()).spec, [tree]) == 4 * (4 * pairs * 4 * 32)
     delta = 6 * 4 * 64 * 64 + 2 * 4 * 512
     assert mixing_flops(assemble(checkpoint("qwen3_5")).spec, [tree]) == 4 * pairs * 4 * 64 + 3 * 6 * delta
+
+
+def test_sampling_is_not_credited_with_work_that_it_spares(checkpoint):
+    """As in the demo: images that come again, and short answers that mostly agree."""
+    parts = assemble(checkpoint(), mixed_rows()[1:3], **{"rollout.temperature": 0.05})
+    engine = parts.engine(parts.model())
+    metrics = StepMetrics(parts.spec, parts.config, parts.device, 1.0)
+    for _ in range(2):
+        with FlopCounterMode(display=False) as counter:
+            groups = sample(parts, engine, limits=(3,) * 16)
+        assert 0.7 < metrics._sampling_flops(groups) / counter.get_total_flops() < 1.1

@@ -28,6 +28,8 @@ class PolicyGradient(Objective):
         return merge_copies([Branch.of(episode) for episode in counted if episode.advantage or self.config.kl])
 
     def token_losses(self, tokens: Tokens) -> TokenLosses:
+        if self.config.ratio == "sampler":  # which makes the importance correction 1
+            tokens = tokens._replace(old=tokens.sampled)
         loss, clipped = policy_loss(tokens, self.config)
         metrics = {"clipped": clipped.float()}
         if self.config.kl:
@@ -35,3 +37,15 @@ class PolicyGradient(Objective):
             loss = loss + self.config.kl * kl
             metrics["kl"] = kl.detach()
         return TokenLosses(loss, metrics)
+
+
+def ratio_note(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> str | None:
+    """Says so where settings would have no effect."""
+    bounds = algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
+    matters = rollout.max_staleness or algorithm.loss != "clip" or any(bound is not None for bound in bounds)
+    if algorithm.updates > 1 or algorithm.ratio == "sampler" or not matters:
+        return None
+    return (
+        "With algorithm.updates=1 the ratio is always 1, even for stale samples, so algorithm.loss and clipping do "
+        "not change the gradient. Raise algorithm.updates, or set algorithm.ratio=sampler."
+    )

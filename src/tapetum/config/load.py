@@ -1,6 +1,9 @@
 """A YAML file and dotted overrides into a `Config`."""
 
 import difflib
+import glob
+import os
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
@@ -9,10 +12,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from tapetum.config.schema import Config, RewardTerm, Section
-from tapetum.errors import UserError
+from tapetum.config.schema import Config, RewardTerm, Section, is_list_of_paths
+from tapetum.errors import UserError, brief
 
-_PATHS = ("model.path", "data.train", "data.eval", "data.template")
+_PATHS = ("model.path", "data.train", "data.eval", "data.template", "data.media_root")
+_DEEPEST = 50
+_MOST_VALUES = 10**6
 
 
 def _leaves(section: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -29,6 +34,29 @@ _FREE_FORM = tuple(f"{key}." for key, kind in KEYS.items() if kind == dict[str, 
 
 class _Loader(yaml.SafeLoader):
     """PyYAML lets the second of two equal keys win, which would drop a whole section without a word."""
+
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > _DEEPEST:
+            raise yaml.MarkedYAMLError(problem="it is nested too deeply", problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_document(self, node: Any) -> Any:
+        """Aliases can make a small file endless."""
+        unseen = [(node, 0)]
+        for _ in range(_MOST_VALUES):
+            if not unseen:
+                return super().construct_document(node)
+            inner, depth = unseen.pop()
+            if depth > 2 * _DEEPEST:
+                break
+            held = inner if isinstance(inner, tuple) else inner.value
+            unseen += [(item, depth + 1) for item in held] if not isinstance(held, str) else []
+        raise yaml.MarkedYAMLError(problem="its aliases repeat too many values", problem_mark=node.start_mark)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -56,21 +84,23 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals:
-            raise UserError(f"expected key=value, got {argument!r}")
+            raise UserError(f"expected key=value, got {brief(argument)!r}")
         prose = key in (*_PATHS, "output", "data.system_prompt")
         try:
             as_yaml = text == "null" or key.startswith(_FREE_FORM) or (text.startswith(("[", "{")) and not prose)
+            if key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]"):
+                as_yaml = not os.path.exists(text)
             values[key] = yaml.load(text, _Loader) if as_yaml else text
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, ValueError) as error:
             raise UserError(f"{key}: cannot read the value: {error}") from error
     return values
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             values = yaml.load(file, _Loader) or {}
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"cannot read the config {path}: {error}") from error
     if not isinstance(values, dict):
         raise UserError(f"the config {path} must be a mapping of keys to values")
@@ -79,14 +109,18 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _locate(value: Any, folders: Sequence[Path], separator: str) -> Any:
     """Make a path absolute by the first folder that holds it. A suffix such as `@split` or `:function` stays."""
+    if is_list_of_paths(value):
+        return [_locate(item, folders, separator) for item in value]
     if not isinstance(value, str) or not value:
         return value
     for name in (value, value.rpartition(separator)[0]):
         for folder in folders:
             try:
-                if name and (path := folder / Path(name).expanduser()).exists():
+                path = folder / Path(name).expanduser()
+                is_pattern = "{{" not in name and any(sign in name for sign in "*?[")
+                if name and (path.exists() or (is_pattern and next(glob.iglob(str(path), recursive=True), None))):
                     return str(path.absolute()) + value[len(name) :]
-            except (OSError, RuntimeError):  # text that cannot be a path, such as a long template
+            except (OSError, RuntimeError, ValueError):  # text that cannot be a path, such as a long template
                 continue
     return value
 
@@ -94,7 +128,7 @@ def _locate(value: Any, folders: Sequence[Path], separator: str) -> Any:
 def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """A relative path in the file is looked for beside the file first; in an override, in the working folder."""
     changes = flatten(overrides or {})
-    values = {**(_read_file(Path(path)) if path else {}), **changes}
+    values = {**(read_file(Path(path)) if path else {}), **changes}
     nested: dict[str, Any] = {}
     for key, value in values.items():
         if key not in KEYS and not key.startswith(_FREE_FORM):
@@ -137,16 +171,21 @@ def require(config: Config, *keys: str) -> None:
             raise UserError(f"{key} is not set. Give it in the config file, or as {key}=...")
 
 
-def suggestion(word: str, known: Sequence[str], likeness: float = 0.5) -> str:
+def suggestion(word: str, known: Sequence[str], likeness: float = 0.7) -> str:
     close = difflib.get_close_matches(word, known, 1, likeness)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def _unknown(key: str) -> str:
+    """Only a key with a like last part is suggested, since a shared section makes any two keys look alike."""
     if inside := [known for known in KEYS if known.startswith(f"{key}.")]:
         return f"{key} is a section, not a value. Set one of its keys, such as {inside[0]}."
-    same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    return f"Unknown key {key}." + (suggestion(key, same_name, 0) or suggestion(key, list(KEYS)))
+    key = brief(key)
+    name = key.rpartition(".")[2]
+    names = {known: known.rpartition(".")[2] for known in KEYS}
+    alike = [name] if name in names.values() else difflib.get_close_matches(name, set(names.values()), 3, 0.75)
+    candidates = [known for known in KEYS if names[known] in alike]
+    return f"Unknown key {key}." + (suggestion(key, candidates, 0) or suggestion(key, list(KEYS), 0.9))
 
 
 def _explain(error: Any) -> str:
@@ -155,4 +194,4 @@ def _explain(error: Any) -> str:
         return str(error["ctx"]["error"])
     if error["type"] == "extra_forbidden":
         return f"Unknown key {key}." + suggestion(str(error["loc"][-1]), list(RewardTerm.model_fields))
-    return f"{key}: {error['msg']}, got {error['input']!r}"
+    return f"{key}: {error['msg']}, got {reprlib.repr(error['input'])}"

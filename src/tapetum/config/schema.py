@@ -20,16 +20,25 @@ from pydantic import (
     model_validator,
 )
 
+Convention = Literal["auto", "trl", "verl", "verl_batch", "pair", "pair_batch"]
+CompletionForm = Literal["auto", "text", "messages"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _path_as_text(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str | Path):
+        return [str(item) if isinstance(item, Path) else item for item in value]
     return str(value) if isinstance(value, Path) else value
+
+
+def is_list_of_paths(value: Any) -> bool:
+    """As against a list of rows."""
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
 
 
 def _describe(value: Any) -> Any:
     """A Python object cannot go into `config.yaml`, so its name does."""
-    if value is None or isinstance(value, str):
+    if value is None or isinstance(value, str) or is_list_of_paths(value):
         return value
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
@@ -108,6 +117,7 @@ class VideoConfig(Section):
 class DataConfig(Section):
     train: Rows = None
     eval: Rows = None
+    media_root: Text | None = None
     columns: ColumnsConfig = ColumnsConfig()
     system_prompt: str | None = None
     template: Text | None = None
@@ -122,11 +132,16 @@ class RewardTerm(Section):
     function: Annotated[str | Callable[..., Any], PlainSerializer(_describe)]
     weight: float = 1.0
     kwargs: dict[str, Any] = {}
+    convention: Convention | None = None  # these two default to `scoring`'s
+    completions: CompletionForm | None = None
 
 
 class ScoringConfig(Section):
     timeout: PositiveFloat = 30.0
     workers: PositiveInt | None = None
+    convention: Convention = "auto"
+    completions: CompletionForm = "auto"
+    retry: bool = True
 
 
 class VllmConfig(Section):
@@ -204,6 +219,7 @@ class AlgorithmConfig(Section):
     sapo_tau_negative: PositiveFloat = 1.05
     kl: NonNegativeFloat = 0.0
     updates: PositiveInt = 1
+    ratio: Literal["trainer", "sampler"] = "trainer"
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     max_refills: NonNegativeInt = 0
     overlong_buffer: NonNegativeInt = 0

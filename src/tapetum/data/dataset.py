@@ -1,16 +1,16 @@
 """A table's rows as problems."""
 
-import hashlib
 from dataclasses import replace
 from typing import Any
 
+from tapetum.data.cells import find
+from tapetum.data.digest import VETTED_ROWS, data_digest
 from tapetum.data.prompts import PromptBuilder
-from tapetum.data.rows import Row, RowReader, find
+from tapetum.data.rows import Row, RowReader
 from tapetum.data.tables import open_table
 from tapetum.errors import RowError, UserError
 from tapetum.types import Problem
-
-VETTED_ROWS = 1000
+from tapetum.utils.log import WarnOnce
 
 
 class PromptDataset:
@@ -19,7 +19,8 @@ class PromptDataset:
         self.builder = builder
         self.config = builder.config.data
         self.table = open_table(source, key)
-        self._reader = RowReader(self.config)
+        self._warn = WarnOnce()
+        self._reader = RowReader(self.config, lambda kind, message: self._warn(kind, f"{key}: {message}"))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -29,9 +30,17 @@ class PromptDataset:
 
     def build(self, index: int) -> Problem | RowError:
         try:
-            return replace(self.builder(index, self.row(index)), table=self.key)
+            problem = replace(self.builder(index, self.row(index)), table=self.key)
         except RowError as error:
             return type(error)(f"{self.table.where(index)}: {error}")
+        new_tokens = self.builder.config.rollout.max_new_tokens
+        if len(problem.prompt) + new_tokens > (context := self.builder.spec.context):
+            self._warn(
+                "context",
+                f"{self.table.where(index)}: {len(problem.prompt)} prompt tokens and rollout.max_new_tokens="
+                f"{new_tokens} exceed the model's context of {context}. Lower it, or data.max_prompt_tokens.",
+            )
+        return problem
 
     def example(self) -> Problem:
         """The first usable row that has media, or else the first usable one."""
@@ -51,7 +60,6 @@ class PromptDataset:
     def vet(self) -> str:
         """Refuse a malformed row among the first ones, without opening media. Gives a fingerprint of the data."""
         unseen = {role: name for role, name in self.config.columns if name}
-        digest = hashlib.sha256(self.table.digest() if len(self) > VETTED_ROWS else b"")
         for index in range(min(len(self), VETTED_ROWS)):
             try:
                 row = self.row(index)
@@ -59,17 +67,10 @@ class PromptDataset:
             except RowError as error:
                 raise UserError(f"{self.table.where(index)}: {error}") from None
             unseen = {role: name for role, name in unseen.items() if find(row.task.columns, role, self.config) is None}
-            digest.update(_stable([row.messages, row.task.answer, row.media]))
         for role, name in unseen.items():
             if len(self) <= VETTED_ROWS or name.lower() not in {str(column).lower() for column in row.task.columns}:
                 raise UserError(f"data.columns.{role}: no row of {self.key} has a value under {name}")
-        return f"{len(self)} rows, digest {digest.hexdigest()[:16]}"
+        return self.digest()
 
-
-def _stable(value: Any) -> bytes:
-    """Bytes that are the same in every process, which an image object's `repr` is not."""
-    if isinstance(value, list | tuple | dict):
-        return b"[%s]" % b",".join(map(_stable, value.items() if isinstance(value, dict) else value))
-    if isinstance(value, bytes):
-        return b"%d %s" % (len(value), value[-4096:])
-    return ascii(value if isinstance(value, str | int | float) else getattr(value, "size", type(value))).encode()
+    def digest(self, version: int = 2) -> str:
+        return data_digest(self.table, self._reader, version)

@@ -1,24 +1,29 @@
 """Random access to the rows of one file, without holding the file in memory."""
 
+import csv
+import io
 import json
 import os
 import pickle
+import re
 import tempfile
 import threading
 import weakref
+import zlib
 from array import array
 from bisect import bisect_right
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet
 
-from tapetum.errors import RowError
+from tapetum.data.cells import parse_list
+from tapetum.errors import RowError, UserError
+from tapetum.types import ListText
 
 MAX_JSON_BYTES = 2**30
 
@@ -57,12 +62,14 @@ class JsonLines:
         self.path = path
         self.lines = array("q")
         self._starts = array("q")
+        self._checksums = array("q")
         with path.open("rb") as file:
             start = 0
             for number, line in enumerate(file, 1):
                 if line.removeprefix(BOM_UTF8).strip():
                     self.lines.append(number)
                     self._starts.append(start)
+                    self._checksums.append(zlib.crc32(line.rstrip()))
                 start += len(line)
 
     def __len__(self) -> int:
@@ -71,10 +78,17 @@ class JsonLines:
     def __getitem__(self, index: int) -> Any:
         with self.path.open("rb") as file:
             file.seek(self._starts[index])
-            try:
-                return json.loads(file.readline().decode("utf-8-sig"))
-            except (ValueError, RecursionError) as error:
-                raise RowError(f"not valid JSON in UTF-8: {error}") from None
+            line = file.readline()
+        if zlib.crc32(line.rstrip()) != self._checksums[index]:
+            raise _rewritten(self.path)
+        try:
+            return json.loads(line.decode("utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise RowError(f"not valid JSON in UTF-8: {error}") from None
+
+
+def _rewritten(path: Path) -> UserError:
+    return UserError(f"{path} was rewritten while it was in use. Rows may be appended, but not changed.")
 
 
 def open_json(path: Path) -> Shard:
@@ -91,23 +105,55 @@ def open_json(path: Path) -> Shard:
 
 def open_csv(path: Path) -> Shard:
     """Every cell is text, so that an answer of 007 or 1.50 stays as written. Spaces around it are dropped."""
-    with path.open(encoding="utf-8-sig") as file:
+    csv.field_size_limit(MAX_JSON_BYTES)
+    with path.open(encoding="utf-8-sig", newline="") as file:
         header = next((line for line in file if line.strip()), "")
-    parsing = pyarrow.csv.ParseOptions(
-        delimiter=max(",;\t", key=header.count),
-        newlines_in_values=True,
-        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-    )
-    reading = pyarrow.csv.ReadOptions(block_size=2**24)
-    names = pyarrow.csv.open_csv(path, reading, parsing).schema.names
-    if repeated := {name for name in names if name and names.count(name) > 1}:
-        raise ValueError(f"the column {repeated.pop()} appears twice")
-    types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-    spool = _Spool()
-    for batch in pyarrow.csv.open_csv(path, reading, parsing, types):
-        rows = (row for row in batch.to_pylist() if any(cell.strip() for cell in row.values()))
-        spool.extend({name: cell.strip() or None for name, cell in row.items() if name} for row in rows)
+        file.seek(0)
+        records = _csv_records(file, max(",;\t", key=header.count))
+        _, names = next(records, (0, []))
+        if repeated := {name for name in names if name and names.count(name) > 1}:
+            raise ValueError(f"the column {repeated.pop()} appears twice")
+        spool = _Spool()
+        spool.extend(_csv_row(names, cells, line) for line, cells in records)
     return spool
+
+
+def _csv_records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that hold anything, each with the line that it starts on."""
+    taken: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    start = 1
+    try:
+        for cells in csv.reader(noted(), delimiter=delimiter):
+            if len(taken) > 1:  # a quote that is left open swallows the rows after it
+                record = re.sub(f'" +(?=[{delimiter}\r\n])', '"', "".join(taken))
+                list(csv.reader(io.StringIO(record, newline=""), delimiter=delimiter, strict=True))
+            if any(cell.strip() for cell in cells):
+                yield start, cells
+            start += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        raise ValueError(f"a quote opens on line {start} and is not closed at the end of a cell ({error})") from None
+
+
+def _csv_row(names: list[str], cells: list[str], line: int) -> dict[str, Any]:
+    if len(cells) != len(names):
+        raise ValueError(f"line {line}: Expected {len(names)} columns, got {len(cells)}")
+    return {name: _csv_cell(cell.strip()) for name, cell in zip(names, cells, strict=True) if name}
+
+
+def _csv_cell(text: str) -> str | None:
+    items = parse_list(text) if re.match(r"\[\s*['\"]", text) else None
+    if items and all(isinstance(item, str) for item in items):
+        cell = ListText(text)
+        cell.items = items
+        return cell
+    return text or None
 
 
 class Parquet:
@@ -120,6 +166,7 @@ class Parquet:
         self._spool: _Spool | None = None
         self._spooled_at: dict[int, int] = {}
         self._lock = threading.Lock()
+        self._metadata = metadata
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -131,10 +178,16 @@ class Parquet:
             if group not in self._spooled_at:
                 first = len(spool)
                 with pyarrow.parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
+                    if not self._still_holds(file.metadata, group):
+                        raise _rewritten(self.path)
                     for batch in file.iter_batches(32, [group], use_threads=False):
                         spool.extend(python_rows(batch))
                 self._spooled_at[group] = first
         return spool[self._spooled_at[group] + index - self._starts[group]]
+
+    def _still_holds(self, now: Any, group: int) -> bool:
+        """By the footer, which has each column's offsets, sizes and extremes."""
+        return group < now.num_row_groups and now.row_group(group).equals(self._metadata.row_group(group))
 
 
 def python_rows(batch: Any) -> list[dict[str, Any]]:

@@ -1,42 +1,20 @@
 """An image cell into RGB pixels, as a viewer would show them."""
 
 import io
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
-from urllib.request import urlopen
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from tapetum.errors import RowError
+from tapetum.data.references import describe, open_cell, unwrap
+from tapetum.errors import RowError, brief
 
 MAX_ASPECT = 200  # Qwen's processors refuse more
+_MAX_PADDED_PIXELS = 2**22
 _THUMBNAIL = 320
-
-
-def unwrap(cell: Any) -> Any:
-    """`datasets` and verl keep the media under one of several keys."""
-    while isinstance(cell, dict):
-        keys = ("bytes", "image", "video", "path", "url", "image_url")
-        cell = next((cell[key] for key in keys if cell.get(key) is not None), None)
-    return cell
-
-
-def open_cell(cell: Any, folder: Path) -> IO[bytes]:
-    if isinstance(cell, bytes):
-        return io.BytesIO(cell)
-    if not isinstance(cell, str | Path):
-        raise ValueError("expected a path, bytes or a data URL")
-    text = str(cell)
-    if text.startswith("data:"):
-        return io.BytesIO(urlopen(text).read())
-    if text.startswith(("http://", "https://")):
-        raise ValueError("URLs are not fetched; download the file and give its path")
-    return (folder / text.removeprefix("file://")).open("rb")
-
-
-def describe(cell: Any) -> str:
-    return str(cell)[:120] if isinstance(cell, str | Path) else f"given as {type(cell).__name__}"
 
 
 def check_size(width: int, height: int, max_pixels: int) -> None:
@@ -44,24 +22,36 @@ def check_size(width: int, height: int, max_pixels: int) -> None:
         raise ValueError(f"{width} x {height} pixels is more than data.max_image_pixels={max_pixels}")
 
 
-def load_image(cell: Any, folder: Path, max_pixels: int) -> Image.Image:
-    cell = unwrap(cell)
+def load_image(cell: Any, folders: Sequence[Path], max_pixels: int) -> Image.Image:
+    cell, _ = unwrap(cell)
     try:
         if isinstance(cell, Image.Image):
             return _as_shown(cell, max_pixels)
-        with open_cell(cell, folder) as file, Image.open(file) as image:
+        with open_cell(cell, folders) as file, Image.open(file) as image:
             return _as_shown(image, max_pixels)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
-        raise RowError(f"cannot use the image {describe(cell)}: {error}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's decoders raises its own kinds
+        raise RowError(f"cannot use the image {describe(cell)}: {brief(str(error), 400)}") from None
+
+
+def _as_bytes(image: Image.Image) -> Image.Image:
+    """Converting would clip at 255. A file does not say how many of its bits are used, so its brightest pixel does."""
+    levels = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
+    black = min(0, levels.min())
+    white = levels.max()
+    usual = (1, 255) if image.mode == "F" else (255, 1023, 4095, 65535)
+    if not black:
+        white = next((top for top in usual if white <= top), white)
+    grey = np.rint((levels.astype(np.float32) - black) * (255 / (float(white) - float(black) or 1))).astype(np.uint8)
+    return Image.fromarray(np.where(levels == image.info.get("transparency", math.nan), np.uint8(255), grey))
 
 
 def _as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
     check_size(*image.size, max_pixels)  # from the header, before anything is decoded
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # converting would clip at 255
-        levels = np.asarray(image)
-        grey = np.rint(levels.clip(0, 65535) / 257).astype(np.uint8)
-        image = Image.fromarray(np.where(levels == image.info.get("transparency", -1), np.uint8(255), grey))
+    if image.mode.startswith(("I", "F")):
+        image = _as_bytes(image)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         image = (
             ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
@@ -69,16 +59,42 @@ def _as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
         )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image, least = image.convert("RGB"), -(-max(image.size) // MAX_ASPECT)
-    if min(image.size) < least:
-        padded = Image.new("RGB", (max(image.width, least), max(image.height, least)), "white")
-        padded.paste(image)
-        return padded
-    return image
+    return _padded(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _padded(image: Image.Image) -> Image.Image:
+    if max(image.size) <= MAX_ASPECT * min(image.size):
+        return image
+    longest = math.isqrt(_MAX_PADDED_PIXELS * MAX_ASPECT)
+    image.thumbnail((longest, longest))
+    least = -(-max(image.size) // MAX_ASPECT)
+    padded = Image.new("RGB", (max(image.width, least), max(image.height, least)), "white")
+    padded.paste(image)
+    return padded
+
+
+def asked_size(
+    width: int, height: int, options: Mapping[str, float], factor: int, least: float, most: float
+) -> tuple[int, int]:
+    """What a row's options make of a size, in whole `factor`s. `most` is a bound that they cannot lift."""
+    from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+    if {"resized_height", "resized_width"} <= options.keys():
+        width = math.ceil(options["resized_width"])
+        height = math.ceil(options["resized_height"])
+        least = 4 * factor**2
+    else:
+        least = options.get("min_pixels", least)
+        most = min(most, options.get("max_pixels", most))
+    try:
+        height, width = smart_resize(height, width, factor, int(min(least, most)), int(most))
+    except (ValueError, ZeroDivisionError) as error:
+        raise RowError(f"its size options cannot be met: {error}") from None
+    return width, height
 
 
 def thumbnail(image: Image.Image) -> bytes:
-    small = image.copy()
+    small = image.reduce(max(1, max(image.size) // _THUMBNAIL))
     encoded = io.BytesIO()
     small.thumbnail((_THUMBNAIL, _THUMBNAIL), reducing_gap=1.0)
     small.save(encoded, "JPEG", quality=75)

@@ -1,185 +1,234 @@
-"""A row in verl's, EasyR1's or TRL's convention into chat messages, media references and an answer."""
+"""A row in any peer's convention into chat messages, media references and an answer."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from PIL import Image
 
 from tapetum.config.schema import DataConfig
-from tapetum.errors import RowError, UserError
+from tapetum.data.cells import USUAL_NAMES, cell_named, find, find_column
+from tapetum.data.messages import Message, chat_messages, content_parts, read_turns, text_of, tool_schemas
+from tapetum.data.references import MediaRef, as_list, is_clip, is_still, looks_like_media, read_options, unwrap
+from tapetum.errors import RowError, UserError, brief
 from tapetum.types import Task
 
-_USUAL_NAMES = {
-    "prompt": ["prompt", "problem", "question"],
-    "images": ["images", "image"],
-    "videos": ["videos", "video"],
-    "answer": ["answer", "reward_model.ground_truth", "solution", "ground_truth"],
-    "response": ["response"],
-}
 _MARKER = re.compile(r"<(image|video)[ _]?(\d{0,6})>")
-_MEDIA_NAME = re.compile(r"data:(image|video)/.*|.*\.(png|jpe?g|webp|bmp|gif|tiff?|mp4|mkv|mov|avi|webm)", re.I | re.S)
+_NUMBERED_COLUMN = re.compile(r"image[ _]?(\d{1,3})")
+_CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "query")  # beside which `system` is a message
+Warn = Callable[[str, str], None]  # a kind, and a message
 
 
 @dataclass(frozen=True)
 class Row:
-    messages: list[dict[str, Any]]  # each content is a list of parts
-    media: list[tuple[str, Any]]  # "image" or "video" with its cell, in the order of the parts
-    folder: Path
+    messages: list[Message]  # each content is a list of parts
+    media: list[MediaRef]  # in the order of the parts
     task: Task
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
 
-def _cell(values: dict[str, Any], name: str) -> Any:
-    """By name in any letter case. A dot reaches into a nested column."""
-    if name in values:
-        return values[name]
-    for column, value in values.items():
-        column = str(column).strip().lower()
-        wanted = name.lower()
-        if column == wanted:
-            return value
-        if isinstance(value, dict) and wanted.startswith(f"{column}."):
-            return _cell(value, name[len(column) + 1 :])
-    return None
-
-
-def find(values: dict[str, Any], role: str, config: DataConfig) -> Any:
-    """The first cell for this role that holds something."""
-    chosen = getattr(config.columns, role, None)
-    cells = (_cell(values, name) for name in (_USUAL_NAMES[role] if chosen is None else [chosen]))
-    return next((cell for cell in cells if cell is not None and not (isinstance(cell, list) and not cell)), None)
-
-
-def _looks_like_media(cell: Any) -> bool:
-    if isinstance(cell, list):
-        return any(map(_looks_like_media, cell))
-    if isinstance(cell, dict):
-        return any(_looks_like_media(cell.get(key)) for key in ("bytes", "path"))
-    return isinstance(cell, Image.Image | bytes) or (isinstance(cell, str) and bool(_MEDIA_NAME.fullmatch(cell)))
-
-
-def _as_list(cell: Any) -> list[Any]:
-    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):  # a list written into a CSV cell
-        try:
-            cell = yaml.safe_load(cell)
-        except yaml.YAMLError:
-            raise RowError(f"cannot read {cell[:80]} as a list") from None
-    return [item for item in (cell if isinstance(cell, list | tuple) else [cell]) if item is not None and item != ""]
-
-
-def _parts(content: Any) -> list[dict[str, Any]]:
-    """Arrow gives every part the keys of all the others, as nulls."""
-    parts = []
-    for part in content if isinstance(content, list) else [content]:
-        if isinstance(part, str):
-            part = {"text": part}
-        if not isinstance(part, dict):
-            raise RowError(f"a message's content must be text or a list of parts, not {type(part).__name__}")
-        part = {key: value for key, value in part.items() if value is not None}
-        kind = str(part.get("type") or next((k for k in ("image", "video") if k in part), "text")).removesuffix("_url")
-        if kind == "text" and isinstance(part.get("text"), str):
-            parts.append({"type": "text", "text": part["text"]})
-        elif kind in ("image", "video"):
-            inline = next((part[key] for key in (kind, f"{kind}_url", "url", "path") if key in part), None)
-            parts.append({"type": kind, "cell": inline})
-        else:
-            raise RowError(f"a message has a part of type {kind} with the keys {sorted(part)}, which cannot be used")
-    return parts
-
-
-def _cut_at_markers(part: dict[str, Any]) -> list[dict[str, Any]]:
-    if part["type"] != "text":
-        return [part]
-    pieces = _MARKER.split(part["text"])
-    parts = []
-    for start in range(0, len(pieces), 3):
-        text, *marker = pieces[start : start + 3]
-        parts += [{"type": "text", "text": text}] * bool(text)
-        parts += [{"type": marker[0], "cell": None, "number": marker[1]}] if marker else []
-    return parts
-
-
-def _place(kind: str, cells: list[Any], messages: list[dict[str, Any]]) -> None:
-    slots = [
-        part for message in messages for part in message["content"] if part["type"] == kind and part["cell"] is None
-    ]
-    if not slots:
-        first = next((message for message in messages if message["role"] == "user"), messages[-1])
-        first["content"][:0] = [{"type": kind, "cell": cell} for cell in cells]
-        return
-    in_turn = iter(range(len(slots)))
-    wanted = [int(slot["number"]) - 1 if slot.get("number") else next(in_turn) for slot in slots]
-    if set(wanted) != set(range(len(cells))):
-        markers = " ".join(f"<{kind}{slot.get('number', '')}>" for slot in slots[:8])
-        raise RowError(
-            f"the prompt has {len(slots)} {kind} marker(s) ({markers}), and the row has {len(cells)} {kind}(s)"
-        )
-    for slot, index in zip(slots, wanted, strict=True):
-        slot["cell"] = cells[index]
+def read_task(values: dict[str, Any], config: DataConfig) -> Task:
+    """A final assistant message is no part of the prompt. It is the answer, unless a column has one."""
+    prompt = find(values, "prompt", config)
+    answer = find(values, "answer", config)
+    turns = "" if prompt is None else read_turns(prompt)
+    while isinstance(turns, list) and turns and turns[-1]["role"] == "assistant":
+        *turns, reply = turns
+        if answer is None:
+            answer = text_of(chat_messages([reply])[0]) or None
+    return Task(turns, answer, values)
 
 
 class RowReader:
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, warn: Warn) -> None:
         self.config = config
+        self.warn = warn
+        self.template_text = None
         self.template = None
         if (text := config.template) is not None:
             try:
-                source = text if "{{" in text else Path(text).read_text("utf-8-sig")
-                self.template = ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(source)
+                self.template_text = text if "{{" in text else Path(text).read_text("utf-8-sig")
+                self.template = ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(self.template_text)
             except (OSError, ValueError, TemplateError) as error:
                 raise UserError(
                     f"data.template must be a Jinja file, or text with {{{{ content }}}}: {error}"
                 ) from error
+        self.root = None if config.media_root is None else Path(config.media_root).expanduser()
+        if self.root is not None and not self.root.is_dir():
+            raise UserError(f"data.media_root: there is no folder {self.root}")
 
     def __call__(self, values: dict[str, Any], folder: Path) -> Row:
-        prompt = find(values, "prompt", self.config)
-        if prompt is None:
-            names = self.config.columns.prompt or ", ".join(_USUAL_NAMES["prompt"])
-            raise RowError(f"no text under {names}; the columns are {list(values)}. Set data.columns.prompt.")
-        messages = self._messages(prompt, values)
-        for kind in ("video", "image"):
-            _place(kind, _as_list(find(values, f"{kind}s", self.config)), messages)
-        media = [(p["type"], p["cell"]) for message in messages for p in message["content"] if p["type"] != "text"]
-        if not media:
-            self._refuse_overlooked_media(values, prompt)
-        for message in messages:
-            message["content"] = [p if p["type"] == "text" else {"type": p["type"]} for p in message["content"]]
-        return Row(messages, media, folder, Task(prompt, find(values, "answer", self.config), values))
+        try:
+            return self._read(values, (folder, Path()) if self.root is None else (self.root, folder))
+        except RecursionError:
+            raise RowError("it is nested too deeply") from None
 
-    def _messages(self, prompt: Any, values: dict[str, Any]) -> list[dict[str, Any]]:
-        turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-        if not all(isinstance(turn, dict) and isinstance(turn.get("role"), str) for turn in turns):
-            raise RowError("a prompt must be text, or a list of messages that each have a role and content")
-        messages = [{"role": turn["role"], "content": _parts(turn.get("content"))} for turn in turns]
-        if messages[-1]["role"] == "assistant":
-            raise RowError("the prompt ends with an assistant message, so it would hold its own answer")
+    def _read(self, values: dict[str, Any], folders: tuple[Path, ...]) -> Row:
+        column, prompt = find_column(values, "prompt", self.config)
+        if column is None:
+            names = self.config.columns.prompt or ", ".join(USUAL_NAMES["prompt"])
+            raise RowError(f"no text under {names}; the columns are {_names(values)}. Set data.columns.prompt.")
+        task = read_task(values, self.config)
+        if isinstance(task.prompt, list) and not task.prompt:
+            raise RowError("the prompt has no message before the assistant's")
+        if (
+            isinstance(prompt, list)
+            and len(task.prompt) < len(prompt)
+            and find(values, "answer", self.config) is not None
+        ):
+            self.warn("reply", "the last assistant message is not used, since the answer comes from a column")
+        system = cell_named(values, "system") if column in _CONVERSATION_COLUMNS else None
+        messages = self._messages(task, system if isinstance(system, str) and system else self.config.system_prompt)
+        cells, used = self._media_cells(values, messages)
+        for kind in ("video", "image"):
+            self._place(kind, cells[kind], messages)
+        media = []
+        for message in messages:
+            media += [self._reference(part, folders) for part in message["content"] if part["type"] != "text"]
+            message["content"] = [p if p["type"] == "text" else {"type": p["type"]} for p in message["content"]]
+        self._check_for_unused_media(values, [prompt, task.answer, *used], bool(media))
+        return Row(messages, media, task, tool_schemas(cell_named(values, "tools")))
+
+    def _messages(self, task: Task, system: str | None) -> list[Message]:
+        messages = chat_messages(task.prompt)
         if self.template is not None:
             parts = messages[-1]["content"]
             if not any(part["type"] == "text" for part in parts):
                 parts.append({"type": "text", "text": ""})
             last = next(part for part in reversed(parts) if part["type"] == "text")
             try:
-                last["text"] = self.template.render({**values, "content": last["text"]})
-            except (TemplateError, TypeError) as error:
-                raise RowError(f"data.template: {error}") from None
+                last["text"] = self.template.render({**task.columns, "content": last["text"]})
+            except Exception as error:  # a template may do any arithmetic on the row
+                raise RowError(f"data.template: {brief(str(error), 300)}") from None
         for message in messages:
             message["content"] = [piece for part in message["content"] for piece in _cut_at_markers(part)]
-        if self.config.system_prompt is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": _parts(self.config.system_prompt)})
+        if system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": content_parts(system)})
         return messages
 
-    def _refuse_overlooked_media(self, values: dict[str, Any], prompt: Any) -> None:
-        named = {str(column).strip().lower() for column in values}
-        if self.config.columns.images is not None or named & {*_USUAL_NAMES["images"], *_USUAL_NAMES["videos"]}:
+    def _media_cells(
+        self, values: dict[str, Any], messages: list[Message]
+    ) -> tuple[dict[str, dict[int, Any]], list[Any]]:
+        """Each kind's cells by their numbers, and the columns' own values. A file's name can overrule its column."""
+        used = [find(values, role, self.config) for role in ("images", "videos")]
+        if used[0] is None and self.config.columns.images is None:
+            numbered = _numbered_images(values)
+            if numbered and used[1] is None:
+                return {"image": numbered, "video": {}}, list(numbered.values())
+            used += numbered.values()
+            images = list(numbered.values())
+        else:
+            images = as_list(used[0])
+        videos = [] if used[1] is used[0] else as_list(used[1])
+        video_slots = len(_slots("video", messages))
+        if videos and all(map(is_still, videos)) and len(videos) != video_slots:
+            if len(videos) > 1:
+                videos = [videos]  # the frames of one clip
+            elif not video_slots:
+                images, videos = [*images, *videos], []
+        if any(map(is_clip, images)):
+            videos += filter(is_clip, images)
+            images = [cell for cell in images if not is_clip(cell)]
+            for slot in [] if images else _slots("image", messages):  # LLaVA-Video marks a clip as an image
+                slot["type"] = "video"
+        elif videos and not images and not video_slots:
+            for slot in _slots("image", messages):
+                slot["type"] = "video"
+        return {"image": dict(enumerate(images, 1)), "video": dict(enumerate(videos, 1))}, used
+
+    def _place(self, kind: str, cells: dict[int, Any], messages: list[Message]) -> None:
+        slots = _slots(kind, messages)
+        if not slots:
+            inline = [part for message in messages for part in message["content"] if part["type"] == kind]
+            first = next((message for message in messages if message["role"] == "user"), messages[-1])
+            first["content"][:0] = [
+                {"type": kind, "cell": cell} for cell in self._not_inline(list(cells.values()), inline)
+            ]
             return
-        answer = find(values, "answer", self.config)
+        numbers = [int(slot["number"]) if slot.get("number") else None for slot in slots]
+        if set(numbers) != set(cells):
+            cells = dict(enumerate(cells.values(), 1))
+        in_turn = iter(range(1, len(slots) + 1))
+        wanted = [next(in_turn) if number is None else number for number in numbers]
+        if set(wanted) != set(cells):
+            markers = " ".join(f"<{kind}{slot.get('number', '')}>" for slot in slots[:8])
+            raise RowError(
+                f"the prompt has {len(slots)} {kind} marker(s) ({markers}), and the row has {len(cells)} {kind}(s)"
+            )
+        for slot, number in zip(slots, wanted, strict=True):
+            slot["cell"] = cells[number]
+
+    def _not_inline(self, cells: list[Any], inline: list[dict[str, Any]]) -> list[Any]:
+        """A column often repeats what the messages hold: by the same name, or as the bytes of what they name."""
+        held = [unwrap(part["cell"])[0] for part in inline]
+        stored = [unwrap(cell)[0] for cell in cells]
+        if len(held) == len(stored) and all(
+            isinstance(a, str) != isinstance(b, str) for a, b in zip(held, stored, strict=True)
+        ):
+            for part, cell, name in zip(inline, cells, held, strict=True):
+                self.warn("inline", "a message and a column both hold media, which are taken to be the same")
+                if isinstance(name, str):
+                    part["cell"] = cell
+            return []
+        known = list(map(_identity, held))
+        return [cell for cell, bare in zip(cells, stored, strict=True) if _identity(bare) not in known]
+
+    def _reference(self, part: dict[str, Any], folders: tuple[Path, ...]) -> MediaRef:
+        cell, beside = unwrap(part["cell"])
+        options, unknown = read_options(part["type"], beside | part.get("options", {}))
+        for key in unknown:
+            self.warn(f"option {key}", f"the {part['type']} option {brief(key)} is unknown, and is ignored")
+        return MediaRef(part["type"], cell, folders, options)
+
+    def _check_for_unused_media(self, values: dict[str, Any], used: list[Any], has_media: bool) -> None:
+        if self.config.columns.images is not None:
+            return
         for column, cell in values.items():
-            if cell is not prompt and cell is not answer and _looks_like_media(cell):
+            if any(cell is other for other in used) or not looks_like_media(cell):
+                continue
+            name = brief(str(column))
+            if not has_media:
                 raise RowError(
-                    f"the column {column} seems to hold media. Set data.columns.images={column} (or .videos) to use "
+                    f"the column {name} seems to hold media. Set data.columns.images={name} (or .videos) to use "
                     "it, or data.columns.images='' to train on the text alone."
                 )
+            self.warn(
+                f"column {name}", f"the column {name} seems to hold media, and is not used. See data.columns.images."
+            )
+
+
+def _names(values: dict[str, Any]) -> str:
+    return brief(str([brief(str(name), 40) for name in values]), 400)
+
+
+def _identity(cell: Any) -> Any:
+    return Path(str(cell).removeprefix("file://")) if isinstance(cell, str | Path) else cell
+
+
+def _numbered_images(values: dict[str, Any]) -> dict[int, Any]:
+    matches = ((_NUMBERED_COLUMN.fullmatch(str(name).strip().lower()), cell) for name, cell in values.items())
+    cells = {int(match[1]): cell for match, cell in matches if match and looks_like_media(cell)}
+    return dict(sorted(cells.items()))
+
+
+def _slots(kind: str, messages: list[Message]) -> list[dict[str, Any]]:
+    return [
+        part for message in messages for part in message["content"] if part["type"] == kind and part["cell"] is None
+    ]
+
+
+def _cut_at_markers(part: dict[str, Any]) -> list[dict[str, Any]]:
+    if part["type"] != "text":
+        return [part]
+    pieces = _MARKER.split(part["text"])
+    parts: list[dict[str, Any]] = []
+    for start in range(0, len(pieces), 3):
+        text, *marker = pieces[start : start + 3]
+        if text:
+            parts.append({"type": "text", "text": text})
+        if marker:
+            parts.append({"type": marker[0], "cell": None, "number": marker[1]})
+    return parts

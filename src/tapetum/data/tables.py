@@ -1,6 +1,9 @@
 """A file, a folder of shards, a hub name or a Python object, as one table of rows."""
 
+import glob
 import hashlib
+import logging
+import os
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -10,9 +13,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from tapetum.config.schema import is_list_of_paths
 from tapetum.data.files import READERS, JsonLines, Parquet, Shard, python_rows
-from tapetum.errors import RowError, UserError
+from tapetum.errors import RowError, UserError, brief
 
+log = logging.getLogger("tapetum")
+_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _SPLITS = {"data.train": ["train"], "data.eval": ["validation", "val", "valid", "dev", "eval", "test"]}
 
 
@@ -75,7 +81,12 @@ class _Undecoded:
 
 
 def open_table(source: Any, key: str) -> Table:
-    parts = _open_named(source, key) if isinstance(source, str) else [_wrap(source, key, key)]
+    if isinstance(source, str):
+        parts = _open_named(source, key)
+    elif is_list_of_paths(source):
+        parts = [part for name in source for part in _open_named(name, key)]
+    else:
+        parts = [_wrap(source, key, key)]
     if not len(table := Table(parts)):
         raise UserError(f"{key}: {source if isinstance(source, str) else 'the dataset'} has no rows")
     return table
@@ -99,8 +110,10 @@ def _choose_split(present: list[str], asked: str, name: str, key: str) -> str:
 
 
 def _open_named(source: str, key: str) -> list[Part]:
-    name, _, split = (source, "", "") if Path(source).exists() or "@" not in source else source.rpartition("@")
-    path = Path(name)
+    name, _, split = (source, "", "") if os.path.exists(source) or "@" not in source else source.rpartition("@")
+    path = Path(name).expanduser()
+    if not os.path.exists(path) and (matches := sorted(glob.glob(str(path), recursive=True))):
+        return [part for match in matches for part in _open_named(f"{match}@{split}" if split else match, key)]
     if path.is_file():
         if split:
             raise UserError(f"{key}: {name} is a single file, so it has no split {split}")
@@ -111,15 +124,17 @@ def _open_named(source: str, key: str) -> list[Part]:
         return [_wrap(load_from_disk(name), name, key, split)]
     if path.is_dir():
         return [_open_file(file, key) for file in _shards(path, split, key)]
-    if path.suffix.lower() in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise UserError(f"{key}: there is no file or folder {name}")
+    if path.suffix.lower() in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:[\w. -]+)?", name):
+        raise UserError(f"{key}: there is no file or folder {brief(name, 300)}")
     from datasets import load_dataset
 
     try:
-        return [_wrap(load_dataset(name, split=split or None), name, key)]
+        return [_wrap(load_dataset(*name.split(":"), split=split or None), name, key)]
     except UserError:
         raise
     except Exception as error:  # `datasets` passes on its HTTP library's errors
+        if "Config name is missing" in str(error):
+            raise UserError(f"{key}: choose a subset with {name}:SUBSET. {brief(str(error), 600)}") from error
         raise UserError(f"{key}: {name} is not a file or folder, and the hub did not give it: {error}") from error
 
 
@@ -136,9 +151,17 @@ def _shards(folder: Path, split: str, key: str) -> list[Path]:
         words = re.split(r"[\W_]+", str(file.relative_to(folder)).lower())
         for name in {split.lower(), *_SPLITS["data.train"], *_SPLITS["data.eval"]}.intersection(words) - {""}:
             by_split.setdefault(name, []).append(file)
-    if not split and (not by_split or list(by_split.values()) == [files]):
-        return files
-    return by_split[_choose_split(sorted(by_split), split.lower(), str(folder), key)]
+    chosen = files
+    if split or (by_split and list(by_split.values()) != [files]):
+        chosen = by_split[_choose_split(sorted(by_split), split.lower(), str(folder), key)]
+    accounted = {*chosen, *(file for name, own in by_split.items() for file in own)}
+    passed_over = [p for p in found if p.suffix.lower() in READERS and p not in accounted and p.name not in _METADATA]
+    if passed_over:
+        names = brief(", ".join(str(file.relative_to(folder)) for file in passed_over), 300)
+        log.warning(
+            "%s: %d file(s) in %s are not read: %s. A list of files reads any.", key, len(passed_over), folder, names
+        )
+    return chosen
 
 
 def _open_file(path: Path, key: str) -> Part:
@@ -146,5 +169,5 @@ def _open_file(path: Path, key: str) -> Part:
         raise UserError(f"{key}: {path} is none of the kinds {', '.join(READERS)}")
     try:
         return Part(str(path), path.parent, READERS[path.suffix.lower()](path), path)
-    except (OSError, ValueError, pa.ArrowException) as error:
+    except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
         raise UserError(f"{key}: cannot read {path}: {error}") from error

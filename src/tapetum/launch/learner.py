@@ -22,6 +22,7 @@ class DistributedLearner(Learner):
     def __init__(self, model: Model, rpc: CollectiveRpc, signals: Signals) -> None:
         self.model = model
         self.version = 0
+        self.whole = True
         self._rpc = rpc
         self._signals = signals
         self._names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
@@ -37,8 +38,10 @@ class DistributedLearner(Learner):
         return self.call(method, groups, *more, sent=(list(map(group_without_pixels, groups)), *more))
 
     def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
+        self.whole = False  # after a failure the ranks are out of step, and cannot save
         learned = self._call_with_groups("update", groups, lr)
         self.version += 1
+        self.whole = True
         return learned
 
     def gap(self, groups: Sequence[Group]) -> float:
@@ -50,13 +53,13 @@ class DistributedLearner(Learner):
     def free_memory(self) -> None:
         self.call("free_memory")
 
-    def save(self, folder: Path) -> list[str]:
-        names = []
+    def save(self, folder: Path) -> dict[str, str]:
+        files: dict[str, str] = {}
         for result in self.call("save", folder.absolute()):
             if isinstance(result, Exception):
                 raise result
-            names += result
-        return names
+            files |= result
+        return files
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.call("restore", checkpoint.folder.absolute())

@@ -40,7 +40,7 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
         environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         for rank in range(1, count):
-            command = [sys.executable, "-P", "-m", "tapetum.launch.run", str(folder / "run"), str(rank)]
+            command = [sys.executable, "-P", "-m", "tapetum.launch.rank", str(folder / "run"), str(rank)]
             child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0)
             cleanup.callback(_stop, child)
             threading.Thread(target=_watch, args=(child, rank, ended), daemon=True).start()

@@ -1,17 +1,13 @@
 """Run one process of a training run: the only one, the first rank, or any other."""
 
-import pickle
-import sys
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 from tapetum.config.schema import Config
-from tapetum.errors import UserError, printable
 from tapetum.launch.engine import DistributedEngine
 from tapetum.launch.learner import DistributedLearner
-from tapetum.launch.local import exit_when_orphaned, local_ranks
-from tapetum.launch.rpc import RankLost, explained
+from tapetum.launch.local import local_ranks
+from tapetum.launch.rpc import explained
 from tapetum.launch.worker import Worker, follow
 from tapetum.learn.learner import Learner
 from tapetum.model.load import ModelLoader
@@ -59,14 +55,3 @@ def _start_ranks(
         return learner, None
     engine = DistributedEngine(worker.engine, partial(learner.call, "refresh"), worker.sampling_group)
     return learner, cleanup.enter_context(closing(engine))
-
-
-if __name__ == "__main__":  # one of `parallel.processes`
-    exit_when_orphaned()
-    settings, worlds = pickle.loads(Path(sys.argv[1]).read_bytes())
-    try:
-        run_rank(settings, worlds[int(sys.argv[2])])
-    except RankLost:
-        sys.exit(2)
-    except UserError as error:
-        sys.exit(f"tapetum, rank {sys.argv[2]}: {printable(str(error))}")

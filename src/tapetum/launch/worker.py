@@ -19,6 +19,7 @@ from tapetum.model.load import ModelLoader
 from tapetum.parallel.layout import Layout, choose_layout
 from tapetum.parallel.world import World
 from tapetum.run.checkpoints import Checkpoint
+from tapetum.run.signals import STOPPING
 from tapetum.trainer.build import build_learner
 from tapetum.trainer.engines import replica_engine
 from tapetum.trainer.setup import data_threads, open_dataset, open_model
@@ -73,7 +74,7 @@ class Worker:
     def restore(self, folder: Path) -> None:
         self.learner.restore(Checkpoint(folder))
 
-    def save(self, folder: Path) -> list[list[str] | OSError]:
+    def save(self, folder: Path) -> list[dict[str, str] | OSError]:
         """A rank that cannot write gives its error in place of its files, and stays in step."""
         try:
             return self.rpc.gather(self.learner.save(folder))
@@ -95,7 +96,7 @@ def follow(config: Config, world: World) -> None:
         cleanup.enter_context(world.joined(pick_device(config.device)))
         worker = Worker(config, loader, layout)
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOPPING:
                 cleanup.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
         try:
             together([worker.rpc.serve, worker.serve_sampling], None)

@@ -16,7 +16,7 @@ from tapetum.learn.packing import Branch, MicroBatch, PackedGroup
 from tapetum.learn.stage import Scored, ScoringModel
 from tapetum.model.flops import decoder_flops, tower_flops
 from tapetum.rollout.trained import TrainedWeights
-from tapetum.run.checkpoints import Checkpoint
+from tapetum.run.checkpoints import Checkpoint, checksums
 from tapetum.types import Array, Group
 from tapetum.utils.device import upload
 
@@ -24,11 +24,13 @@ from tapetum.utils.device import upload
 class Learner(TrainedWeights, Protocol):
     """What the loop sees: one process's learner, or all ranks' together."""
 
+    whole: bool  # false once an update that was cut short has changed some weights
+
     def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
         """Train on a step's groups, and give its metrics."""
 
-    def save(self, folder: Path) -> list[str]:
-        """Write everything that training has changed, and name the files."""
+    def save(self, folder: Path) -> dict[str, str]:
+        """Write everything that training has changed, and give each file's checksum."""
 
     def restore(self, checkpoint: Checkpoint) -> None: ...
 
@@ -55,6 +57,7 @@ class LocalLearner(Learner):
         self.updates = updates
         self.model = backend.model
         self.version = 0
+        self.whole = True
         self.frozen = {name: backend.frozen_model(name) for name in objective.frozen_models}
         self._names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
 
@@ -72,8 +75,10 @@ class LocalLearner(Learner):
         norms = []
         for share, batches in zip(shares, by_update, strict=True):
             losses.append(self.accumulate(share, batches, means))
+            self.whole = False
             norms.append(self.backend.step(lr))
         self.version += 1
+        self.whole = True
 
         real = [batch for batches in by_update for batch in batches if batch.groups]
         own = np.array([sum(map(len, real)), sum(map(self._flops, real)), *map(float, losses)], np.float64)
@@ -146,8 +151,8 @@ class LocalLearner(Learner):
         if self.backend.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def save(self, folder: Path) -> list[str]:
-        return self.backend.save(folder)
+    def save(self, folder: Path) -> dict[str, str]:
+        return checksums(folder, self.backend.save(folder))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.backend.restore(checkpoint)

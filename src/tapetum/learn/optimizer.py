@@ -1,7 +1,8 @@
 """AdamW, or Adafactor where memory is short, on float32 master weights."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -35,46 +36,59 @@ def clipping(norm: float, config: OptimConfig) -> float:
 
 
 class Block:
-    """The rows of one weight from `row` on, with their optimizer state."""
+    """The rows of one weight from `row` on, with their master's remainder and, for AdamW, their moments."""
 
     def __init__(self, weight: Tensor, grad: Tensor, row: int, config: OptimConfig) -> None:
         self.weight = weight
         self.grad = grad
         self.row = row
-        self.adam = config.name == "adamw"
         self.state = {} if weight.dtype == torch.float32 else {"remainder": torch.zeros_like(weight, dtype=torch.int16)}
-        shapes = {"exp_avg": grad.shape, "exp_avg_sq": grad.shape} if self.adam else {"exp_avg_sq": grad.shape}
-        if not self.adam and grad.dim() > 1:
-            shapes = {"exp_avg_sq_row": grad.shape[:-1], "exp_avg_sq_col": grad.shape[:-2] + grad.shape[-1:]}
-        self._offloaded = list(shapes) if config.offload else []
-        home = torch.device("cpu") if config.offload else grad.device
-        for name, shape in shapes.items():
-            self.state[name] = torch.zeros(shape, device=home, pin_memory=config.offload and grad.is_cuda)
+        if config.name == "adamw":
+            self.state |= {name: _moment(grad.shape, grad.device, config) for name in ("exp_avg", "exp_avg_sq")}
 
-    def update(self, step: Step) -> None:
-        """Offloaded moments visit the device a block at a time."""
-        visiting = {
-            name: self.state[name].to(self.grad.device, non_blocking=True, copy=True) for name in self._offloaded
-        }
-        self._update(self.state | visiting, step)
-        for name, moment in visiting.items():
-            self.state[name].copy_(moment, non_blocking=moment.is_cuda)
 
-    def _update(self, state: dict[str, Tensor], step: Step) -> None:
-        remainder = state.get("remainder")
-        if self.adam:
-            return adamw_step(self.weight, remainder, self.grad, state["exp_avg"], state["exp_avg_sq"], step)
-        from transformers.optimization import Adafactor
+def _moment(shape: Sequence[int], device: torch.device, config: OptimConfig) -> Tensor:
+    if config.offload:
+        return torch.zeros(shape, device="cpu", pin_memory=device.type == "cuda")
+    return torch.zeros(shape, device=device)
 
-        master = join(self.weight, remainder).detach()
-        master.grad = self.grad.mul_(step.grad_scale)
-        optimizer = Adafactor(
-            [master], step.lr, weight_decay=step.weight_decay, scale_parameter=False, relative_step=False
-        )
-        optimizer.state[master] = {**state, "step": step.number - 1}
-        optimizer.step()
-        split(master, self.weight, remainder)
-        self.grad.zero_()
+
+@contextmanager
+def _on_device(state: dict[str, Tensor], device: torch.device, offload: bool) -> Iterator[dict[str, Tensor]]:
+    """Offloaded moments visit the device for one update."""
+    names = [name for name in state if offload and name != "remainder"]
+    visiting = {name: state[name].to(device, non_blocking=True, copy=True) for name in names}
+    yield state | visiting
+    for name, moment in visiting.items():
+        state[name].copy_(moment, non_blocking=moment.is_cuda)
+
+
+def _adafactor_moments(grad: Tensor, config: OptimConfig) -> dict[str, Tensor]:
+    if grad.dim() == 1:
+        return {"exp_avg_sq": _moment(grad.shape, grad.device, config)}
+    shapes = {"exp_avg_sq_row": grad.shape[:-1], "exp_avg_sq_col": grad.shape[:-2] + grad.shape[-1:]}
+    return {name: _moment(shape, grad.device, config) for name, shape in shapes.items()}
+
+
+def _adafactor_step(blocks: list[Block], grad: Tensor, moments: dict[str, Tensor], step: Step) -> None:
+    """transformers' Adafactor, without relative steps or scaling. It works inside `grad`, to need no copy of it."""
+    decay = 1 - step.number**-0.8
+    grad.mul_(step.grad_scale)
+    if grad.dim() == 1:
+        grad.mul_(moments["exp_avg_sq"].mul_(decay).add_(grad.square() + 1e-30, alpha=1 - decay).rsqrt())
+    else:
+        row_means = torch.cat([block.grad.square().mean(-1) for block in blocks])
+        column_sums = [block.grad.square().sum(-2) for block in blocks]
+        column_means = (torch.stack(column_sums).sum(0) if grad.dim() == 2 else torch.cat(column_sums)) / grad.shape[-2]
+        rows = moments["exp_avg_sq_row"].mul_(decay).add_(row_means + 1e-30, alpha=1 - decay)
+        columns = moments["exp_avg_sq_col"].mul_(decay).add_(column_means + 1e-30, alpha=1 - decay)
+        grad.mul_((rows / rows.mean(-1, keepdim=True)).rsqrt_().unsqueeze(-1)).mul_(columns.rsqrt().unsqueeze(-2))
+    grad.mul_(step.lr / (norm_of([grad]) / math.sqrt(grad.numel())).clamp_(min=1))
+    for block in blocks:
+        master = join(block.weight, block.state.get("remainder"))
+        master.mul_(1 - step.lr * step.weight_decay).sub_(block.grad)
+        split(master, block.weight, block.state.get("remainder"))
+    grad.zero_()
 
 
 class Optimizer:
@@ -86,10 +100,13 @@ class Optimizer:
         sizes = [-(-weight.numel() // 64) * 64 for weight in weights.values()]  # aligned for the matrix kernels
         self.grads = next(iter(weights.values())).new_zeros(sum(sizes), dtype=torch.float32)
         self.blocks: dict[str, list[Block]] = {}
+        self._adafactor: dict[str, tuple[Tensor, dict[str, Tensor]]] = {}  # a whole weight's gradient and moments
         for (name, weight), space in zip(weights.items(), self.grads.split(sizes), strict=True):
             weight.grad_dtype = torch.float32  # type: ignore[attr-defined]
             # `.data` gives each gradient its own version counter, which autograd would otherwise share.
             weight.grad = grad = space[: weight.numel()].view_as(weight).data
+            if config.name == "adafactor":
+                self._adafactor[name] = grad, _adafactor_moments(grad, config)
             rows = max(1, _BLOCK * len(weight) // max(1, weight.numel()))
             self.blocks[name] = [
                 Block(weight.detach()[row : row + rows], grad[row : row + rows], row, config)
@@ -108,8 +125,14 @@ class Optimizer:
             return norm
         self.steps += 1
         step = Step(int(self.steps), lr, config.betas, config.eps, config.weight_decay, clipping(norm, config))
-        for block in chain(*self.blocks.values()):
-            block.update(step)
+        for name, (grad, moments) in self._adafactor.items():
+            with _on_device(moments, grad.device, config.offload) as state:
+                _adafactor_step(self.blocks[name], grad, state, step)
+        for block in chain(*self.blocks.values()) if config.name == "adamw" else ():
+            with _on_device(block.state, block.grad.device, config.offload) as state:
+                adamw_step(
+                    block.weight, state.get("remainder"), block.grad, state["exp_avg"], state["exp_avg_sq"], step
+                )
         if config.offload and self.grads.is_cuda:
             torch.cuda.synchronize(self.grads.device)  # a checkpoint may read the host's copy next
         return norm
@@ -120,3 +143,5 @@ class Optimizer:
         for name, blocks in self.blocks.items():
             for number, block in enumerate(blocks):
                 yield from ((f"{name}/{number}/{key}", tensor) for key, tensor in block.state.items())
+        for name, (_, moments) in self._adafactor.items():
+            yield from ((f"{name}/0/{key}", tensor) for key, tensor in moments.items())

@@ -17,10 +17,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """A known GPU's rated speed. Any other device is rated by timing one matrix product."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype == torch.bfloat16 else ""
     rated = next((rate * 1e12 for known, rate in _PEAK_TFLOPS.items() if known in name), None)
-    return rated or measured_flops(device, dtype, 4096 if device.type == "cuda" else 768)
+    return rated or measured_flops(device, dtype, 4096 if device.type == "cuda" else 1024)
 
 
-def measured_flops(device: torch.device, dtype: torch.dtype, size: int, repeats: int = 3) -> float:
+def measured_flops(device: torch.device, dtype: torch.dtype, size: int, repeats: int = 5) -> float:
     matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     seconds = []
     for _ in range(repeats + 1):

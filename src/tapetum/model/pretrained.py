@@ -1,5 +1,7 @@
 """A published model, as its files describe it."""
 
+import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,3 +28,27 @@ class Pretrained:
     @cached_property
     def source(self) -> Source:
         return Source(find_model(self.name), self.spec)
+
+    @cached_property
+    def control_tokens(self) -> set[str]:
+        """Those that mark turns or media. Other special tokens, such as those around a box, may stand in a prompt."""
+        tokenizer = self.tokenizer
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        ids = [*self.stops, *(index for index in self.banned if index < len(tokenizer))]
+        named = {*tokenizer.convert_ids_to_tokens(ids), tokenizer.bos_token, tokenizer.pad_token, "<|im_start|>"}
+        return (named & special) | set(tokenizer.convert_ids_to_tokens(self.spec.placeholders))
+
+    @cached_property
+    def _hidden_ids(self) -> frozenset[int]:
+        shown = re.compile(r"</?\w{3,}>")
+        hidden = self.control_tokens | {self.tokenizer.unk_token}
+        return frozenset(
+            index
+            for index, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special and (token.content in hidden or not shown.fullmatch(token.content))
+        )
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Without special tokens, but for tags such as `<answer>`, which rewards look for."""
+        kept = [[index for index in ids if index not in self._hidden_ids] for ids in sequences]
+        return self.tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from tapetum.errors import UserError
 from tapetum.model.names import HEAD
 from tapetum.model.spec import Spec
+from tapetum.utils.files import read_json
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _PER_EXPERT = re.compile(r"(?!mtp\.)(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
@@ -40,7 +42,7 @@ class Source:
         index = folder / "model.safetensors.index.json"
         try:
             shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        except (ValueError, KeyError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"model.path: {index} is not a shard index: {error}") from error
         for path in sorted({folder / shard for shard in shards}):
             try:
@@ -73,6 +75,13 @@ class Source:
     def tied(self) -> bool:
         """The stored tensors decide, since the outer and the text config can disagree."""
         if HEAD not in self._places:
+            stated = read_json(self.folder / "config.json")
+            claims = [part.get("tie_word_embeddings") for part in (stated, stated.get("text_config") or {})]
+            if not any(claims) and (False in claims or not getattr(self.spec.config, "tie_word_embeddings", False)):
+                raise UserError(
+                    f"model.path: {self.folder} lacks tensor {HEAD}, and its config.json does not tie the output "
+                    "head to the embeddings"
+                )
             return True
         claimed = any(getattr(config, "tie_word_embeddings", False) for config in (self.spec.config, self.spec.text))
         return claimed and torch.equal(self.read(HEAD), self.read(f"{self.spec.family.text_prefix}embed_tokens.weight"))
@@ -110,8 +119,24 @@ class Source:
         with safe_open(path, "pt") as file:
             return file.get_tensor(stored)
 
+    @cached_property
     def fingerprint(self) -> str:
         """Tells models apart without reading them whole: the config, every shape, and samples of every shard."""
+        return self._sample_files()
+
+    def require_unchanged(self) -> None:
+        """Frozen tensors are copied from the files, which must still be those that were loaded."""
+        try:
+            same = self.fingerprint == self._sample_files()
+        except OSError:
+            same = False
+        if not same:
+            raise UserError(
+                f"model.path: the files in {self.folder} have changed since the run started, so the export would mix "
+                "two models. The checkpoint is saved. Put the files back, and give the same command again."
+            )
+
+    def _sample_files(self) -> str:
         digest = hashlib.sha256(
             (self.folder / "config.json").read_bytes() + repr(sorted(self._shapes.items())).encode()
         )

@@ -1,6 +1,5 @@
 """A family and a `config.json`, read into the numbers that build a model."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from transformers import AutoConfig
 
 from tapetum.errors import UserError
 from tapetum.model.families import FAMILIES, Family
+from tapetum.utils.files import read_json
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the batch
 
@@ -62,6 +62,10 @@ class Spec:
         return tuple(index for index in range(self.layers) if index not in self.delta_layers)
 
     @property
+    def context(self) -> int:
+        return self.text.max_position_embeddings
+
+    @property
     def deepstack(self) -> int:
         """The levels of image features that are added after the first layers."""
         vision = getattr(self.config, "vision_config", None)
@@ -78,12 +82,12 @@ class Spec:
 def read_spec(folder: Path) -> Spec:
     path = folder / "config.json"
     try:
-        kind = json.loads(path.read_bytes()).get("model_type")
-    except (OSError, ValueError) as error:
-        raise UserError(f"model.path: cannot read {path}: {error}") from error
-    if kind not in FAMILIES:
+        kind = str(read_json(path).get("model_type"))
+        config = AutoConfig.from_pretrained(folder) if kind in FAMILIES else None
+    except Exception as error:  # transformers has its own kinds for a value of the wrong type
+        raise UserError(f"model.path: cannot use {path}: {error}") from error
+    if config is None:
         raise UserError(f"model.path: the architecture {kind!r} is not supported. Supported: {', '.join(FAMILIES)}")
-    config = AutoConfig.from_pretrained(folder)
     text = config.get_text_config()
     _refuse_unsupported(config, text, FAMILIES[kind])
     kinds = getattr(text, "layer_types", None) or []

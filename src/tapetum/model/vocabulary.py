@@ -1,6 +1,5 @@
 """The model's processor with the user's settings, and the ids that stop or may never be sampled."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from transformers import AutoProcessor, AutoTokenizer
 from tapetum.config.load import suggestion
 from tapetum.errors import UserError
 from tapetum.model.spec import Spec
+from tapetum.utils.files import read_json
 
 _VISION_TOKEN = re.compile(
     r"<\|(image_pad|video_pad|vision_start|vision_end)\|>|<(image|fake_token_around_image|global-img|row_\d+_col_\d+)>"
@@ -22,9 +22,12 @@ def load_processor(folder: Path, spec: Spec, settings: dict[str, Any]) -> Any:
     """A text-only model's processor is its tokenizer."""
     try:
         processor = (AutoProcessor if spec.family.tower else AutoTokenizer).from_pretrained(folder)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # what is raised depends on which file is missing
         raise UserError(f"model.path: cannot load the tokenizer and processor in {folder}: {error}") from error
     tokenizer = getattr(processor, "tokenizer", processor)
+    # Without its files, transformers makes up a tokenizer that has a few special tokens and nothing else.
+    if len(tokenizer) < spec.vocab // 2 or None in tokenizer.convert_ids_to_tokens(spec.placeholders):
+        raise UserError(f"model.path: {folder} has no tokenizer for this model. Copy its tokenizer.json there.")
     processor.chat_template = processor.chat_template or tokenizer.chat_template
     if not processor.chat_template:
         raise UserError(f"model.path: {folder} has no chat template. Put one in its chat_template.jinja.")
@@ -72,7 +75,7 @@ def stop_ids(folder: Path, processor: Any, spec: Spec) -> frozenset[int]:
     """Of `generation_config.json`, only the end tokens count. The turn's end stops even where that file omits it."""
     tokenizer = getattr(processor, "tokenizer", processor)
     path = folder / "generation_config.json"
-    listed = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else spec.text.eos_token_id
+    listed = read_json(path).get("eos_token_id") if path.exists() else spec.text.eos_token_id
     added = tokenizer.get_added_vocab()
     turn_ends = [added.get(token) for token in _TURN_ENDS if token in str(processor.chat_template)]
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed]), *turn_ends]

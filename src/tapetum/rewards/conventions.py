@@ -1,4 +1,4 @@
-"""How TRL, verl and EasyR1 call a reward function, and what they accept back."""
+"""How TRL, verl, EasyR1, ms-swift and R1-V call a reward function, and what they accept back."""
 
 import inspect
 import io
@@ -8,7 +8,27 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from tapetum.errors import brief
 from tapetum.types import Task
+
+# What a function may call the response and the row's answer. With an s, each is a list for a whole group.
+_RESPONSE = {
+    "solution_str",
+    "predict_str",
+    "predict",
+    "prediction",
+    "pred",
+    "model_output",
+    "response",
+    "completion",
+    "output",
+}
+_TRUTH = {"ground_truth", "answer", "solution", "label", "target", "reference", "gt", "gold"}
+_TRL = {"completions", "completion_ids", "prompts"}
+_IN_ORDER = {
+    "verl": ("data_source", "solution_str", "ground_truth", "extra_info"),
+    "pair": ("solution_str", "ground_truth"),
+}
 
 
 class Answer(NamedTuple):
@@ -21,60 +41,149 @@ class Verdict:
     score: float | None = None  # None without an error: the function does not apply to this row
     extras: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    retried: bool = False  # scored alone, after the call for its group had failed
+
+
+class Messages(list[dict[str, Any]]):
+    """A completion as TRL's messages. `in` and `==` with a string read its text, where a list would just say no."""
+
+    def __contains__(self, item: object) -> bool:
+        return item in self[-1]["content"] if isinstance(item, str) else super().__contains__(item)
+
+    def __eq__(self, other: object) -> bool:
+        return self[-1]["content"] == other if isinstance(other, str) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _plural(names: set[str]) -> set[str]:
+    return {f"{name}s" for name in names}
 
 
 @dataclass(frozen=True)
 class Signature:
-    names: frozenset[str]
+    names: tuple[str, ...]  # without those that the config's `kwargs` give
+    required: frozenset[str]
     takes_any: bool
     is_async: bool
+    is_swift: bool  # ms-swift's completions are text, whatever the row's prompt is
+    convention: str
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Signature":
+    def of(cls, function: Callable[..., Any], given: Mapping[str, Any], convention: str) -> "Signature":
         parameters = inspect.signature(function).parameters.values()
-        names = frozenset(p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        return cls(names, any(p.kind == p.VAR_KEYWORD for p in parameters), is_async)
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name not in given]
+        names = tuple(parameter.name for parameter in named)
+        required = frozenset(parameter.name for parameter in named if parameter.default is parameter.empty)
+        return cls(
+            names,
+            required,
+            takes_any=any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters),
+            is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+            is_swift=any(base.__name__ in ("ORM", "AsyncORM") for base in type(function).__mro__),
+            convention=_guess_convention(set(names), required) if convention == "auto" else convention,
+        )
 
     @property
     def one_at_a_time(self) -> bool:
-        return bool(self.names & {"solution_str", "reward_input"})
-
-    @property
-    def is_trl(self) -> bool:
-        return not self.one_at_a_time and "reward_inputs" not in self.names
+        return self.convention in ("verl", "pair", "easyr1")
 
     def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in offered.items() if self.takes_any or name in self.names}
 
 
+def _guess_convention(names: set[str], required: frozenset[str]) -> str:
+    for convention, signs in (
+        ("verl", names & {"solution_str"}),
+        ("easyr1", names & {"reward_input"}),
+        ("easyr1_batch", names & {"reward_inputs"}),
+        ("trl", names & _TRL),
+        ("verl_batch", names & {"solution_strs"}),
+        ("pair", required & _RESPONSE),
+        ("pair_batch", required & _plural(_RESPONSE)),
+    ):
+        if signs:
+            return convention
+    return "trl"
+
+
 def build_calls(
-    signature: Signature, task: Task, answers: Sequence[Answer], step: int, steps: int
+    signature: Signature, task: Task, answers: Sequence[Answer], as_messages: bool, state: SimpleNamespace
 ) -> list[dict[str, Any]]:
     """Keyword arguments: a call for each answer, or one call for them all."""
-    lowered = {str(name).strip().lower(): value for name, value in task.columns.items()}
-    if "solution_str" in signature.names:
-        row = {
-            "data_source": lowered.get("data_source"),
-            "ground_truth": task.answer,
-            "extra_info": lowered.get("extra_info") or {},
-        }
-        return [signature.accepted({**row, "solution_str": answer.text}) for answer in answers]
-    if not signature.is_trl:
+    if signature.convention == "trl":
+        return [_trl_call(signature, task, answers, as_messages, state)]
+    if signature.convention.startswith("easyr1"):
         inputs = [{"response": a.text, "response_length": len(a.ids), "ground_truth": task.answer} for a in answers]
         return [{"reward_input": one} for one in inputs] if signature.one_at_a_time else [{"reward_inputs": inputs}]
+    calls = [_verl_call(signature, task, answer) for answer in answers]
+    if signature.one_at_a_time:
+        return calls
+    return [{name: [call[name] for call in calls] for name in calls[0]}]
+
+
+def _lowered(task: Task) -> dict[str, Any]:
+    return {str(name).strip().lower(): value for name, value in task.columns.items()}
+
+
+def _verl_call(signature: Signature, task: Task, answer: Answer) -> dict[str, Any]:
+    """A parameter is filled by its name, or else, if it is required, from a column or by its place."""
+    kind, _, batch = signature.convention.partition("_")
+    columns = _lowered(task)
+    values = {
+        "data_source": columns.get("data_source"),
+        "solution_str": answer.text,
+        "ground_truth": task.answer,
+        "extra_info": columns.get("extra_info") or {},
+    }
+    call = {}
+    used = set()
+    unknown = []
+    for place, name in enumerate(signature.names):
+        meaning = name.removesuffix("s") if batch else name
+        if name in signature.required and meaning in _RESPONSE | _TRUTH:
+            meaning = "solution_str" if meaning in _RESPONSE else "ground_truth"
+        if meaning in values:
+            call[name] = values[meaning]
+            used.add(meaning)
+        elif name in signature.required:
+            unknown.append((place, name))
+    for place, name in unknown:
+        if name.lower() in columns and "solution_str" in used:
+            call[name] = columns[name.lower()]
+        elif place < len(_IN_ORDER[kind]) and _IN_ORDER[kind][place] not in used:
+            call[name] = values[_IN_ORDER[kind][place]]
+    if signature.takes_any and kind == "verl":
+        call |= {f"{name}s" if batch else name: value for name, value in values.items() if name not in used}
+    return call
+
+
+def _trl_call(
+    signature: Signature, task: Task, answers: Sequence[Answer], as_messages: bool, state: SimpleNamespace
+) -> dict[str, Any]:
+    lowered = _lowered(task)
     columns = {str(name): value for name, value in task.columns.items() if name != "prompt"}
-    columns |= {name: lowered[name.lower()] for name in signature.names - columns.keys() if name.lower() in lowered}
-    if task.answer is not None:
+    columns |= {
+        name: lowered[name.lower()] for name in signature.names if name not in columns and name.lower() in lowered
+    }
+    # A verl row may have an `answer` column beside its ground truth, and a function that asks for it gets it.
+    if task.answer is not None and (lowered.get("answer") is None or "reward_model" not in lowered):
         columns["answer"] = task.answer
-    chat = isinstance(task.prompt, list)
+    if task.answer is not None:
+        columns |= dict.fromkeys(signature.required & (_TRUTH | _plural(_TRUTH)) - columns.keys(), task.answer)
+    replies = [{"role": "assistant", "content": answer.text} for answer in answers]
     offered = {
         **{name: [value] * len(answers) for name, value in {**columns, "prompts": task.prompt}.items()},
-        "completions": [[{"role": "assistant", "content": a.text}] if chat else a.text for a in answers],
+        "completions": [Messages([reply]) if as_messages else reply["content"] for reply in replies],
         "completion_ids": [answer.ids for answer in answers],
-        "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
+        "trainer_state": state,
     }
-    return [signature.accepted(offered)]
+    if signature.is_swift:
+        asked = task.prompt if isinstance(task.prompt, list) else [{"role": "user", "content": task.prompt}]
+        offered["messages"] = [[*asked, reply] for reply in replies]
+        offered["response_token_ids"] = offered["completion_ids"]
+    return signature.accepted(offered)
 
 
 def open_images(value: Any) -> Any:
@@ -97,10 +206,12 @@ def _finite(value: Any) -> float | None:
 
 def read_verdict(value: Any) -> Verdict:
     extras = {}
+    if isinstance(value, tuple) and value:  # as verl reads a score that comes with details
+        value = value[0]
     if isinstance(value, Mapping):
         key = next((key for key in ("score", "overall") if key in value), None)
         if key is None:
-            return Verdict(error=f"it returned the keys {list(value)}, without score or overall")
+            return Verdict(error=f"it returned the keys {brief(list(value))}, without score or overall")
         extras = {str(name): number for name in value if name != key and (number := _finite(value[name])) is not None}
         value = value[key]
     if value is not None and _finite(value) is None:

@@ -26,8 +26,8 @@ class RewardProcess:
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         self._signatures: list[Signature] | None = None
-        command = [sys.executable, "-P", "-m", "tapetum.rewards.worker", str(theirs.fileno())]
-        # Its own session keeps Ctrl-C away from it. What it prints must not mix with a command's results.
+        command = [sys.executable, "-Pu", "-m", "tapetum.rewards.worker", str(theirs.fileno())]
+        # Its own session keeps Ctrl-C away from it. What it prints is unbuffered, and apart from a command's results.
         self._process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True
         )

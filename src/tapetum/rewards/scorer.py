@@ -2,9 +2,12 @@
 
 import os
 import queue
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -16,6 +19,22 @@ from tapetum.rewards.builtin import BUILT_IN
 from tapetum.rewards.conventions import Answer, Verdict, build_calls
 from tapetum.rewards.process import RewardProcess
 from tapetum.types import Task
+from tapetum.utils.log import WarnOnce
+
+_RETRY_NOTE = (
+    "Its completions were scored again one by one, and are counted in `retried`. If this reward compares the "
+    "completions of a group, set scoring.retry=false."
+)
+# What Python says when code that expects messages gets text, and the other way round.
+_WANTS_MESSAGES = re.compile(r"string indices must be|'str' object has no attribute 'get'|string index out of range")
+_WANTS_TEXT = re.compile(r"\bMessages\b|unhashable type")
+
+
+def _with_advice(verdict: Verdict, as_messages: bool) -> Verdict:
+    if verdict.error and (_WANTS_TEXT if as_messages else _WANTS_MESSAGES).search(verdict.error):
+        form = "text" if as_messages else "messages"
+        return Verdict(error=f"{verdict.error}. If it expects completions as {form}, set scoring.completions={form}")
+    return verdict
 
 
 def _name(function: Any) -> str:
@@ -25,7 +44,7 @@ def _name(function: Any) -> str:
     if function not in BUILT_IN and not file.endswith(".py"):
         raise UserError(
             f"reward: {function} is neither file.py:function nor built in ({', '.join(BUILT_IN)})."
-            + suggestion(function, list(BUILT_IN))
+            + suggestion(function, list(BUILT_IN), 0.5)
         )
     if file and not Path(file).is_file():
         raise UserError(f"reward: there is no file {file}")
@@ -36,10 +55,13 @@ class Scorer:
     def __init__(self, config: Config) -> None:
         require(config, "reward")
         self.config = config
+        self._warn = WarnOnce()
         names = [_name(term.function) for term in config.reward]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         try:
-            terms = cloudpickle.dumps([(term.function, term.kwargs) for term in config.reward])
+            terms = cloudpickle.dumps(
+                [(term.function, term.kwargs, term.convention or config.scoring.convention) for term in config.reward]
+            )
         except Exception as error:
             raise UserError(f"reward: it cannot be sent to another process ({error}). Put it in a file.") from error
         workers = config.scoring.workers or min(8, os.cpu_count() or 1)
@@ -68,28 +90,49 @@ class Scorer:
         self, process: RewardProcess, term: int, task: Task, answers: Sequence[Answer], step: int
     ) -> list[Verdict]:
         signature = process.signatures()[term]
+        form = self.config.reward[term].completions or self.config.scoring.completions
+        as_messages = isinstance(task.prompt, list) and not signature.is_swift if form == "auto" else form == "messages"
+        state = SimpleNamespace(global_step=step, max_steps=self.config.steps)
 
         def call(some: Sequence[Answer]) -> list[Verdict]:
-            return process.call(term, build_calls(signature, task, some, step, self.config.steps), len(some))
+            verdicts = process.call(term, build_calls(signature, task, some, as_messages, state), len(some))
+            if signature.convention == "trl":
+                verdicts = [_with_advice(verdict, as_messages) for verdict in verdicts]
+            return verdicts
 
-        if len(answers) > 1 and (signature.is_async or not signature.one_at_a_time):
+        name = self.names[term]
+        if len(answers) == 1 or (signature.one_at_a_time and not signature.is_async):
+            verdicts = [call([answer])[0] for answer in answers]
+        else:
             verdicts = call(answers)
-            if not all(verdict.error for verdict in verdicts):
-                return verdicts
-        # One at a time, so that a completion that hangs or crashes the function does not fail its whole group.
-        return [call([answer])[0] for answer in answers]
+            error = verdicts[0].error
+            if error and self.config.scoring.retry and all(verdict.error for verdict in verdicts):
+                # So that a completion that hangs or crashes the function does not fail its whole group.
+                verdicts = [replace(call([answer])[0], retried=True) for answer in answers]
+                if not all(verdict.error for verdict in verdicts):
+                    self._report(f"reward {name} failed on a group: {error}\n{_RETRY_NOTE}")
+        for verdict in verdicts:
+            if verdict.error:
+                self._report(f"reward {name} failed: {verdict.error}")
+        return verdicts
+
+    def _report(self, message: str) -> None:
+        """Errors that differ only in the values that they quote are one kind."""
+        self._warn(re.sub(r"'[^']*'|(?<!line )\b\d+", "", message), message)
 
     def _combine(self, verdicts: Sequence[Verdict]) -> Verdict:
         """As in TRL, a function that gives None does not apply and adds nothing."""
-        total = Verdict()
+        retried = any(verdict.retried for verdict in verdicts)
+        total = Verdict(retried=retried)
         several = len(verdicts) > 1
         for name, term, verdict in zip(self.names, self.config.reward, verdicts, strict=True):
             if verdict.error:
-                return Verdict(error=f"{name}: {verdict.error}")
+                return Verdict(error=f"{name}: {verdict.error}", retried=retried)
             total.extras |= {f"{name}/{key}" if several else key: value for key, value in verdict.extras.items()}
             if verdict.score is not None:
                 total.score = (total.score or 0.0) + term.weight * verdict.score
-                total.extras |= {name: verdict.score} if several else {}
+                if several:
+                    total.extras[name] = verdict.score
         return total if total.score is not None else Verdict(error=f"{', '.join(self.names)}: it returned None")
 
     def close(self) -> None:

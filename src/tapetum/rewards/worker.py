@@ -2,8 +2,6 @@
 
 import asyncio
 import faulthandler
-import importlib
-import importlib.util
 import inspect
 import os
 import pickle
@@ -12,52 +10,51 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
-from tapetum.rewards.builtin import BUILT_IN
+from tapetum.errors import brief
 from tapetum.rewards.conventions import Signature, Verdict, open_images, read_verdict, read_verdicts
-
-
-def _load(function: Any) -> Callable[..., Any]:
-    if callable(function):
-        return function
-    if function in BUILT_IN:
-        if function == "math":
-            BUILT_IN[function]("1", "1")  # loads its parser now, and not within the first timeout
-        return BUILT_IN[function]
-    file, _, name = function.rpartition(":")
-    path = Path(file)
-    key = f"_tapetum_reward_{abs(hash(path))}"
-    if key not in sys.modules:
-        sys.path.insert(0, str(path.parent))  # for the files beside it
-        spec = importlib.util.spec_from_file_location(key, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[key] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[key])
-    if not callable(found := getattr(sys.modules[key], name, None)):
-        raise LookupError(f"{path} has no function {name}")
-    return found
+from tapetum.rewards.loading import load_reward
 
 
 def _describe(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename != __file__ and "<frozen" not in frame.filename
+    ]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {brief(str(error), 400)}{place}"
+
+
+def _lacking(names: list[str]) -> str:
+    return (
+        f"it asks for {', '.join(names)}, which no column of the row gives. If its parameters go by position, say how "
+        "with scoring.convention=pair (response, answer), pair_batch (lists of those), verl or verl_batch."
+    )
+
+
+def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    parameters = inspect.signature(function).parameters.values()
+    by_place = [p.name for p in parameters if p.kind == p.POSITIONAL_ONLY and p.name in arguments]
+    by_name = {name: value for name, value in arguments.items() if name not in by_place}
+    return function(*(arguments[name] for name in by_place), **by_name)
 
 
 def _run(
     function: Callable[..., Any], signature: Signature, calls: list[dict[str, Any]], count: int, runner: asyncio.Runner
 ) -> list[Verdict]:
     logged: dict[str, float] = {}
-    if signature.is_trl:
+    if signature.convention == "trl":
         hooks = {
             "log_metric": lambda name, value: logged.update({name: float(value)}),
             "log_extra": lambda *_, **__: None,
         }
         images = {name: open_images(calls[0][name]) for name in calls[0].keys() & {"image", "images"}}
         calls = [calls[0] | images | signature.accepted(hooks)]
-    results = [function(**call) for call in calls]
+    if missing := sorted(signature.required - calls[0].keys()):
+        return [Verdict(error=_lacking(missing))] * count
+    results = [_call(function, call) for call in calls]
 
     async def gather() -> list[Any]:
         return await asyncio.gather(*results)
@@ -73,8 +70,11 @@ def _run(
 def serve(connection: Connection) -> None:
     sys.path[:], terms, timeout = connection.recv()
     try:
-        loaded = [(_load(function), kwargs) for function, kwargs in pickle.loads(terms)]
-        signatures = [Signature.of(function) for function, _ in loaded]
+        loaded = []
+        signatures = []
+        for function, kwargs, convention in pickle.loads(terms):
+            loaded.append(load_reward(function, kwargs))
+            signatures.append(Signature.of(*loaded[-1], convention))
     except (Exception, SystemExit) as error:
         connection.send(_describe(error))
         return
@@ -87,7 +87,7 @@ def serve(connection: Connection) -> None:
             faulthandler.dump_traceback_later(timeout + 10, file=nowhere, exit=True)
             try:
                 verdicts = _run(partial(loaded[term][0], **loaded[term][1]), signatures[term], calls, count, runner)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 verdicts = [Verdict(error=_describe(error))] * count
             faulthandler.cancel_dump_traceback_later()
         connection.send(verdicts)

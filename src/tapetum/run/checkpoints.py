@@ -6,25 +6,51 @@ Either is read by region, so any layout resumes from any other.
 """
 
 import json
+import logging
 import math
 import re
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
 from tapetum.run.folder import check_format, staged
+from tapetum.utils.files import checksum, read_json
 from tapetum.utils.regions import Box
 
 WHOLE = 1
 IN_PIECES = 2
 _BLOCK = re.compile(r"(optimizer/.+)/(\d+)(/\w+)")
+_CHECKSUMS = "checksums.json"
+log = logging.getLogger("tapetum")
+
+
+class _Cursor(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+    drawn: NonNegativeInt
+    bad: list[int]
+    overlong: int
+
+
+class _State(BaseModel):
+    model_config = ConfigDict(strict=True)
+    step: NonNegativeInt
+    cursor: _Cursor
+    identity: dict[str, Any]
+
+
+def checksums(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(names, pool.map(checksum, (folder / name for name in names)), strict=True))
 
 
 def piece_name(key: str, box: Box) -> str:
@@ -45,33 +71,68 @@ def _locate(shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[str, Box]]:
     return places
 
 
+class Damaged(UserError):
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {cause}.")
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._parts: dict[str, list[tuple[Path, str, Box]]] = defaultdict(list)
+        self.state = self._read_json("state.json")
+        if not isinstance(self.state.get("format"), int):
+            raise Damaged(folder, "its state.json has no format")
+        check_format(self.state["format"], folder, IN_PIECES)
+        files = {}
+        shapes = {}
         try:
-            self.state: dict[str, Any] = json.loads((folder / "state.json").read_bytes())
-            check_format(self.state.get("format"), folder, IN_PIECES)
-            files = {}
-            shapes = {}
             for name in self.state["files"]:
                 with safe_open(folder / name, "pt") as file:
                     for stored in file.keys():  # noqa: SIM118 - not a dict
                         files[stored] = folder / name
                         shapes[stored] = file.get_slice(stored).get_shape()
-        except (OSError, ValueError, SafetensorError) as error:
-            raise self._damaged(str(error)) from error
-        for stored, (key, box) in _locate(shapes).items():
-            self._parts[key].append((files[stored], stored, box))
+            for stored, (key, box) in _locate(shapes).items():
+                self._parts[key].append((files[stored], stored, box))
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            raise Damaged(folder, f"{type(error).__name__}: {error}") from error
 
-    def _damaged(self, cause: str) -> UserError:
-        return UserError(f"The checkpoint {self.folder} is damaged: {cause}. Move it away to use the one before.")
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            return read_json(self.folder / name)
+        except UserError as error:
+            raise Damaged(self.folder, str(error)) from error
+
+    def verify(self) -> None:
+        """Reads every file. The first release wrote no checksums."""
+        try:
+            _State.model_validate(self.state)
+        except ValidationError as error:
+            raise Damaged(self.folder, f"its state.json lacks a valid {error.errors()[0]['loc'][0]}") from error
+        if not (self.folder / _CHECKSUMS).exists():
+            return
+        expected = self._read_json(_CHECKSUMS)
+        for name, found in checksums(self.folder, ["state.json", *self.state["files"]]).items():
+            if found != expected.get(name):
+                raise Damaged(self.folder, f"{name} does not match its checksum")
 
     def fill(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """The tensors are named as they would be saved."""
         targets = dict(tensors)
         for name, (key, box) in _locate({name: tensor.shape for name, tensor in targets.items()}).items():
-            self.read_into(targets[name].detach(), key, box)
+            if key.endswith("/exp_avg_sq_col") and len(box.shape) == 1 and len(self._parts[key]) > 1:
+                targets[name].copy_(self._merged_columns(key))
+            else:
+                self.read_into(targets[name].detach(), key, box)
+
+    def _merged_columns(self, key: str) -> Tensor:
+        """The first release kept Adafactor's mean over rows for each block of them. Their weighted mean is exact."""
+        row_parts = self._parts[key.removesuffix("col") + "row"]
+        weighted = []
+        for (path, stored, _), (_, _, rows) in zip(self._parts[key], row_parts, strict=True):
+            with safe_open(path, "pt") as file:
+                weighted.append(file.get_tensor(stored) * rows.shape[0])
+        return torch.stack(weighted).sum(0) / sum(rows.shape[0] for _, _, rows in row_parts)
 
     def weights_of(self, model: Model) -> Callable[[Tensor], Tensor]:
         """Gives the saved value of a trained parameter of `model`, which may be a skeleton."""
@@ -93,7 +154,7 @@ class Checkpoint:
                     target[shared.within(box)] = file.get_tensor(stored)[shared.within(part)]
                 filled += math.prod(shared.shape)
         if filled != target.numel():
-            raise self._damaged(f"it does not hold all of {key}")
+            raise Damaged(self.folder, f"it does not hold all of {key}")
 
     def require_same(self, identity: Mapping[str, Any]) -> None:
         saved = self.state["identity"]
@@ -115,15 +176,40 @@ def _saved(run: Path) -> list[Path]:
 
 
 def newest_checkpoint(run: Path) -> Checkpoint | None:
-    return Checkpoint(saved[-1]) if (saved := _saved(run)) else None
+    """The newest that is whole. If all are damaged, that is an error."""
+    faults: list[Damaged] = []
+    for folder in reversed(_saved(run)):
+        try:
+            checkpoint = Checkpoint(folder)
+            checkpoint.verify()
+        except Damaged as fault:
+            faults.append(fault)
+            continue
+        for skipped in faults:
+            log.warning("%s Falling back to %s.", skipped, folder.name)
+        return checkpoint
+    if faults:
+        raise UserError("\n".join([*map(str, faults), "No earlier one is left. Restore one, or set another output."]))
+    return None
 
 
-def save_checkpoint(run: Path, state: dict[str, Any], write: Callable[[Path], list[str]], kind: int, keep: int) -> None:
-    """`write` fills a folder with tensor files and names them. Older checkpoints go only once the new one is whole."""
+def set_aside_later(run: Path, step: int) -> None:
+    """Checkpoints after the one that a run resumes from are damaged, and must not count among those kept."""
+    for folder in _saved(run):
+        if int(folder.name.removeprefix("step-")) > step:
+            shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
+            folder.rename(aside)
+
+
+def save_checkpoint(
+    run: Path, state: dict[str, Any], write: Callable[[Path], dict[str, str]], kind: int, keep: int
+) -> None:
+    """`write` fills a folder with tensor files, and gives their checksums. Older ones go once the new one is whole."""
     for leftover in (run / "checkpoints").glob(".step-*"):
         shutil.rmtree(leftover)
     with staged(run / "checkpoints" / f"step-{state['step']:06}") as folder:
         files = write(folder)
-        (folder / "state.json").write_text(json.dumps({"format": kind, **state, "files": files}, indent=1))
+        (folder / "state.json").write_text(json.dumps({"format": kind, **state, "files": list(files)}, indent=1))
+        (folder / _CHECKSUMS).write_text(json.dumps(files | checksums(folder, ["state.json"]), indent=1))
     for old in _saved(run)[:-keep]:
         shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))  # never half there under its own name

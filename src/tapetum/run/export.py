@@ -13,7 +13,9 @@ from tapetum.run.folder import staged
 
 def write_model(model: Model, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:
     with staged(folder) as partial:
+        base.source.require_unchanged()
         export_model(model, base.source, base.processor, partial, value)
+        base.source.require_unchanged()
 
 
 def write_adapter(model: Model, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:

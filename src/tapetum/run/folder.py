@@ -6,16 +6,17 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 from pydantic_core import to_json
 
-from tapetum.config.schema import Config
 from tapetum.errors import UserError
-from tapetum.types import Group
+from tapetum.run.settings import saved_settings
+from tapetum.types import Episode, Group
+from tapetum.utils.files import read_json
 
 FORMAT = 1
 _OURS = ("config.yaml", "metrics.jsonl", "eval.jsonl", "rollouts", "checkpoints", "final", "adapter", "report.html")
@@ -62,7 +63,14 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """A last line that a crash cut short is left out."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    lines = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            if line.strip():
+                lines.append(dict(json.loads(line)))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"Line {number} of {path} is damaged: {error}. Delete that line to go on.") from error
+    return lines
 
 
 def check_format(found: Any, path: Path, newest: int = FORMAT) -> None:
@@ -74,8 +82,21 @@ def open_run(path: str | Path) -> Path:
     marker = Path(path) / "run.json"
     if not marker.is_file():
         raise UserError(f"{path} is not a run folder: it has no run.json")
-    check_format(json.loads(marker.read_bytes()).get("format"), marker)
+    try:
+        found = int(read_json(marker)["format"])
+    except (UserError, KeyError, TypeError, ValueError):
+        raise UserError(f'{marker} is damaged. To mend it, write {{"format": {FORMAT}}} into it.') from None
+    check_format(found, marker)
     return Path(path)
+
+
+def _json_line(value: dict[str, Any]) -> bytes:
+    return to_json(value, inf_nan_mode="null") + b"\n"
+
+
+def _unicode(text: Any) -> str | None:
+    """JSON in UTF-8 cannot hold half of a surrogate pair."""
+    return None if text is None else str(text).encode(errors="replace").decode()
 
 
 class RunFolder:
@@ -98,7 +119,7 @@ class RunFolder:
             write_atomically(self.path / "run.json", to_json({"format": FORMAT}))
         open_run(self.path)
 
-    def rewind(self, step: int, config: Config) -> None:
+    def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, the checkpoint's, since those steps will run again."""
         for name in ("metrics.jsonl", "eval.jsonl"):
             kept = [line for line in read_lines(self.path / name) if step and line["step"] <= step]
@@ -107,12 +128,32 @@ class RunFolder:
         for file in (self.path / "rollouts").glob("step-*.jsonl"):
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
-        resolved = yaml.safe_dump(config.model_dump(mode="json", fallback=repr), sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / "config.yaml", resolved.encode())
+
+    def final_step(self) -> int | None:
+        """The step of the model in `final/`, if there is one. The first release did not record it."""
+        if not (self.path / "final").exists():
+            return None
+        recorded = read_json(self.path / "run.json").get("final_step")
+        if isinstance(recorded, int):
+            return recorded
+        logged = read_lines(self.path / "metrics.jsonl")
+        steps = saved_settings(self.path).get("steps")
+        return steps if logged and logged[-1]["step"] == steps else 0
+
+    def mark_final(self, step: int) -> None:
+        write_atomically(self.path / "run.json", to_json({"format": FORMAT, "final_step": step}))
+
+    def set_final_aside(self, step: int) -> None:
+        for name in ("final", "adapter"):
+            if (self.path / name).exists():
+                aside = (
+                    self.path / f"{name}-step-{step:06}{suffix}" for suffix in chain([""], map("-{}".format, count(2)))
+                )
+                (self.path / name).rename(next(path for path in aside if not path.exists()))
 
     def append(self, name: str, line: dict[str, Any]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(to_json(line, inf_nan_mode="null").decode() + "\n")
+        with (self.path / name).open("ab") as file:
+            file.write(_json_line({str(_unicode(key)): value for key, value in line.items()}))
 
     def flush(self) -> None:
         for name in ("metrics.jsonl", "eval.jsonl"):
@@ -120,29 +161,36 @@ class RunFolder:
 
     def write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         if groups:
-            lines = b"".join(to_json(self._record(group), inf_nan_mode="null") + b"\n" for group in groups)
+            lines = b"".join(_json_line(self._group_record(group)) for group in groups)
             (self.path / "rollouts" / f"step-{step:06}.jsonl").write_bytes(lines)
 
-    def _record(self, group: Group) -> dict[str, Any]:
+    def _group_record(self, group: Group) -> dict[str, Any]:
         problem = group.problem
-        images = []
-        for thumbnail in problem.thumbnails:
-            images.append(f"images/{hashlib.sha256(thumbnail).hexdigest()[:20]}.jpg")
-            (self.path / "rollouts" / images[-1]).write_bytes(thumbnail)
-        completions = [
-            {
-                "ids": completion.ids.tolist(),
-                "logprobs": completion.logprobs.tolist(),
-                **{
-                    key: getattr(completion, key)
-                    for key in ("text", "reward", "advantage", "truncated", "version", "error")
-                },
-            }
-            for completion in group.episodes
-        ]
-        answer = None if problem.task.answer is None else str(problem.task.answer).encode(errors="replace").decode()
-        record = {"row": problem.row, "prompt": problem.text, "answer": answer, "images": images}
-        return {**record, "prompt_ids": problem.prompt.ids.tolist(), "completions": completions}
+        return {
+            "row": problem.row,
+            "prompt": problem.text,
+            "answer": _unicode(problem.task.answer),
+            "images": list(map(self._write_image, problem.thumbnails)),
+            "prompt_ids": problem.prompt.ids.tolist(),
+            "completions": list(map(self._episode_record, group.episodes)),
+        }
+
+    def _episode_record(self, episode: Episode) -> dict[str, Any]:
+        return {
+            "ids": episode.ids.tolist(),
+            "logprobs": episode.logprobs.tolist(),
+            "text": episode.text,
+            "reward": episode.reward,
+            "advantage": episode.advantage,
+            "truncated": episode.truncated,
+            "version": episode.version,
+            "error": _unicode(episode.error),
+        }
+
+    def _write_image(self, thumbnail: bytes) -> str:
+        name = f"images/{hashlib.sha256(thumbnail).hexdigest()[:20]}.jpg"
+        (self.path / "rollouts" / name).write_bytes(thumbnail)
+        return name
 
     def close(self) -> None:
         self._lock.release()

@@ -1,10 +1,12 @@
-"""Ctrl-C and SIGTERM stop a run at once, except while the weights and the logs disagree."""
+"""Ctrl-C, SIGTERM and SIGHUP stop a run at once, except while the weights and the logs disagree."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stopped(KeyboardInterrupt):
@@ -25,7 +27,9 @@ class Signals:
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = list(STOPPING) if threading.current_thread() is threading.main_thread() else []
+        if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+            numbers.remove(signal.SIGHUP)
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

@@ -6,10 +6,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from tapetum.algorithm.objectives import PolicyGradient
+from tapetum.algorithm.objectives import PolicyGradient, ratio_note
 from tapetum.config.load import flatten, require
 from tapetum.config.schema import Config
+from tapetum.data.digest import digest_version
 from tapetum.data.loader import Cursor, PromptLoader
+from tapetum.errors import UserError
 from tapetum.learn.backends.base import Backend
 from tapetum.learn.backends.single import SingleDeviceBackend
 from tapetum.learn.learner import Learner, LocalLearner
@@ -20,9 +22,10 @@ from tapetum.parallel.layout import Layout, choose_layout
 from tapetum.parallel.world import World
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Engine
-from tapetum.run.checkpoints import IN_PIECES, WHOLE, newest_checkpoint
+from tapetum.run.checkpoints import IN_PIECES, WHOLE, Checkpoint, newest_checkpoint
 from tapetum.run.folder import RunFolder
 from tapetum.run.monitors import Monitors, import_trackers
+from tapetum.run.settings import changed_settings, describe_changes
 from tapetum.run.signals import Signals
 from tapetum.trainer.collector import Collector
 from tapetum.trainer.engines import engine_beside, find_servers, vllm_engine
@@ -51,11 +54,26 @@ def identity(config: Config, source: Source) -> dict[str, Any]:
     for key in _FIXED_FOR_A_RUN:
         section = {name: value for name, value in values.items() if name.startswith(f"{key}.")}
         fixed[key] = section or values.get(key)
-    return {"model.path": f"weights with digest {source.fingerprint()}", **fixed}
+    return {"model.path": f"weights with digest {source.fingerprint}", **fixed}
 
 
 def build_learner(config: Config, backend: Backend) -> LocalLearner:
     return LocalLearner(backend, PolicyGradient(config.algorithm, config.rollout), config.algorithm.updates)
+
+
+def _announce(config: Config, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+    """Refuse to start over on a finished model, and say what is about to differ from what the user may expect."""
+    if checkpoint is None and (folder.path / "final").exists():
+        raise UserError(
+            f"output: {folder.path} holds a finished model and no checkpoint, so training would start over and replace "
+            f"it. Set another output; to train that model further, also set model.path={folder.path / 'final'}."
+        )
+    if checkpoint is not None and checkpoint.state["step"] >= config.steps:
+        log.info("The run is already at step %d. Raise steps to train it further.", checkpoint.state["step"])
+    elif checkpoint is not None and (changes := changed_settings(folder.path, config)):
+        log.warning("\n  ".join(["Settings that differ from before:", *describe_changes(changes)]))
+    if note := ratio_note(config.algorithm, config.rollout):
+        log.warning(note)
 
 
 def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start_ranks: StartRanks) -> Trainer:
@@ -82,7 +100,9 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     folder.claim()
     checkpoint = newest_checkpoint(folder.path)
     if checkpoint is not None:
-        checkpoint.require_same(run_identity)
+        version = digest_version(str(checkpoint.state["identity"].get("data.train")))
+        checkpoint.require_same({**run_identity, "data.train": dataset.digest(version)})
+    _announce(config, folder, checkpoint)
 
     signals = Signals()
     if layout is None:
@@ -102,15 +122,18 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
         log.info("Resuming %s after step %d", folder.path, learner.version)
     step = learner.version
     engine.refresh(step)
-    folder.rewind(step, config)
     threads = data_threads(device, ranks)
     prompts = cleanup.enter_context(
         closing(PromptLoader(dataset, config.seed if config.data.shuffle else None, threads, cursor))
     )
-    collector = Collector(engine, scorer, pretrained.tokenizer)
+    collector = Collector(engine, scorer, pretrained.decode)
     source = cleanup.enter_context(closing(RolloutSource(collector, prompts, config)))
     evaluator = None if held_out is None else Evaluator(collector, held_out, config, threads)
-    metrics = StepMetrics(pretrained.spec, config.algorithm, ranks * peak_flops(device, loader.dtype))
+    metrics = StepMetrics(pretrained.spec, config, device, ranks * peak_flops(device, loader.dtype))
     monitors = Monitors(config, step, cleanup)
-    recorder = Recorder(folder, config, pretrained, monitors, run_identity, WHOLE if layout is None else IN_PIECES)
+    recorder = Recorder(
+        folder, config, pretrained, monitors, run_identity, WHOLE if layout is None else IN_PIECES, step
+    )
+    if checkpoint is None:
+        recorder.begin()
     return Trainer(config, learner, engine, source, evaluator, metrics, recorder, signals, cursor)

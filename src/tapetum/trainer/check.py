@@ -6,10 +6,11 @@ from contextlib import closing
 
 import numpy as np
 
+from tapetum.algorithm.objectives import ratio_note
 from tapetum.config.load import lookup
 from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
-from tapetum.errors import PromptTooLong, UserError
+from tapetum.errors import PromptTooLong, UserError, brief
 from tapetum.model.load import ModelLoader
 from tapetum.parallel.layout import choose_layout
 from tapetum.rewards.conventions import Answer
@@ -43,6 +44,8 @@ def check(given: Config, show: Callable[[str], None]) -> None:
             bad += _check_rows(open_dataset(config, pretrained, key), scorer, show, lengths)
     if bad:
         raise UserError("\n".join([f"{len(bad)} row(s) cannot be used:", *bad]))
+    if note := ratio_note(config.algorithm, config.rollout):
+        show(f"\n{note}")
     ranks = layout.ranks if layout else 1
     try:
         if layout is not None:
@@ -85,9 +88,12 @@ def _check_rows(
     show("prompt tokens: " + ", ".join(f"{name} {value:.0f}" for name, value in figures))
     show(f"row {first.row} as the model sees it, before its placeholders are expanded:\n{first.text}")
     response = f"\\boxed{{{first.task.answer}}}"
-    ids = dataset.builder.tokenizer(response, add_special_tokens=False)["input_ids"]
-    verdicts = scorer.submit(first.task, [Answer(response, ids)] * 2).result()
+    texts = [response] + [f"Another response, number {number}." for number in range(1, scorer.config.rollout.group)]
+    ids = dataset.builder.tokenizer(
+        [text.encode(errors="replace").decode() for text in texts], add_special_tokens=False
+    )
+    verdicts = scorer.submit(first.task, list(map(Answer, texts, ids["input_ids"]))).result()
     if verdicts[0].error and not verdicts[0].error.endswith("returned None"):
         raise UserError(f"reward: it fails on {dataset.table.where(first.row)}. {verdicts[0].error}")
-    show(f"reward for the response {response}: {verdicts[0].score}")
+    show(f"reward for the response {brief(response)}: {verdicts[0].score}")
     return bad

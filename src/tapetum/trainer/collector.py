@@ -2,12 +2,14 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from tapetum.config.schema import RolloutConfig
-from tapetum.errors import UserError
+from tapetum.errors import Diverged, UserError
 from tapetum.rewards.conventions import Answer, Verdict
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Engine, OnIdle, Request, SamplingParams, generate
@@ -29,14 +31,15 @@ class PendingGroup(NamedTuple):
             episode.reward = verdict.score
             episode.scores = verdict.extras
             episode.error = verdict.error
+            episode.retried = verdict.retried
         return self.group
 
 
 class Collector:
-    def __init__(self, engine: Engine, scorer: Scorer, tokenizer: Any) -> None:
+    def __init__(self, engine: Engine, scorer: Scorer, decode: Callable[[list[list[int]]], list[str]]) -> None:
         self.engine = engine
         self.scorer = scorer
-        self.tokenizer = tokenizer
+        self.decode = decode
         self._sampling = threading.Lock()  # an evaluation takes its turn between two batches
         self._cancelled = False
 
@@ -47,12 +50,15 @@ class Collector:
             for index, group in generate(self.engine, requests, on_idle):
                 if self._cancelled:
                     raise CancelledError
+                for episode in group.episodes:
+                    if not (finite := np.isfinite(episode.logprobs)).all():
+                        raise Diverged(int(episode.versions[~finite][0]))
                 pending[index] = self._score(group, step)
         return [pending[index] for index in sorted(pending)]
 
     def _score(self, group: Group, step: int) -> PendingGroup:
         ids = [episode.sampled_ids.tolist() for episode in group.episodes]
-        texts = self.tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
+        texts = self.decode(ids)
         for episode, text in zip(group.episodes, texts, strict=True):
             episode.text = text
         return PendingGroup(group, self.scorer.submit(group.problem.task, list(map(Answer, texts, ids)), step))

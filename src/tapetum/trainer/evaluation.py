@@ -78,7 +78,7 @@ def evaluate_model(config: Config) -> dict[str, Any]:
         dataset = open_dataset(config, loader.pretrained, "data.eval")
         dataset.vet()
         scorer.wait_until_loaded()
-        collector = Collector(evaluation_engine(config, loader, dataset, cleanup), scorer, loader.pretrained.tokenizer)
+        collector = Collector(evaluation_engine(config, loader, dataset, cleanup), scorer, loader.pretrained.decode)
         line = Evaluator(collector, dataset, config, data_threads(pick_device(config.device))).evaluate(0)
     del line["step"]
     return line

@@ -1,11 +1,17 @@
 """The training loop."""
 
+import math
+import traceback
+from contextlib import suppress
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from tapetum.config.schema import Config
 from tapetum.data.loader import Cursor
-from tapetum.errors import UserError
+from tapetum.errors import Diverged
 from tapetum.learn.learner import Learner
 from tapetum.learn.optimizer import learning_rate
 from tapetum.rollout.engine import Engine
@@ -14,6 +20,7 @@ from tapetum.trainer.evaluation import Evaluator
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.trainer.recorder import Recorder
 from tapetum.trainer.source import Batch, BatchSource
+from tapetum.types import Group
 
 
 class Trainer:
@@ -42,7 +49,7 @@ class Trainer:
         self.cursor = cursor
         self.step = learner.version
         self.saved = self.step
-        self.updating = False  # the weights are ahead of `step`, or half changed
+        self._probe: Group | None = None  # the last step's shortest episode
 
     def run(self) -> None:
         config = self.config
@@ -54,8 +61,9 @@ class Trainer:
                     if config.checkpoint.every and self.step % config.checkpoint.every == 0:
                         self.save()
                     self.evaluate_if_due()
-            except (KeyboardInterrupt, UserError):
-                if not self.updating:
+            except BaseException as error:
+                if not isinstance(error, Diverged) and self.learner.whole and self.learner.version == self.step:
+                    traceback.clear_frames(error.__traceback__)  # they may hold the memory that ran out
                     self.save()
                 raise
             self.save()
@@ -69,7 +77,6 @@ class Trainer:
         learned = None
         try:
             with self.engine.resting(), self.signals.held():
-                self.updating = True
                 learned = self.learner.update(batch.trained, lr)
             self.engine.refresh(self.learner.version)
         finally:
@@ -78,13 +85,15 @@ class Trainer:
         return line
 
     def _record(self, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:
+        if not math.isfinite(learned["entropy"] or 0):
+            raise Diverged(self.step)
         with self.signals.held():
-            line = self.metrics.line(self.step + 1, batch, learned, start, sampled)
-            self.recorder.step(line, batch.trained)
             self.step += 1
             self.cursor = batch.cursor
-            self.updating = False
-            self.recorder.monitors.step(line)
+            group = min(batch.trained, key=lambda group: len(group.problem.prompt))
+            self._probe = replace(group, episodes=[min(group.episodes, key=len)])
+            line = self.metrics.line(self.step, batch, learned, start, sampled)
+            self.recorder.step(line, batch.trained)
         return line
 
     def evaluate_if_due(self) -> None:
@@ -97,4 +106,11 @@ class Trainer:
         if self.saved != self.step:
             with self.signals.held():
                 self.saved = self.step  # a save that fails is not tried again on the way out
+                self._require_finite()
                 self.recorder.checkpoint(self.learner, self.step, self.cursor)
+
+    def _require_finite(self) -> None:
+        """Nothing has run on the newest weights yet, and a checkpoint of broken ones would push out a good one."""
+        with suppress(torch.OutOfMemoryError):
+            if self._probe is not None and not math.isfinite(self.learner.gap([self._probe])):
+                raise Diverged(self.step)

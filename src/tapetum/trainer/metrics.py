@@ -3,18 +3,22 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from statistics import fmean
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from tapetum.algorithm.advantages import counts_in_loss
-from tapetum.config.schema import AlgorithmConfig
+from tapetum.config.schema import Config
 from tapetum.model.flops import decoder_flops, tower_flops
 from tapetum.model.spec import Spec
 from tapetum.model.trees import Tree
 from tapetum.trainer.collector import episodes_of
+from tapetum.trainer.setup import sampling_device
 from tapetum.trainer.source import Batch
-from tapetum.types import Episode, Group
+from tapetum.types import Episode, Group, Segment
 
 log = logging.getLogger("tapetum")
 _SUSPECT_GAP = 0.1
@@ -27,33 +31,44 @@ def reward_metrics(episodes: Sequence[Episode], failed_as_zero: bool = False) ->
         for name, value in episode.scores.items():
             scores[f"reward/{name}"].append(value)
     counted = [episode for episode in episodes if episode.reward is not None or failed_as_zero]
+    zeros = sum(episode.reward is None for episode in counted)
     return {
         "reward": fmean(episode.reward or 0.0 for episode in counted),
-        **{name: fmean(values) for name, values in scores.items()},
+        **{name: sum(values) / (len(values) + zeros) for name, values in scores.items()},
         "failed": sum(episode.reward is None for episode in episodes),
+        "retried": sum(episode.retried for episode in episodes),
         "length": fmean(episode.length for episode in episodes),
         "truncated": fmean(episode.truncated for episode in episodes),
     }
 
 
-def sampling_flops(spec: Spec, groups: list[Group]) -> int:
-    trees = [Tree.of(group.problem.prompt, group.episodes) for group in groups]
-    return decoder_flops(spec, trees, 1, 1) + tower_flops(spec, (item for tree in trees for item in tree.media))
+def _distinct_prefixes(group: Group) -> Tree:
+    """On a CPU, sequences that agree so far share their products. Counting each prefix once never counts too many."""
+    branches = []
+    previous: list[int] = []
+    for ids in sorted(episode.ids[:-1].tolist() for episode in group.episodes):
+        shared = len(list(takewhile(bool, map(int.__eq__, previous, ids))))
+        branches.append(Segment.text(ids[shared:]))
+        previous = ids
+    observed = sum(len(episode) - episode.length for episode in group.episodes)
+    return Tree(group.problem.prompt, branches, min(observed, sum(map(len, branches))) + len(branches) - 1)
 
 
 class StepMetrics:
     """`peak` is the FLOPs a second of all the learners' devices."""
 
-    def __init__(self, spec: Spec, algorithm: AlgorithmConfig, peak: float) -> None:
+    def __init__(self, spec: Spec, config: Config, device: torch.device, peak: float) -> None:
         self.spec = spec
-        self.algorithm = algorithm
+        self.config = config
+        self.device = device
+        self._encoded: set[str] = set()
         self.peak = peak
         self._warned: dict[str, int] = {}
 
     def line(self, step: int, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:
         end = perf_counter()
         episodes = episodes_of(batch.sampled)
-        flops = learned.pop("flops") + sampling_flops(self.spec, batch.sampled)
+        flops = learned.pop("flops") + self._sampling_flops(batch.sampled)
         line = {
             "step": step,
             **reward_metrics(episodes),
@@ -67,19 +82,30 @@ class StepMetrics:
             **batch.seconds,
             "update_seconds": end - sampled,
             "tokens_per_second": sum(episode.length for episode in episodes) / (end - start),
-            "mfu": flops / (end - start) / self.peak,
+            "mfu": flops / max(end - start, batch.seconds["sample_seconds"]) / self.peak,
         }
         self._warn_about(line, episodes)
         return line
 
+    def _sampling_flops(self, groups: list[Group]) -> int:
+        """Only what the learners' devices really compute."""
+        rollout = self.config.rollout
+        if rollout.engine != "native" or sampling_device(self.config) != self.device:
+            return 0
+        trees = [Tree.of(group.problem.prompt, group.episodes) for group in groups]
+        media = [item for tree in trees for item in tree.media]
+        if self.device.type == "cuda":
+            return decoder_flops(self.spec, trees, 1, 1) + tower_flops(self.spec, media)
+        if not self.config.model.train_vision:  # a frozen tower's features may be kept from an earlier step
+            media = [item for item in media if item.key not in self._encoded]
+            self._encoded.update(item.key for item in media)
+        return decoder_flops(self.spec, list(map(_distinct_prefixes, groups)), 1, 1) + tower_flops(self.spec, media)
+
     def _warn_about(self, line: dict[str, Any], episodes: list[Episode]) -> None:
         warnings = {}
         if line["failed"]:
-            first = next(episode.error for episode in episodes if episode.error)
-            warnings["failed"] = (
-                f"{line['failed']} completions could not be scored and are left out. The first: {first}"
-            )
-        if not any(counts_in_loss(episode, self.algorithm) for episode in episodes):
+            warnings["failed"] = f"{line['failed']} completions could not be scored and are left out."
+        if not any(counts_in_loss(episode, self.config.algorithm) for episode in episodes):
             warnings["masked"] = "every completion was truncated and masked. Raise rollout.max_new_tokens."
         elif line["tied"] == 1:
             warnings["tied"] = "within every group the rewards are tied, so there is no advantage to learn from."

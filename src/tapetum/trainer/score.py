@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import closing
 
 from tapetum.config.schema import Config
-from tapetum.data.rows import find
+from tapetum.data.cells import find
+from tapetum.data.rows import read_task
 from tapetum.data.tables import open_table
-from tapetum.errors import RowError, UserError
+from tapetum.errors import RowError, UserError, brief
 from tapetum.rewards.conventions import Answer
 from tapetum.rewards.scorer import Scorer
-from tapetum.types import Task
 from tapetum.utils.threads import in_order
 
 
@@ -25,10 +25,10 @@ def score(path: str, config: Config, show: Callable[[str], None]) -> None:
             if response is None and "response" in {str(name).strip().lower() for name in row}:
                 response = ""
             if not isinstance(response, str):
-                raise RowError(f"no text under response; the columns are {list(row)}")
+                raise RowError(f"no text under response; the columns are {brief(list(row))}")
+            task = read_task(row, config.data)
         except RowError as error:
             raise UserError(f"{table.where(index)}: {error}") from None
-        task = Task(find(row, "prompt", config.data) or "", find(row, "answer", config.data), row)
         tasks.append((task, Answer(response, row.get("completion_ids") or list(response.encode(errors="replace")))))
     with closing(Scorer(config)) as scorer:
         scorer.wait_until_loaded()

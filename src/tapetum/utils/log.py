@@ -1,14 +1,41 @@
 """The `tapetum` logger prints to stderr, unless the program has set up its own."""
 
 import logging
+import os
 import sys
+import threading
 
 from tapetum.errors import printable
 
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(self.format(record)), file=sys.stderr)  # looked up now, since the progress bar stands in for it
+        try:
+            print(printable(self.format(record)), file=sys.stderr)  # looked up now: the progress bar stands in for it
+        except OSError as error:  # the terminal or the pipe has gone, and saving must still be able to log
+            silence(2)
+            if isinstance(error, BrokenPipeError):
+                raise
+
+
+def silence(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+class WarnOnce:
+    """Warns once for each kind, and of at most `limit` kinds."""
+
+    def __init__(self, limit: int = 50) -> None:
+        self._limit = limit
+        self._seen: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __call__(self, kind: str, message: str) -> None:
+        with self._lock:
+            if kind in self._seen or len(self._seen) >= self._limit:
+                return
+            self._seen.add(kind)
+        logging.getLogger("tapetum").warning("%s", printable(message))
 
 
 def show_log() -> None:

@@ -41,7 +41,8 @@ def _step(
 
 def delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
     q, k, v, a, b = inputs[:5]
-    assert q.stride(0) == k.stride(0) == v.stride(0) and a.stride() == b.stride(), "slices of one tensor"
+    alike = q.stride(0) == k.stride(0) == v.stride(0) and a.stride() == b.stride()
+    assert alike or len(q) == 1, "slices of one tensor"  # a view of a single row has any stride
     rows, heads, value = v.shape
     key = k.shape[2]
     out = v.new_empty(v.shape)

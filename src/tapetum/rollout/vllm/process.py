@@ -10,7 +10,8 @@ from collections import Counter
 from pathlib import Path
 
 from tapetum.config.schema import Config
-from tapetum.data.dataset import VETTED_ROWS, PromptDataset
+from tapetum.data.dataset import PromptDataset
+from tapetum.data.digest import VETTED_ROWS
 from tapetum.errors import RowError, UserError
 from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.vllm.server import lora_capacity
@@ -36,7 +37,7 @@ def _media_flags(config: Config, pretrained: Pretrained, datasets: list[PromptDa
     for dataset in datasets:
         for index in range(min(len(dataset), VETTED_ROWS)):
             try:
-                most |= Counter(kind for kind, _ in dataset.row(index).media)
+                most |= Counter(item.kind for item in dataset.row(index).media)
             except RowError:
                 continue
     if config.model.text_only or not (most or unread or config.model.train_vision):
@@ -55,7 +56,7 @@ def serve_arguments(
         "--dtype": config.model.dtype,
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
-        "--max-model-len": min(longest, pretrained.spec.text.max_position_embeddings),
+        "--max-model-len": min(longest, pretrained.spec.context),
         "--tensor-parallel-size": vllm.tensor,
     }
     if vllm.transport == "nccl":

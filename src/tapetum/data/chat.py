@@ -1,0 +1,106 @@
+"""Messages into text, by the model's own chat template."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from tapetum.data.messages import Message, text_of
+from tapetum.errors import RowError, brief
+from tapetum.model.pretrained import Pretrained
+
+_TOOL_PROMPT = """You can call these functions:
+<tools>
+{}
+</tools>
+
+To call one, write its name and its arguments as JSON, like this:
+<tool_call>
+{{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
+</tool_call>"""
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+class ChatTemplate:
+    """`variables` are the template's own. What it can take is found by trying, since templates drop the rest."""
+
+    def __init__(self, pretrained: Pretrained, variables: dict[str, Any]) -> None:
+        self.tokenizer = pretrained.tokenizer
+        self.variables = variables
+        source = pretrained.processor.chat_template
+        self._source = source if isinstance(source, str) else None
+        probe = self._try([{"role": "user", "content": [text_part("probe")]}])
+        self.takes_parts = bool(pretrained.spec.family.tower) and "probe" in probe and "'text'" not in probe
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        function = {"name": "listed", "description": "", "parameters": {"type": "object", "properties": {}}}
+        call = {"type": "function", "function": {"name": "called", "arguments": {}}}
+        messages = [
+            {"role": "user", "content": [text_part("probe")]},
+            {"role": "assistant", "content": [], "tool_calls": [call]},
+            {"role": "tool", "content": [text_part("returned")]},
+        ]
+        text = self._try(self._as_taken(messages), [{"type": "function", "function": function}])
+        return all(word in text for word in ("listed", "called", "returned"))
+
+    def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, reply: bool = True) -> str:
+        """With `reply`, it ends by opening the assistant's turn."""
+        uses_tools = tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+        if uses_tools and not self.takes_tools:
+            messages = _with_tools_as_text(messages, tools or [])
+            tools = None
+        try:
+            return self._apply(self._as_taken(messages), tools, reply)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RowError(f"the chat template refuses it: {brief(str(error), 300)}") from None
+
+    def _as_taken(self, messages: list[Message]) -> list[Message]:
+        if self.takes_parts:
+            return messages
+        return [{**message, "content": text_of(message)} for message in messages]
+
+    def _try(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+        try:
+            return self._apply(messages, tools, reply=True)
+        except Exception:
+            return ""
+
+    def _apply(self, messages: list[Message], tools: list[dict[str, Any]] | None, reply: bool) -> str:
+        options = {"tools": tools or None, "add_generation_prompt": reply, **self.variables}
+        return self.tokenizer.apply_chat_template(messages, chat_template=self._source, tokenize=False, **options)
+
+    def special_tokens(self) -> set[str]:
+        """Those that it marks turns with."""
+        turns = [{"role": role, "content": [text_part("a")]} for role in ("user", "assistant", "user")]
+        text = self._try(self._as_taken(turns)) + self._try(self._as_taken(turns[:1]))
+        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        return {token for token in special if token in text and not re.fullmatch(r"</?think>", token)}
+
+
+def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """In the format that Qwen's models learn, for a template that has none."""
+    result: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        content = list(message["content"])
+        for call in message.get("tool_calls", ()):
+            written = json.dumps(call["function"], ensure_ascii=False, default=str)
+            content.append(text_part(("\n" if content else "") + f"<tool_call>\n{written}\n</tool_call>"))
+        if message["role"] != "tool":
+            result.append({"role": message["role"], "content": content})
+            continue
+        content = [text_part("<tool_response>\n"), *content, text_part("\n</tool_response>")]
+        if before is not None and before["role"] == "tool":
+            result[-1]["content"] += [text_part("\n"), *content]
+        else:
+            result.append({"role": "user", "content": content})
+    if tools:
+        listing = _TOOL_PROMPT.format("\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools))
+        if result[0]["role"] == "system":
+            result[0]["content"].append(text_part(f"\n\n{listing}"))
+        else:
+            result.insert(0, {"role": "system", "content": [text_part(listing)]})
+    return result

@@ -1,0 +1,137 @@
+"""One image or clip through the model's processor. One at a time bounds the memory, and lets each have its options."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers.video_utils import VideoMetadata
+
+from tapetum.config.schema import DataConfig
+from tapetum.data.images import asked_size, load_image, thumbnail
+from tapetum.data.positions import Grid
+from tapetum.data.references import KNOWN_OPTIONS, MediaRef
+from tapetum.data.video import Clip, load_video
+from tapetum.errors import RowError, UserError, brief
+from tapetum.model.pretrained import Pretrained
+from tapetum.types import Media
+
+_FRAME_TOKENS = 128, 768  # qwen-vl-utils' bounds for a frame, where a row's options give only some
+
+
+class Processed(NamedTuple):
+    text: str  # takes the place of the placeholder
+    tokens: int  # in that text
+    media: list[Media]
+    grids: list[Grid]
+    thumbnail: bytes
+    size: tuple[int, int]  # as it was given
+    seen_size: tuple[int, int]  # as the model sees it
+
+
+class MediaProcessor:
+    def __init__(self, pretrained: Pretrained, config: DataConfig, dtype: torch.dtype, pin: bool) -> None:
+        self.processor = pretrained.processor
+        self.tokenizer = pretrained.tokenizer
+        self.spec = pretrained.spec
+        self.config = config
+        self.dtype = dtype
+        self.pin = pin
+
+    def __call__(self, item: MediaRef, placeholder: str) -> Processed:
+        if item.kind == "image":
+            image = load_image(item.cell, item.folders, self.config.max_image_pixels)
+            inputs = self._image_inputs(image, item.options)
+        else:
+            clip = load_video(item, self.config)
+            image = Image.fromarray(clip.frames[len(clip.frames) // 2])
+            inputs = self._clip_inputs(clip, item.options)
+        try:
+            encoded = self.processor(
+                text=[placeholder], **inputs, text_kwargs={"add_special_tokens": False}, return_tensors="pt"
+            )
+        except (ValueError, TypeError) as error:
+            raise RowError(f"the processor refuses it: {brief(str(error), 300)}") from None
+        ids = encoded["input_ids"][0].tolist()
+        text = self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        if self.spec.family.tiled:
+            return Processed(text, len(ids), self._tiles(encoded, ids), [], thumbnail(image), image.size, image.size)
+        media, grids = self._gridded(encoded, item.kind)
+        patch = self.spec.config.vision_config.patch_size
+        seen = media.grid[2] * patch, media.grid[1] * patch
+        return Processed(text, len(ids), [media], grids, thumbnail(image), image.size, seen)
+
+    @property
+    def _factor(self) -> int:
+        vision = self.spec.config.vision_config
+        return vision.patch_size * vision.spatial_merge_size
+
+    def _image_inputs(self, image: Image.Image, options: Mapping[str, float]) -> dict[str, Any]:
+        if not options:
+            return {"images": [image]}
+        if self.spec.family.tiled:  # its processor then fits whatever is left into its tiles
+            return {"images": [image.resize(asked_size(*image.size, options, 1, 1, self.config.max_image_pixels))]}
+        bounds = self.processor.image_processor.size
+        size = asked_size(*image.size, options, self._factor, bounds["shortest_edge"], bounds["longest_edge"])
+        return {"images": [image.resize(size)], "images_kwargs": {"do_resize": False}}
+
+    def _clip_inputs(self, clip: Clip, options: Mapping[str, float]) -> dict[str, Any]:
+        videos = self.processor.video_processor
+        metadata = VideoMetadata(clip.length, clip.fps, frames_indices=list(clip.indices))
+        settings = {"do_sample_frames": False, "video_metadata": [metadata], "input_data_format": "channels_last"}
+        frames = clip.frames
+        limit = self.config.video.max_pixels
+        if "cap_pixels_per_frame" in videos.valid_kwargs.__annotations__:
+            settings["cap_pixels_per_frame"] = True  # as Qwen's own tools do
+        if options.keys() & {*KNOWN_OPTIONS["image"], "total_pixels"}:
+            size = self._frame_size(frames, options)
+            frames = np.stack([Image.fromarray(frame).resize(size) for frame in frames])  # type: ignore[misc]
+            settings["do_resize"] = False
+        elif limit:
+            if self.spec.family.video_time == "timestamps":  # Qwen3 counts a whole clip's pixels, Qwen2 one frame's
+                limit *= len(frames)
+            settings["size"] = {"shortest_edge": min(limit, videos.size["shortest_edge"]), "longest_edge": limit}
+        return {"videos": [frames], "videos_kwargs": settings}
+
+    def _frame_size(self, frames: Any, options: Mapping[str, float]) -> tuple[int, int]:
+        least, most = (tokens * self._factor**2 for tokens in _FRAME_TOKENS)
+        share = options.get("total_pixels", np.inf) / len(frames) * 2
+        bound = max(min(most, share), options.get("min_pixels", least) * 1.05)
+        if {"resized_height", "resized_width"} <= options.keys():
+            bound = self.config.max_image_pixels / len(frames)
+        bound = min(bound, self.config.video.max_pixels or bound, self.config.max_image_pixels)
+        return asked_size(frames.shape[2], frames.shape[1], options, self._factor, least, bound)
+
+    def _media(self, pixels: Tensor, grid: tuple[int, int, int], tokens: int, seconds: float = 1.0) -> Media:
+        pixels = torch.empty(pixels.shape, dtype=self.dtype, pin_memory=self.pin).copy_(pixels)
+        digest = hashlib.sha256(pixels.view(torch.uint8).numpy().data)
+        return Media(pixels, grid, tokens, f"{digest.hexdigest()[:32]}{grid}", seconds)
+
+    def _tiles(self, encoded: Any, ids: list[int]) -> list[Media]:
+        tiles = encoded["pixel_values"][0]
+        config = self.spec.config
+        side = tiles.shape[-1] // config.vision_config.patch_size
+        tokens = (side // config.scale_factor) ** 2
+        if tokens * len(tiles) != ids.count(config.image_token_id) or side % config.scale_factor:
+            raise UserError(
+                f"model.processor: a tile of {tiles.shape[-1]} pixels gives {(side / config.scale_factor) ** 2:g} "
+                f"tokens, but image_seq_len is {self.processor.image_seq_len}. Set it and max_image_size together."
+            )
+        return [self._media(tile[None], (1, side, side), tokens) for tile in tiles]
+
+    def _gridded(self, encoded: Any, kind: str) -> tuple[Media, list[Grid]]:
+        vision = self.spec.config.vision_config
+        timing = self.spec.family.video_time if kind == "video" else None
+        time, height, width = encoded[f"{kind}_grid_thw"][0].tolist()
+        rows = height // vision.spatial_merge_size
+        columns = width // vision.spatial_merge_size
+        apart = encoded["second_per_grid_ts"][0] if timing == "seconds" else 1
+        pixels = encoded["pixel_values" if kind == "image" else "pixel_values_videos"]
+        media = self._media(pixels, (time, height, width), time * rows * columns, float(apart))
+        if timing == "timestamps":  # text between the frames carries the time
+            return media, [Grid(1, rows, columns)] * time
+        step = vision.tokens_per_second * apart if timing == "seconds" else 1
+        return media, [Grid(time, rows, columns, float(step))]

@@ -1,0 +1,143 @@
+"""A row's cells that name or hold images and clips, with the options that qwen-vl-utils reads beside them."""
+
+import base64
+import io
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote
+from urllib.request import urlopen
+
+import yaml
+from PIL import Image
+
+from tapetum.data.cells import parse_list
+from tapetum.errors import RowError, brief
+
+STILL = re.compile(r"data:image/(?!gif).*|.*\.(png|jpe?g|jfif|webp|bmp|tiff?|avif|heic|ppm|pgm)", re.I | re.S)
+CLIP = re.compile(
+    r"data:video/.*|.*\.(mp4|m4v|mkv|mov|avi|webm|flv|wmv|mpe?g|m2?ts|3gp|ogv|h26[45]|hevc|y4m)", re.I | re.S
+)
+_ENCODED_IMAGE = re.compile(
+    r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk[0-3]|SUkqA|TU0AK|AAAA..Z0eXB)[\w+/\s-]{24,}={0,2}\s*", re.A
+)
+_IMAGE_BYTES = (b"\x89PNG", b"\xff\xd8\xff")
+_HOLDERS = ("bytes", "image", "video", "path", "url", "image_url", "video_url")  # as `datasets` and verl keep media
+_SIZES = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
+_FRAMES = {
+    "total_pixels",
+    "fps",
+    "nframes",
+    "min_frames",
+    "max_frames",
+    "video_start",
+    "video_end",
+    "sample_fps",
+    "raw_fps",
+}
+KNOWN_OPTIONS = {"image": _SIZES, "video": _SIZES | _FRAMES}
+_NO_OPTIONS = {*_HOLDERS, "type", "detail"}
+
+
+@dataclass(frozen=True)
+class MediaRef:
+    kind: str  # image or video
+    cell: Any  # a path, bytes, a data URL, base64 or a PIL image; or a list of those, for frames
+    folders: tuple[Path, ...] = (Path(),)  # where a relative path is looked for
+    options: dict[str, float] = field(default_factory=dict)
+
+
+def unwrap(cell: Any) -> tuple[Any, dict[str, Any]]:
+    """The media itself, and whatever stands beside it."""
+    beside: dict[str, Any] = {}
+    while isinstance(cell, dict):
+        beside |= {key: value for key, value in cell.items() if key not in _NO_OPTIONS and value is not None}
+        cell = next((cell[key] for key in _HOLDERS if cell.get(key) is not None), None)
+    return cell, beside
+
+
+def read_options(kind: str, given: dict[str, Any]) -> tuple[dict[str, float], list[str]]:
+    """Those that are known, as numbers, and the names of the others."""
+    options = {}
+    for key in KNOWN_OPTIONS[kind] & given.keys():
+        try:
+            options[key] = float(given[key])
+        except (TypeError, ValueError, OverflowError):
+            options[key] = math.nan
+        may_be_zero = key in ("video_start", "min_pixels", "min_frames")
+        if not 0 <= options[key] < 2**62 or not (options[key] or may_be_zero):
+            raise RowError(f"the {kind}'s {key} must be a positive number, not {brief(given[key])}")
+    if {"fps", "nframes"} <= options.keys():
+        raise RowError("a video takes fps or nframes, not both")
+    return options, [str(key) for key in given.keys() - options.keys() - _NO_OPTIONS]
+
+
+def as_list(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):  # a list written into a CSV cell
+        text = cell
+        if (cell := parse_list(text)) is None:
+            try:
+                cell = yaml.load(text, yaml.BaseLoader) if len(text) < 2**16 else None  # names without quotes
+            except (yaml.YAMLError, RecursionError):
+                cell = None
+        if not isinstance(cell, list):
+            raise RowError(f"cannot read {brief(text)} as a list")
+    items = cell if isinstance(cell, list | tuple) else [cell]
+    return [item for item in items if item is not None and not (isinstance(item, str) and not item)]
+
+
+def is_still(cell: Any) -> bool:
+    cell, _ = unwrap(cell)
+    if isinstance(cell, str | Path):
+        return bool(STILL.fullmatch(str(cell)) or _ENCODED_IMAGE.fullmatch(str(cell)))
+    return isinstance(cell, Image.Image) or (isinstance(cell, bytes) and cell.startswith(_IMAGE_BYTES))
+
+
+def is_clip(cell: Any) -> bool:
+    cell, _ = unwrap(cell)
+    return isinstance(cell, str | Path) and bool(CLIP.fullmatch(str(cell)))
+
+
+def looks_like_media(cell: Any) -> bool:
+    if isinstance(cell, list):
+        return any(map(looks_like_media, cell))
+    if isinstance(cell, dict):
+        return any(looks_like_media(cell.get(key)) for key in ("bytes", "path"))
+    return (
+        isinstance(cell, bytes) or is_still(cell) or is_clip(cell) or (isinstance(cell, str) and cell.endswith(".gif"))
+    )
+
+
+def locate(name: str | Path, folders: Sequence[Path]) -> Path:
+    """In the first of the folders that holds it. Windows' separators and a URL's escapes are tried too."""
+    text = os.path.expanduser(str(name).removeprefix("file://"))
+    spellings = [text, text.replace("\\", "/"), unquote(text)]
+    found = (folder / spelling for spelling in spellings for folder in folders if os.path.exists(folder / spelling))
+    return next(found, folders[0] / text)
+
+
+def open_cell(cell: Any, folders: Sequence[Path]) -> IO[bytes]:
+    if isinstance(cell, bytes):
+        return io.BytesIO(cell)
+    if not isinstance(cell, str | Path):
+        raise ValueError("expected a path, bytes or a data URL")
+    text = str(cell)
+    if text.startswith("data:"):
+        return io.BytesIO(urlopen(text).read())
+    if text.startswith(("http://", "https://")):
+        raise ValueError("URLs are not fetched; download the file and give its path")
+    if _ENCODED_IMAGE.fullmatch(text) and not os.path.exists(text):
+        return io.BytesIO(base64.b64decode(text + "==", altchars=b"-_"))
+    path = locate(text, folders)
+    if not os.path.isfile(path):
+        places = " or ".join(str(folder.absolute()) for folder in folders)
+        raise ValueError(f"there is no such file in {places}. data.media_root says where paths start")
+    return path.open("rb")
+
+
+def describe(cell: Any) -> str:
+    return brief(str(cell)) if isinstance(cell, str | Path) else f"given as {type(cell).__name__}"

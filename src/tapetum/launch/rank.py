@@ -1,0 +1,23 @@
+"""One of `parallel.processes`: `python -m tapetum.launch.rank FILE RANK`."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from tapetum.errors import UserError, printable
+from tapetum.utils.imports import quick_imports
+
+if __name__ == "__main__":
+    with quick_imports():
+        from tapetum.launch.local import exit_when_orphaned
+        from tapetum.launch.rpc import RankLost
+        from tapetum.launch.run import run_rank
+
+    exit_when_orphaned()
+    settings, worlds = pickle.loads(Path(sys.argv[1]).read_bytes())
+    try:
+        run_rank(settings, worlds[int(sys.argv[2])])
+    except RankLost:
+        sys.exit(2)
+    except UserError as error:
+        sys.exit(f"tapetum, rank {sys.argv[2]}: {printable(str(error))}")

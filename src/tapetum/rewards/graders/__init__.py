@@ -1,0 +1,1 @@
+"""The built-in graders: finding a response's answer, and comparing it with the row's."""

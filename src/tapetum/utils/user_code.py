@@ -1,0 +1,80 @@
+"""Load `file.py:name`, with the imports that the file expects."""
+
+import importlib
+import importlib.util
+import logging
+import re
+import sys
+import zlib
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_folders: list[str] = []  # of the files loaded so far
+
+
+def provide_module(name: str, **members: Any) -> None:
+    """Stand in for the few names that users' files import from another trainer, unless that is installed."""
+    top = name.partition(".")[0]
+    if not getattr(sys.modules.get(top), "is_stand_in", False) and importlib.util.find_spec(top):
+        return
+    parts = name.split(".")
+    for depth in range(1, len(parts) + 1):
+        path = ".".join(parts[:depth])
+        if path not in sys.modules:
+            sys.modules[path] = importlib.util.module_from_spec(ModuleSpec(path, None, is_package=True))
+            vars(sys.modules[path]).update(is_stand_in=True, get_logger=lambda: logging.getLogger(top))
+            if depth > 1:
+                setattr(sys.modules[path.rpartition(".")[0]], parts[depth - 1], sys.modules[path])
+    vars(sys.modules[name]).update(members)
+
+
+def load_file(path: Path) -> ModuleType:
+    """It can import its neighbours and its own package. An installed library wins over a neighbour of its name."""
+    path = path.absolute()
+    package = path.parent
+    while (package.parent / "__init__.py").exists():
+        package = package.parent
+    alias = f"_tapetum_user_{zlib.crc32(bytes(package))}"
+    name = ".".join([alias, *path.parent.relative_to(package).parts, path.stem.replace(".", "_")])
+    if name in sys.modules:
+        return sys.modules[name]
+    _search_beside(path.parent, package.parent)
+    if re.search(rb"^\s*from \.", path.read_bytes(), re.M) and alias not in sys.modules:
+        _import_package(alias, package)
+    try:
+        return _execute(name, path)
+    except (ImportError, AttributeError) as error:  # the file may have meant its neighbour after all
+        hidden = getattr(getattr(error, "obj", None), "__name__", None) or error.name or ""
+        if not (path.parent / f"{hidden}.py").exists() or hidden not in sys.modules:
+            raise
+        _execute(hidden, path.parent / f"{hidden}.py")
+        return _execute(name, path)
+
+
+def _search_beside(folder: Path, above: Path) -> None:
+    """Another file's neighbours are forgotten, since they may have the same names as this one's."""
+    for name, module in list(sys.modules.items()):
+        home = str(Path(getattr(module, "__file__", None) or "/").parent)
+        if "." not in name and home in _folders and home != str(folder):
+            del sys.modules[name]
+    _folders.insert(0, str(folder))
+    ours = [*_folders, str(above), str(Path.cwd())]
+    sys.path[:] = [entry for entry in sys.path if str(Path(entry).absolute()) not in _folders] + ours
+
+
+def _import_package(alias: str, folder: Path) -> None:
+    if (folder / "__init__.py").exists():
+        _execute(alias, folder / "__init__.py")
+    else:
+        sys.modules[alias] = importlib.util.module_from_spec(ModuleSpec(alias, None, is_package=True))
+        sys.modules[alias].__path__ = [str(folder)]
+
+
+def _execute(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
