@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tapetum.kernels.types import PAGE
-from tapetum.model.flops import decoder_flops, tower_flops
+from tapetum.model.flops import decoder_flops, layer_weights, tower_flops
 from tapetum.model.trees import Tree
 from tapetum.rollout.native.cache import page_bytes, slot_bytes
 
@@ -44,12 +44,15 @@ def trees_of(groups):
 def least_work(model, groups, lora):
     """FLOPs of vision, prefill and update, and bytes that decoding must move. A prompt counts once."""
     spec, trees = model.spec, trees_of(groups)
-    flops = tower_flops(spec, (item for tree in trees for item in tree.prompt.media))
+    flops = tower_flops(spec, (item for tree in trees for item in tree.media))
     flops += decoder_flops(spec, [Tree(tree.prompt, []) for tree in trees], 1, 1)
+    flops += 2 * layer_weights(spec) * sum(tree.observed for tree in trees)
     flops += decoder_flops(spec, trees, 2 if lora else 3, 3)
-    longest = np.array([max(map(len, tree.branches)) for tree in trees])
-    own = np.array([len(branch) for tree in trees for branch in tree.branches])
-    keys = (longest * [len(tree.prompt) for tree in trees]).sum() + (own * (own + 1) // 2).sum()
+    # The places of the tokens that a decode step reads in: those sampled, but for each turn's last.
+    decoded = [[np.flatnonzero(e.mask[:-1] & e.mask[1:]) for e in group.episodes] for group in groups]
+    longest = np.array([max(map(len, places)) for places in decoded])
+    own = np.concatenate([places for group in decoded for places in group])
+    keys = (longest * [len(tree.prompt) for tree in trees]).sum() + (own + 1).sum()
     weights = sum(weight.nbytes for part in (model.layers, model.head) for weight in part.parameters())
-    states = 2 * own.sum() * slot_bytes(spec, model.dtype)  # a delta net's state is read and written
+    states = 2 * len(own) * slot_bytes(spec, model.dtype)  # a delta net's state is read and written
     return flops, int(longest.max() * weights + keys * page_bytes(spec, model.dtype) // PAGE + states)

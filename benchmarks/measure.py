@@ -39,6 +39,9 @@ def configure(workload, model, rows, output):
         "rollout": {"prompts": workload.prompts, "group": workload.group, "max_new_tokens": workload.new_tokens},
         **workload.keys,
     }
+    if workload.turns > 1:
+        keys["environment"] = f"{Path(__file__).with_name('environment.py')}:Screens"
+        keys |= {"environment_kwargs.median": workload.wait, "rollout.max_turns": workload.turns}
     return load_config(Path(demo.__file__).with_name("config.yaml") if workload.family == "demo" else None, keys)
 
 
@@ -87,6 +90,8 @@ def measure(trainer, workload):
         if step == 0:
             startup, compiled = time.time() - psutil.Process().create_time(), compiled_kernels()
         line["flops"], line["bytes"] = floor.least_work(model, sampled, trainer.config.model.lora.rank)
+        if workload.wait:  # its waits, and the rest of its time is spent in the engine
+            line["longest_wait_seconds"] = max(e.transcript.waited for group in sampled for e in group.episodes)
         line |= {"prefill_seconds": engine.prefill_seconds, "decode_seconds": engine.decode_seconds}
         lines.append({**line, "token_ms": 1000 * engine.decode_seconds / engine.decode_steps})
         print(

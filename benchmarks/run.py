@@ -73,6 +73,9 @@ def show(results):
         if result and (theirs := results.get(f"{name}, TRL")):
             step, update = (theirs[key] / result[key] for key in ("step_seconds", "update_seconds"))
             notes.append(f"{name}: {step:.1f}x TRL for the step, {update:.1f}x for the update alone")
+        if result and "longest_wait_seconds" in result:
+            ratio = result["sample_seconds"] / result["longest_wait_seconds"]
+            notes.append(f"{name}: sampling takes {ratio:.2f}x the waits alone of its slowest episode")
         if result and "layer_mfu" in result:
             notes.append(f"{name}: update MFU {result['layer_mfu']:.1%} with the head left out")
     if (once := results.get("long-prompt")) and (repeated := results.get("long-prompt-repeated")):

@@ -27,6 +27,8 @@ class Workload:
     frames: int = 0  # a clip in place of the image
     epoch: int = 0  # steps after which the rows repeat; 0 is never
     long_tail: bool = False
+    turns: int = 1  # with a new image between any two
+    wait: float = 0.0  # the environment's median, in seconds
     trl: bool = False
     steps: int = 5  # the first is warm-up
     one_rank: bool = False  # through FSDP2, which a run takes only with several
@@ -51,12 +53,15 @@ GPU = {
     "sharded": Workload("qwen3_vl", "2b", one_rank=True),
     "8b-lora-sharded": Workload("qwen3_vl", "8b", steps=3, one_rank=True, keys={"model.lora.rank": 16}),
     "megatron": Workload("qwen3_vl", "2b", keys={"parallel.backend": "megatron"}),
+    "agent": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, trl=True, steps=6),
+    "agent-waiting": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, wait=0.5, steps=4),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
 }
 CPU = {
     "demo": Workload("demo", "", 4, 16, 3, trl=True, epoch=1, steps=7),
     "demo-new-images": Workload("demo", "", 4, 16, 3, steps=7),
     "tiny": Workload("qwen3_vl", "tiny", 4, 8, 64, 448, trl=True),
+    "tiny-agent": Workload("qwen3_vl", "tiny", 2, 4, 8, 448, turns=4, trl=True, steps=3),
 }
 ALL = {**GPU, **CPU}
 

@@ -20,7 +20,7 @@ from tapetum.utils.log import show_log, silence
 
 _CONFIGURED = "[CONFIG.yaml] [key=value ...]"
 _COMMANDS = {
-    "demo": ("[key=value ...]", "a real model learns a drawn task"),
+    "demo": ("[agent] [key=value ...]", "a real model learns a drawn task; with `agent`, one of two turns"),
     "train": (_CONFIGURED, "train; the same command again resumes the run in `output`"),
     "eval": (_CONFIGURED, "score a model on data.eval"),
     "check": (_CONFIGURED, "vet config, rows and reward without loading weights"),
@@ -62,19 +62,20 @@ def _run(arguments: argparse.Namespace) -> None:
     command = arguments.command
     words = getattr(arguments, "settings", [])
     has_file = _COMMANDS[command][0] == _CONFIGURED and words and ("=" not in words[0] or os.path.isfile(words[0]))
+    agent = command == "demo" and words[:1] == ["agent"]
     file = words[0] if has_file else None
-    keys = parse_overrides(words[1:] if has_file else words)
+    keys = parse_overrides(words[1:] if has_file or agent else words)
     if command not in ("report", "export"):
-        config = load_config(file, keys)  # before the slow imports, so that a typo shows at once
+        # Before the slow imports, so that a typo shows at once.
+        config = load_config(file, {"environment": "", **keys} if agent else keys)
     if command in ("demo", "train", "eval", "check") and "torch" not in sys.modules:
         with quick_imports():
             importlib.import_module("tapetum.launch.run")
     if command in ("demo", "train"):
-        from tapetum.demo import write_task
-
         if command == "demo":
-            keys.setdefault("output", "runs/demo")
-            file = write_task(Path(keys["output"]).expanduser() / "task")
+            task = importlib.import_module("tapetum.demo.agent" if agent else "tapetum.demo")
+            keys.setdefault("output", "runs/agent" if agent else "runs/demo")
+            file = task.write_task(Path(keys["output"]).expanduser() / "task")
         run = api.train(config=file, **keys)
         if os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
             return

@@ -93,7 +93,30 @@ class Problem:
     task: Task
     text: str = ""  # the rendered prompt, placeholders not expanded
     thumbnails: tuple[bytes, ...] = ()
-    table: str = ""  # the config key of the data that holds the row
+    table: str = ""  # the config key of the data that holds the row, unless the prompt has media from elsewhere
+    source: Any = None  # the row and its processed media, from which an episode renders its own prompt
+
+
+@dataclass
+class Window:
+    """Turns that were sampled in one context. Dropping old images rewrites the context, and so starts another."""
+
+    problem: Problem | None  # None is the group's own prompt
+    episode: "Episode"
+    routes: Array | None = None  # the prompt's expert choices
+
+
+@dataclass
+class Transcript:
+    """An episode of several turns, as people and rewards read it."""
+
+    messages: list[dict[str, Any]] = field(default_factory=list)  # after the prompt
+    turns: list[dict[str, Any]] = field(default_factory=list)  # `role`, `text`, thumbnails as `images`, `reward`
+    reward: float | None = None  # the sum of the environment's and the tools' own
+    calls: int = 0
+    call_errors: int = 0
+    waited: float = 0.0  # seconds
+    snapshot: bytes | None = None  # of the environment at its end, for rewards that ask for it
 
 
 @dataclass(eq=False)
@@ -109,6 +132,8 @@ class Episode:
     retried: bool = False  # scored alone, after the call for its group had failed
     scores: dict[str, float] = field(default_factory=dict)
     advantage: float = 0.0
+    transcript: Transcript | None = None
+    windows: list[Window] = field(default_factory=list)  # what to train on, if not `segments` after the group's prompt
 
     def __len__(self) -> int:
         return sum(map(len, self.segments))

@@ -33,9 +33,15 @@ class Oracle:
             media |= {"videos": [np.stack(c) for c in clips], "video_metadata": metadata, "do_sample_frames": False}
         return dict(self.processor(text=[text], **media, return_tensors="pt").to(self.model.device))
 
-    def distributions(self, row, completion, temperature=1.0, observed=()):
-        """Log-probabilities over the vocabulary at each of the completion's places. It may hold `observed`'s images."""
+    def distributions(self, row, completion, temperature=1.0, observed=(), bare=False):
+        """Log-probabilities over the vocabulary at each of the completion's places. It may hold `observed`'s images.
+
+        If `bare`, its first token stands for the whole prompt.
+        """
         inputs = self.inputs(row)
+        if bare:
+            inputs = {key: value[:, :1] for key, value in inputs.items()}
+            inputs["input_ids"][0, 0], completion = int(completion[0]), completion[1:]
         ids = torch.as_tensor(completion, device=self.model.device)[None]
         is_image = (ids == getattr(self.model.config, "image_token_id", -1)).long()
         if images := [image for seen in observed for image in seen.get("images", [])]:
@@ -50,8 +56,9 @@ class Oracle:
         banned[[i for token, i in self.tokenizer.get_added_vocab().items() if re.fullmatch(BANNED, token)]] = True
         return logits.masked_fill(banned, -torch.inf).log_softmax(-1)
 
-    def logprobs(self, row, completion, temperature=1.0, observed=()):
-        return self.distributions(row, completion, temperature, observed)[range(len(completion)), list(completion)]
+    def logprobs(self, row, completion, temperature=1.0, observed=(), bare=False):
+        scores = self.distributions(row, completion, temperature, observed, bare)
+        return scores[range(len(scores)), list(completion[-len(scores) :])]
 
     def backward(self, rows, groups, temperature=1.0, observed=None):
         """The default loss's gradient. Gives each completion's log-probabilities."""

@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from episodes import play
 from support import assemble, mixed_rows, relative_error, sample
 
 from tapetum.cli import main
@@ -132,7 +133,7 @@ def read(folder, model, kind):
 
 
 @functools.cache
-def one_process(model, settings):
+def one_process(model, settings, turns):
     """One update to leave the start, where LoRA's first factor has no gradient. Then the update to compare with."""
     parts = assemble(model, mixed_rows(), **dict(settings))
     learner, engine = parts.learner_and_engine(parts.model())
@@ -140,10 +141,9 @@ def one_process(model, settings):
     learner.update(sample(parts, engine), 3e-3)
     engine.refresh(1)
     save(learner, folder / "before")
-    groups = sample(parts, engine, LIMITS, seed=1)
-    assert (
-        len(learner.micro_batches(groups)[-1].branches) == 1 or dict(settings)["optim.tokens_per_microbatch"] > BUDGET
-    )
+    groups = play(parts, engine)[0] if turns else sample(parts, engine, LIMITS, seed=1)
+    if not turns and dict(settings)["optim.tokens_per_microbatch"] <= BUDGET:
+        assert len(learner.micro_batches(groups)[-1].branches) == 1
     metrics = learner.update(groups, 1e-4)
     save(learner, folder / "after")
     return learner.model, groups, metrics, folder
@@ -172,11 +172,11 @@ def _train_on_rank(model, keys, groups, before, after, prepare):
     assert learner.update(groups[1:2], 0.0)["grad_norm"] == 0 or learner.backend.config.algorithm.kl
 
 
-def assert_matches_one_process(model, size, layout, folder, prepare=nothing, device="cpu", **settings):
+def assert_matches_one_process(model, size, layout, folder, prepare=nothing, device="cpu", turns=False, **settings):
     """With a first beta of 0 and no clipping, AdamW's first moment is the gradient itself."""
     base = {"optim.betas": (0.0, 0.9), "optim.max_grad_norm": None, "optim.tokens_per_microbatch": BUDGET}
     settings = {**base, "device": device, **settings}
-    whole, groups, expected, saved = one_process(model, tuple(settings.items()))
+    whole, groups, expected, saved = one_process(model, tuple(settings.items()), turns)
     keys = {**settings, **{f"parallel.{name}": value for name, value in layout.items()}}
     on_ranks(size, _train_on_rank, model, keys, copy.copy(groups), saved / "before", folder, prepare, device=device)
     metrics, stream = torch.load(folder / "results.pt")

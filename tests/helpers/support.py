@@ -82,7 +82,7 @@ class Parts:
         return self.loader.load(self.device)
 
     def engine(self, model, memory=None):
-        return native_engine(self.config.rollout, self.pretrained.stops, model, memory)
+        return native_engine(self.config.rollout, self.pretrained, model, memory)
 
     def learner_and_engine(self, model):
         backend = SingleDeviceBackend(model, self.loader, self.config)

@@ -53,6 +53,11 @@ def test_edges(checkpoint, tmp_path, family, size, layout, settings):
     assert_matches_one_process(checkpoint(family), size, layout, tmp_path, **settings)
 
 
+@slow
+def test_episodes_of_several_turns(checkpoint, tmp_path):
+    assert_matches_one_process(checkpoint("qwen3_5_moe"), 2, {"tensor": 2, "expert": 2}, tmp_path, turns=True, **TOWER)
+
+
 def with_room_to_spare():
     fsdp.keeps_gathered = lambda *_: True
 

@@ -45,6 +45,11 @@ def test_layouts_on_gloo(checkpoint, tmp_path, family, size, layout, settings):
     assert_matches_one_process(model, size, {**layout, "backend": "megatron"}, tmp_path, stand_in_for_cuda, **settings)
 
 
+def test_episodes_of_several_turns(checkpoint, tmp_path):
+    model, layout = checkpoint("qwen3_5_moe"), {"tensor": 2, "backend": "megatron"}
+    assert_matches_one_process(model, 2, layout, tmp_path, stand_in_for_cuda, turns=True, **TOWER)
+
+
 def in_bf16(model, folder):
     stand_in_for_cuda()
     follow_the_plain_learner(

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from episodes import assert_turns_match_transformers
-from support import QUICK, VARIED, assemble, mixed_rows, quick_train, score_batch
+from support import QUICK, ROOT, VARIED, assemble, mixed_rows, quick_train, score_batch
 from vllm_support import ENVIRONMENT, managed, proxy, serving
 
 import tapetum
@@ -191,6 +191,18 @@ def test_a_sequence_is_extended_with_an_image(checkpoint, tmp_path, server):
     with ExitStack() as cleanup:
         trainer = open_trainer(load_config(None, {**keys, "rollout.url": server.url}), cleanup)
         assert_turns_match_transformers(assemble(checkpoint(), mixed_rows()), trainer.engine)
+
+
+@shared
+def test_episodes_with_an_environment_and_stop_strings(checkpoint, tmp_path, server):
+    game = {"environment": f"{ROOT}/tests/helpers/games.py:Game", "rollout.max_turns": 3, "rollout.keep_images": 2}
+    run = train(
+        checkpoint(), tmp_path, server.url, **game, **{"rollout.stop": list("aeiou"), "rollout.max_new_tokens": 20}
+    )
+    assert largest_gap(run) < 1e-4 and run.metrics[0]["turns"] > 1
+    episodes = [c for group in read_lines(tmp_path / "rollouts/step-000001.jsonl") for c in group["completions"]]
+    said = [turn["text"] for episode in episodes for turn in episode["turns"] if turn["role"] == "assistant"]
+    assert any(text[-1:] in "aeiou" for text in said) and not any(set(text[:-1]) & set("aeiou") for text in said)
 
 
 def skip_the_weights(route, body, forward):

@@ -46,7 +46,7 @@ def test_a_model_that_turns_nan_is_not_saved(checkpoint, rows, run, capsys, step
     keys = {"checkpoint.every": every, "checkpoint.keep": 1}
     quick_train(checkpoint(), rows, run, **keys)
     good = final_weights(run)
-    assert main(["train", *arguments(checkpoint(), rows, run, steps=steps, **keys, **{"optim.lr": 1e12})]) == 2
+    assert main(["train", *arguments(checkpoint(), rows, run, steps=steps, **keys, **{"optim.lr": 1e18})]) == 2
     assert "not finite (NaN). Lower optim.lr" in capsys.readouterr().err and saved(run) == [2]
     torch.testing.assert_close(final_weights(run), good, rtol=0, atol=0)
 

@@ -67,6 +67,20 @@ def test_groups_are_ranked_filtered_and_only_ever_text(page, tmp_path):
     assert page.locator("article").count() == 3
 
 
+def test_an_episode_is_shown_turn_by_turn_with_its_images(page, tmp_path):
+    run = write_run(tmp_path / "run", 1).parent
+    (run / "rollouts/images/b.jpg").write_bytes(encoded(noise(1, (48, 48)), "JPEG"))
+    group = json.loads((run / "rollouts/step-000001.jsonl").read_text().splitlines()[0])
+    turns = [("assistant", "left", [], 0.5), ("user", HOSTILE, ["images/b.jpg"], None), ("assistant", "7", [], 1)]
+    turns = [dict(zip(("role", "text", "images", "reward"), turn, strict=True)) for turn in turns]
+    group["completions"] = [{**group["completions"][0], "ids": [1, 2, 3], "mask": [1, 0, 1], "turns": turns}]
+    write_lines(run / "rollouts/step-000001.jsonl", [group])
+    page.goto(tapetum.report(run).as_uri())
+    assert page.locator(".turn pre").all_text_contents() == ["left", HOSTILE, "7"]
+    assert page.evaluate("document.querySelector('.turn img').naturalWidth") == 48
+    assert all(text in page.text_content(".completion") for text in ("assistant, reward 0.5", "2 tokens"))
+
+
 def test_a_long_run_stays_small_and_says_what_it_leaves_out(page, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "MAX_BYTES", 200_000)
     path = write_run(tmp_path / "run", 1000)

@@ -7,6 +7,8 @@ from tapetum.config.schema import AlgorithmConfig
 from tapetum.learn.objective import Tokens
 
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
+# Float32 rounding in the sampler depends on what was batched together, and so on timing. It must not reach the weights.
+_ROUNDING = 1e-4
 
 
 def _exp(log_ratio: Tensor) -> Tensor:
@@ -42,7 +44,8 @@ def policy_loss(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor
             loss = torch.where(advantages < 0, loss.minimum(-advantages * config.dual_clip), loss)
         clipped = loss != plain
     if config.importance_cap is not None:
-        loss = loss * _exp(tokens.old - tokens.sampled).clamp(max=config.importance_cap)
+        gap = tokens.old - tokens.sampled
+        loss = loss * _exp(gap.masked_fill(gap.abs() < _ROUNDING, 0)).clamp(max=config.importance_cap)
     return loss, clipped
 
 

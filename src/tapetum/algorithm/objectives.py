@@ -11,13 +11,13 @@ from tapetum.types import Episode, Group
 class PolicyGradient(Objective):
     """GRPO and its variants, with an optional KL term towards the reference model."""
 
-    def __init__(self, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> None:
+    def __init__(self, algorithm: AlgorithmConfig, temperature: float, longest_episode: int) -> None:
         self.config = algorithm
         self.frozen_models = ("reference",) if algorithm.kl else ()
         self.metrics = ("clipped", "kl") if algorithm.kl else ("clipped",)
-        self.temperature = rollout.temperature
+        self.temperature = temperature
         self.averaging = algorithm.averaging
-        self.constant_length = rollout.max_new_tokens
+        self.constant_length = longest_episode
 
     def counts(self, episode: Episode) -> bool:
         return counts_in_loss(episode, self.config)

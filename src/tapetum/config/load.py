@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from tapetum.config.schema import Config, RewardTerm, Section, is_list_of_paths
+from tapetum.config.schema import Config, RewardTerm, Section, Tool, is_list_of_paths
 from tapetum.errors import UserError, brief
 
 _PATHS = ("model.path", "data.train", "data.eval", "data.template", "data.media_root")
@@ -71,7 +71,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in ("reward", "data.train", "data.eval"):
+        if isinstance(value, Mapping) and key not in ("reward", "tools", "data.train", "data.eval"):
             flat |= flatten(value, f"{key}.")
         elif value is not None or not any(known.startswith(f"{key}.") for known in (*KEYS, *_FREE_FORM)):
             flat[key] = value  # a section with nothing under it is left out
@@ -88,6 +88,8 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
         prose = key in (*_PATHS, "output", "data.system_prompt")
         try:
             as_yaml = text == "null" or key.startswith(_FREE_FORM) or (text.startswith(("[", "{")) and not prose)
+            if key == "rollout.stop":  # which may well be a bracket
+                as_yaml = text == "null" or (text.startswith("[") and text.endswith("]"))
             if key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]"):
                 as_yaml = not os.path.exists(text)
             values[key] = yaml.load(text, _Loader) if as_yaml else text
@@ -149,12 +151,15 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
         return [Path(path).parent, Path()] if path and key not in changes else [Path()]
 
     located = {key: _locate(lookup(config, key), folders(key), "@") for key in _PATHS}
-    located["reward"] = [_locate_reward(term, folders("reward")) for term in config.reward]
+    located["reward"] = [_locate_code(term, folders("reward")) for term in config.reward]
+    located["tools"] = [_locate_code(tool, folders("tools")) for tool in config.tools]
+    if isinstance(config.environment, str) and ":" in config.environment:
+        located["environment"] = _locate(config.environment, folders("environment"), ":")
     located["output"] = str(Path(config.output).expanduser().absolute())
     return config.with_values(located)
 
 
-def _locate_reward(term: RewardTerm, folders: Sequence[Path]) -> RewardTerm:
+def _locate_code(term: RewardTerm | Tool, folders: Sequence[Path]) -> Section:
     if isinstance(term.function, str) and ":" in term.function:
         return term.with_values({"function": _locate(term.function, folders, ":")})
     return term

@@ -49,6 +49,12 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _listed(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _server_address(url: str) -> str:
     parts = urlsplit(url if "://" in url else f"http://{url}")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.hostname.isdigit() or parts.port == 0:
@@ -136,6 +142,11 @@ class RewardTerm(Section):
     completions: CompletionForm | None = None
 
 
+class Tool(Section):
+    function: Annotated[Any, PlainSerializer(_describe)]
+    kwargs: dict[str, Any] = {}
+
+
 class ScoringConfig(Section):
     timeout: PositiveFloat = 30.0
     workers: PositiveInt | None = None
@@ -165,6 +176,12 @@ class RolloutConfig(Section):
     prompts: PositiveInt = 16
     group: Annotated[int, Field(ge=2)] = 8
     max_new_tokens: PositiveInt = 512
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = []
+    max_turns: PositiveInt = 10
+    max_episode_tokens: PositiveInt | None = None
+    keep_images: PositiveInt | None = None
+    env_timeout: PositiveFloat = 60.0
+    env_workers: PositiveInt = 256
     temperature: PositiveFloat = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: PositiveInt | None = None
@@ -295,6 +312,9 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     reward: list[RewardTerm] = []
+    environment: Annotated[str | Callable[..., Any] | None, PlainSerializer(_describe)] = None
+    environment_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = []
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -320,11 +340,29 @@ class Config(Section):
                 terms += [{"function": function, "weight": weight} for function, weight in item.items()]
         return terms
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _tools(cls, value: Any) -> list[Any]:
+        items = _as_list(value) if isinstance(value, str) else _listed(value)
+        return [item if isinstance(item, dict | Tool) else {"function": item} for item in items]
+
+    @property
+    def multi_turn(self) -> bool:
+        return self.environment is not None or bool(self.tools)
+
+    @property
+    def longest_episode(self) -> int:
+        """The most tokens that one episode may sample."""
+        most = self.rollout.max_new_tokens * (self.rollout.max_turns if self.multi_turn else 1)
+        return min(most, self.rollout.max_episode_tokens or most)
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.environment_kwargs and self.environment is None:
+            raise ValueError("environment_kwargs needs an environment")
         if self.algorithm.updates > self.rollout.prompts:
             raise ValueError("algorithm.updates is more than rollout.prompts, and an update needs a whole group")
-        if self.algorithm.overlong_buffer > self.rollout.max_new_tokens:
+        if self.algorithm.overlong_buffer > self.longest_episode:
             raise ValueError("algorithm.overlong_buffer is longer than rollout.max_new_tokens")
         if self.rollout.vllm.lora == "adapter" and (self.model.train_vision or not self.model.lora.rank):
             raise ValueError("rollout.vllm.lora=adapter needs model.lora.rank, and cannot carry model.train_vision")

@@ -18,6 +18,7 @@ To call one, write its name and its arguments as JSON, like this:
 <tool_call>
 {{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
 </tool_call>"""
+_REPLY = "tapetum-reply"
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -53,10 +54,29 @@ class ChatTemplate:
         if uses_tools and not self.takes_tools:
             messages = _with_tools_as_text(messages, tools or [])
             tools = None
+        elif any(m["role"] == "tool" and _has_media(m) for m in messages) and not self._shows_images_in_results:
+            messages = _with_results_as_user_turns(messages)
         try:
             return self._apply(self._as_taken(messages), tools, reply)
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(f"the chat template refuses it: {brief(str(error), 300)}") from None
+
+    def continuation(self, messages: list[Message]) -> str:
+        """All that follows a reply's own text: the end of its turn, these messages, and the next turn's opening."""
+        before = [{"role": "user", "content": [text_part("a")]}, {"role": "assistant", "content": [text_part(_REPLY)]}]
+        _, found, after = self.render([*before, *messages]).partition(_REPLY)
+        texts = [part["text"] for message in messages for part in message["content"] if part["type"] == "text"]
+        if not found or any(word not in after for text in texts for word in re.findall(r"[a-zA-Z0-9]+", text)[:1]):
+            raise RowError("the chat template drops a reply, or the message after it")
+        return after
+
+    @cached_property
+    def _shows_images_in_results(self) -> bool:
+        def text(*result: dict[str, str]) -> str:
+            return self._try([{"role": "user", "content": [text_part("a")]}, {"role": "tool", "content": list(result)}])
+
+        with_image = text(text_part("b"), {"type": "image"})
+        return with_image not in ("", text(text_part("b"))) and "'image'" not in with_image
 
     def _as_taken(self, messages: list[Message]) -> list[Message]:
         if self.takes_parts:
@@ -81,22 +101,33 @@ class ChatTemplate:
         return {token for token in special if token in text and not re.fullmatch(r"</?think>", token)}
 
 
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """In the format that Qwen's models learn, for a template that has none."""
+def _has_media(message: Message) -> bool:
+    return any(part["type"] != "text" for part in message["content"])
+
+
+def _with_results_as_user_turns(messages: list[Message]) -> list[Message]:
     result: list[Message] = []
     for before, message in zip([None, *messages], messages, strict=False):
-        content = list(message["content"])
-        for call in message.get("tool_calls", ()):
-            written = json.dumps(call["function"], ensure_ascii=False, default=str)
-            content.append(text_part(("\n" if content else "") + f"<tool_call>\n{written}\n</tool_call>"))
         if message["role"] != "tool":
-            result.append({"role": message["role"], "content": content})
+            result.append(message)
             continue
-        content = [text_part("<tool_response>\n"), *content, text_part("\n</tool_response>")]
+        content = [text_part("<tool_response>\n"), *message["content"], text_part("\n</tool_response>")]
         if before is not None and before["role"] == "tool":
             result[-1]["content"] += [text_part("\n"), *content]
         else:
             result.append({"role": "user", "content": content})
+    return result
+
+
+def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """In the format that Qwen's models learn, for a template that has none."""
+    result: list[Message] = []
+    for message in _with_results_as_user_turns(messages):
+        content = list(message["content"])
+        for call in message.get("tool_calls", ()):
+            written = json.dumps(call["function"], ensure_ascii=False, default=str)
+            content.append(text_part(("\n" if content else "") + f"<tool_call>\n{written}\n</tool_call>"))
+        result.append({"role": message["role"], "content": content})
     if tools:
         listing = _TOOL_PROMPT.format("\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools))
         if result[0]["role"] == "system":

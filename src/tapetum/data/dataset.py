@@ -20,7 +20,9 @@ class PromptDataset:
         self.config = builder.config.data
         self.table = open_table(source, key)
         self._warn = WarnOnce()
-        self._reader = RowReader(self.config, lambda kind, message: self._warn(kind, f"{key}: {message}"))
+        self._reader = RowReader(
+            self.config, lambda kind, message: self._warn(kind, f"{key}: {message}"), builder.config.environment is None
+        )
 
     def __len__(self) -> int:
         return len(self.table)

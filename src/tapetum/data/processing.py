@@ -28,18 +28,18 @@ class Processed(NamedTuple):
     media: list[Media]
     grids: list[Grid]
     thumbnail: bytes
-    size: tuple[int, int]  # as it was given
     seen_size: tuple[int, int]  # as the model sees it
 
 
 class MediaProcessor:
     def __init__(self, pretrained: Pretrained, config: DataConfig, dtype: torch.dtype, pin: bool) -> None:
         self.processor = pretrained.processor
-        self.tokenizer = pretrained.tokenizer
+        self.spell = pretrained.spell
         self.spec = pretrained.spec
         self.config = config
         self.dtype = dtype
         self.pin = pin
+        self._expansions: dict[object, tuple[str, int]] = {}  # of an image's placeholder, by its size
 
     def __call__(self, item: MediaRef, placeholder: str) -> Processed:
         if item.kind == "image":
@@ -50,19 +50,33 @@ class MediaProcessor:
             image = Image.fromarray(clip.frames[len(clip.frames) // 2])
             inputs = self._clip_inputs(clip, item.options)
         try:
-            encoded = self.processor(
-                text=[placeholder], **inputs, text_kwargs={"add_special_tokens": False}, return_tensors="pt"
-            )
+            if item.kind == "image" and not self.spec.family.tiled:
+                return self._gridded_image(image, inputs, placeholder)
+            encoded, ids = self._process(inputs, placeholder)
         except (ValueError, TypeError) as error:
             raise RowError(f"the processor refuses it: {brief(str(error), 300)}") from None
-        ids = encoded["input_ids"][0].tolist()
-        text = self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
-        if self.spec.family.tiled:
-            return Processed(text, len(ids), self._tiles(encoded, ids), [], thumbnail(image), image.size, image.size)
-        media, grids = self._gridded(encoded, item.kind)
+        media, grids = (self._tiles(encoded, ids), []) if self.spec.family.tiled else self._gridded(encoded, item.kind)
+        return Processed(self.spell(ids), len(ids), media, grids, thumbnail(image), image.size)
+
+    def _process(self, inputs: dict[str, Any], placeholder: str) -> tuple[Any, list[int]]:
+        encoded = self.processor(
+            text=[placeholder], **inputs, text_kwargs={"add_special_tokens": False}, return_tensors="pt"
+        )
+        return encoded, encoded["input_ids"][0].tolist()
+
+    def _gridded_image(self, image: Image.Image, inputs: dict[str, Any], placeholder: str) -> Processed:
+        """The whole processor costs more than its image part, and its text depends on the size alone."""
+        encoded = self.processor.image_processor(
+            inputs["images"], **inputs.get("images_kwargs", {}), return_tensors="pt"
+        )
+        media, grids = self._gridded(encoded, "image")
+        key = placeholder, media[0].tokens
+        if key not in self._expansions:
+            _, ids = self._process(inputs, placeholder)
+            self._expansions[key] = self.spell(ids), len(ids)
         patch = self.spec.config.vision_config.patch_size
-        seen = media.grid[2] * patch, media.grid[1] * patch
-        return Processed(text, len(ids), [media], grids, thumbnail(image), image.size, seen)
+        seen = media[0].grid[2] * patch, media[0].grid[1] * patch
+        return Processed(*self._expansions[key], media, grids, thumbnail(image), seen)
 
     @property
     def _factor(self) -> int:
@@ -122,7 +136,7 @@ class MediaProcessor:
             )
         return [self._media(tile[None], (1, side, side), tokens) for tile in tiles]
 
-    def _gridded(self, encoded: Any, kind: str) -> tuple[Media, list[Grid]]:
+    def _gridded(self, encoded: Any, kind: str) -> tuple[list[Media], list[Grid]]:
         vision = self.spec.config.vision_config
         timing = self.spec.family.video_time if kind == "video" else None
         time, height, width = encoded[f"{kind}_grid_thw"][0].tolist()
@@ -132,6 +146,6 @@ class MediaProcessor:
         pixels = encoded["pixel_values" if kind == "image" else "pixel_values_videos"]
         media = self._media(pixels, (time, height, width), time * rows * columns, float(apart))
         if timing == "timestamps":  # text between the frames carries the time
-            return media, [Grid(1, rows, columns)] * time
+            return [media], [Grid(1, rows, columns)] * time
         step = vision.tokens_per_second * apart if timing == "seconds" else 1
-        return media, [Grid(time, rows, columns, float(step))]
+        return [media], [Grid(time, rows, columns, float(step))]

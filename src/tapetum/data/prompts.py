@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +17,20 @@ from tapetum.errors import PromptTooLong, RowError
 from tapetum.model.pretrained import Pretrained
 from tapetum.types import Problem, Segment, text_positions
 
-_CHARACTERS_PER_TOKEN = 64  # more than any tokenizer reaches, so longer text is refused without tokenizing it
+CHARACTERS_PER_TOKEN = 64  # more than any tokenizer reaches, so longer text is refused without tokenizing it
+
+
+class Rendered(NamedTuple):
+    """A template's text, cut at its images."""
+
+    texts: list[str]
+    processed: list[Processed]
 
 
 class PromptBuilder:
     def __init__(self, pretrained: Pretrained, config: Config, pin: bool = False) -> None:
         self.tokenizer = pretrained.tokenizer
+        self.pretrained = pretrained
         self.spec = pretrained.spec
         self.config = config
         self.template = ChatTemplate(pretrained, config.model.template_kwargs)
@@ -54,35 +63,45 @@ class PromptBuilder:
 
     def __call__(self, index: int, row: Row) -> Problem:
         self.vet(row)
+        limit = self.config.data.max_prompt_tokens
         text = self.template.render(row.messages, row.tools)
-        prompt, processed = self.encode(text, row.media, self.config.data.max_prompt_tokens)
-        return Problem(index, prompt, row.task, text, tuple(item.thumbnail for item in processed))
-
-    def encode(self, text: str, media: Sequence[MediaRef], limit: int) -> tuple[Segment, list[Processed]]:
-        """Rendered text with its media. It stops at the first image that goes past `limit` tokens."""
-        if len(text) > _CHARACTERS_PER_TOKEN * limit:
+        if len(text) > CHARACTERS_PER_TOKEN * limit:
             raise PromptTooLong(f"{len(text)} characters cannot fit data.max_prompt_tokens={limit}")
+        rendered = self.with_media(text, row.media, limit)
+        if len(rendered.processed) < len(row.media):
+            raise PromptTooLong(
+                f"{len(rendered.processed)} of its {len(row.media)} images take more than data.max_prompt_tokens="
+                f"{limit}. model.processor.max_pixels would shrink them"
+            )
+        prompt = self.tokenize(rendered)
+        if len(prompt) > limit:
+            raise PromptTooLong(f"its {len(prompt)} tokens are more than data.max_prompt_tokens={limit}")
+        thumbnails = tuple(item.thumbnail for item in rendered.processed)
+        return Problem(index, prompt, row.task, text, thumbnails, source=(row, rendered.processed))
+
+    def with_media(self, text: str, media: Sequence[MediaRef | Processed], limit: float) -> Rendered:
+        """It stops after the first image that goes past `limit` tokens."""
         _require_unicode(text)
         pieces = self._placeholder.split(text)
         if len(pieces) // 2 != len(media):
             raise RowError(f"the chat template shows {len(pieces) // 2} of its {len(media)} images and clips")
         processed: list[Processed] = []
-        tokens = 0
-        for number, item in enumerate(media):
-            processed.append(self.process(item, pieces[2 * number + 1]))
-            pieces[2 * number + 1] = processed[-1].text
-            tokens += processed[-1].tokens
-            if tokens > limit and number + 1 < len(media):
-                raise PromptTooLong(
-                    f"{number + 1} of its {len(media)} images take more than data.max_prompt_tokens={limit}. "
-                    "model.processor.max_pixels would shrink them"
-                )
-        ids = np.asarray(self.tokenizer("".join(pieces), add_special_tokens=False)["input_ids"], np.int64)
-        if len(ids) > limit:
-            raise PromptTooLong(f"its {len(ids)} tokens are more than data.max_prompt_tokens={limit}")
-        grids = [grid for item in processed for grid in item.grids]
+        for item, placeholder in zip(media, pieces[1::2], strict=True):
+            processed.append(item if isinstance(item, Processed) else self.process(item, placeholder))
+            limit -= processed[-1].tokens
+            if limit < 0:
+                break
+        return Rendered(pieces[::2], processed)
+
+    def tokenize(self, rendered: Rendered, dropped: int = 0) -> Segment:
+        """Without the first `dropped` of its images."""
+        kept = rendered.processed[dropped:]
+        between = [""] * dropped + [item.text for item in kept] + [""]
+        text = "".join(piece + media for piece, media in zip(rendered.texts, between, strict=True))
+        ids = np.asarray(self.tokenizer(text, add_special_tokens=False)["input_ids"], np.int64)
+        grids = [grid for item in kept for grid in item.grids]
         positions = mrope_positions(np.isin(ids, self.spec.placeholders), grids) if grids else text_positions(len(ids))
-        return Segment(ids, positions, tuple(part for item in processed for part in item.media)), processed
+        return Segment(ids, positions, tuple(part for item in kept for part in item.media))
 
 
 def _require_unicode(text: str) -> None:

@@ -12,7 +12,6 @@ from typing import IO, Any
 from urllib.parse import unquote
 from urllib.request import urlopen
 
-import yaml
 from PIL import Image
 
 from tapetum.data.cells import parse_list
@@ -79,11 +78,8 @@ def read_options(kind: str, given: dict[str, Any]) -> tuple[dict[str, float], li
 def as_list(cell: Any) -> list[Any]:
     if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):  # a list written into a CSV cell
         text = cell
-        if (cell := parse_list(text)) is None:
-            try:
-                cell = yaml.load(text, yaml.BaseLoader) if len(text) < 2**16 else None  # names without quotes
-            except (yaml.YAMLError, RecursionError):
-                cell = None
+        if (cell := parse_list(text)) is None and not re.search(r"""[][{}'"]""", text[1:-1]):
+            cell = [name.strip() for name in text[1:-1].split(",")]  # names without quotes
         if not isinstance(cell, list):
             raise RowError(f"cannot read {brief(text)} as a list")
     items = cell if isinstance(cell, list | tuple) else [cell]

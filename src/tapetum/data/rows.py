@@ -43,7 +43,8 @@ def read_task(values: dict[str, Any], config: DataConfig) -> Task:
 
 
 class RowReader:
-    def __init__(self, config: DataConfig, warn: Warn) -> None:
+    def __init__(self, config: DataConfig, warn: Warn, needs_prompt: bool = True) -> None:
+        self.needs_prompt = needs_prompt  # an environment may give it
         self.config = config
         self.warn = warn
         self.template_text = None
@@ -68,7 +69,7 @@ class RowReader:
 
     def _read(self, values: dict[str, Any], folders: tuple[Path, ...]) -> Row:
         column, prompt = find_column(values, "prompt", self.config)
-        if column is None:
+        if column is None and self.needs_prompt:
             names = self.config.columns.prompt or ", ".join(USUAL_NAMES["prompt"])
             raise RowError(f"no text under {names}; the columns are {_names(values)}. Set data.columns.prompt.")
         task = read_task(values, self.config)

@@ -1,17 +1,14 @@
 """The demo task: name the colour of one of four circles."""
 
-import json
 import random
-import shutil
 from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from tapetum.run.folder import staged
+from tapetum.demo.task import COLORS, write_folder
 
 CORNERS = {"top left": (128, 128), "top right": (384, 128), "bottom left": (128, 384), "bottom right": (384, 384)}
 QUESTION = "<image>What color is the {} circle? Answer with one word."
-COLORS = ["red", "green", "blue", "yellow"]
 
 
 def draw_problem(rng: random.Random, corner: str) -> tuple[Image.Image, str]:
@@ -24,21 +21,10 @@ def draw_problem(rng: random.Random, corner: str) -> tuple[Image.Image, str]:
 
 
 def write_task(folder: Path) -> Path:
-    """Write the data, config and reward, unless they are there already. Gives the config's path."""
-    if not folder.exists():
-        with staged(folder) as partial:
-            (partial / "images").mkdir()
-            rng = random.Random(0)
-            for split, count in (("train", 128), ("eval", 64)):
-                lines = []
-                for index in range(count):
-                    corner = list(CORNERS)[index % 4]
-                    path = f"images/{split}-{index:03}.png"
-                    image, answer = draw_problem(rng, corner)
-                    image.save(partial / path)
-                    problem = QUESTION.format(corner)
-                    lines.append(json.dumps({"problem": problem, "images": [path], "answer": answer}) + "\n")
-                (partial / f"{split}.jsonl").write_text("".join(lines))
-            for name in ("config.yaml", "reward.py"):
-                shutil.copyfile(Path(__file__).with_name(name), partial / name)
-    return folder / "config.yaml"
+    def draw_row(rng: random.Random, split: str, index: int) -> tuple[Image.Image, dict[str, str]]:
+        corner = list(CORNERS)[index % 4]
+        image, answer = draw_problem(rng, corner)
+        return image, {"problem": QUESTION.format(corner), "answer": answer}
+
+    copied = [Path(__file__).with_name(name) for name in ("config.yaml", "reward.py")]
+    return write_folder(folder, draw_row, {"train": 128, "eval": 64}, copied, column="images")

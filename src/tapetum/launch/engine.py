@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from tapetum.errors import UserError
 from tapetum.launch.pixels import PixelStore, problem_without_pixels
 from tapetum.launch.rpc import explained
-from tapetum.rollout.engine import Engine, OnIdle, Request, SequenceId, Turn, nothing
+from tapetum.rollout.engine import POLL_SECONDS, Engine, OnIdle, Request, SequenceId, Turn, nothing
 from tapetum.types import Segment
 
 Call = tuple[str, tuple[Any, ...]]  # a method of `Engine`, and its arguments
@@ -91,7 +92,7 @@ class DistributedEngine(Engine):
         if request.multi_turn:
             self._ranks |= {SequenceId(request.id, number): rank for number in range(len(request.max_tokens))}
         if rank:
-            request = replace(request, problem=problem_without_pixels(request.problem))
+            request = replace(request, problem=problem_without_pixels(request.problem, keep_observed=True))
         self._call(rank, "submit", request)
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
@@ -112,14 +113,15 @@ class DistributedEngine(Engine):
         while self._unsent:
             rank, calls = self._unsent.popitem()
             self._remotes[rank].inbox.put(calls)
-        must_wait = self.busy and not self.local.busy
+        patience = POLL_SECONDS if self.busy and not self.local.busy else 0
         turns = self.local.step(on_idle)
-        while must_wait or not self._results.empty():
-            result = self._results.get()
-            if isinstance(result, BaseException):
-                raise result
-            turns += result
-            must_wait = False
+        with suppress(queue.Empty):
+            while True:
+                result = self._results.get(timeout=patience)
+                if isinstance(result, BaseException):
+                    raise result
+                turns += result
+                patience = 0
         self._unanswered -= len(turns)
         return turns
 

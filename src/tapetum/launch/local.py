@@ -34,8 +34,15 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
         torch.set_num_threads(threads)
         store = partial(_file_store, str(folder / "store"), count)
         worlds = [World(rank, count, rank, count, store) for rank in range(count)]
-        # Only the first rank scores, and a reward may hold what cannot be pickled.
-        (folder / "run").write_bytes(cloudpickle.dumps((config.with_values({"reward": []}), worlds)))
+        # Only the first rank scores and plays, and a user's code may hold what cannot be pickled.
+        (folder / "run").write_bytes(
+            cloudpickle.dumps(
+                (
+                    config.with_values({"reward": [], "tools": [], "environment": "" if config.multi_turn else None}),
+                    worlds,
+                )
+            )
+        )
         ended = threading.Event()
         environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)

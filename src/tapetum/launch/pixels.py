@@ -1,6 +1,6 @@
 """Pixels are too large to broadcast, so only a rank that needs them gets them.
 
-It builds a prompt's again from the row. An observation has no row, so the first rank sends its pixels by digest.
+It builds a row's again from the row. An observation has no row, so the first rank sends its pixels by digest.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from torch import Tensor
 from tapetum.data.dataset import PromptDataset
 from tapetum.errors import UserError
 from tapetum.learn.packing import PackedGroup
-from tapetum.types import Episode, Group, Media, Problem, Segment, Task
+from tapetum.types import Episode, Group, Media, Problem, Segment, Task, Window
 from tapetum.utils.device import same_gpu
 
 
@@ -28,21 +28,42 @@ def _stripped(segment: Segment) -> Segment:
     return replace(segment, media=tuple(replace(item, pixels=torch.empty(0)) for item in segment.media))
 
 
-def _filled(episode: Episode, pixels: Mapping[str, Tensor]) -> Episode:
-    segments = []
-    for segment in episode.segments:
-        media = tuple(replace(item, pixels=pixels.get(item.key, item.pixels)) for item in segment.media)
-        segments.append(replace(segment, media=media))
-    return replace(episode, segments=segments)
+def _filled(segment: Segment, pixels: Mapping[str, Tensor]) -> Segment:
+    media = tuple(replace(item, pixels=pixels.get(item.key, item.pixels)) for item in segment.media)
+    return replace(segment, media=media)
 
 
-def problem_without_pixels(problem: Problem) -> Problem:
-    return Problem(problem.row, _stripped(problem.prompt), Task("", None, {}), table=problem.table)
+def problem_without_pixels(problem: Problem, keep_observed: bool = False) -> Problem:
+    prompt = problem.prompt if keep_observed and not problem.table else _stripped(problem.prompt)
+    return Problem(problem.row, prompt, Task("", None, {}), table=problem.table)
+
+
+def _episode_without_pixels(episode: Episode) -> Episode:
+    windows = [
+        Window(
+            window.problem and problem_without_pixels(window.problem),
+            _episode_without_pixels(window.episode),
+            window.routes,
+        )
+        for window in episode.windows
+    ]
+    return replace(episode, segments=list(map(_stripped, episode.segments)), windows=windows, transcript=None)
 
 
 def group_without_pixels(group: Group) -> Group:
-    episodes = [replace(episode, segments=list(map(_stripped, episode.segments))) for episode in group.episodes]
+    episodes = list(map(_episode_without_pixels, group.episodes))
     return Group(problem_without_pixels(group.problem), episodes, group.routes)
+
+
+def _lacks_row_pixels(problem: Problem) -> bool:
+    return bool(problem.table) and any(map(_missing, problem.prompt.media))
+
+
+def _observed(groups: list[PackedGroup]) -> list[Media]:
+    """The media that no row holds."""
+    prompts = [packed.group.problem.prompt for packed in groups if not packed.group.problem.table]
+    media = [item for prompt in prompts for item in prompt.media]
+    return media + [item for packed in groups for branch in packed.branches for item in branch.episode.media]
 
 
 class PixelStore:
@@ -56,13 +77,13 @@ class PixelStore:
 
     def restore(self, problems: list[Problem]) -> list[Problem]:
         for problem in problems:
-            if any(map(_missing, problem.prompt.media)):
+            if _lacks_row_pixels(problem):
                 self._dataset(problem.table)  # opened here, so that the threads do not each open it
         with ThreadPoolExecutor(self._threads, initializer=same_gpu()) as pool:
             return list(pool.map(self._restore, problems))
 
     def _restore(self, problem: Problem) -> Problem:
-        if not any(map(_missing, problem.prompt.media)):
+        if not _lacks_row_pixels(problem):
             return problem
         built = self._build(problem.table, problem.row)
         fault = f"{problem.table}: row {problem.row} is not the same on every rank"
@@ -70,20 +91,22 @@ class PixelStore:
             raise UserError(f"{fault}: {built}")
         if [item.key for item in built.prompt.media] != [item.key for item in problem.prompt.media]:
             raise UserError(f"{fault}: its media differ")
-        return replace(problem, prompt=built.prompt)
+        return replace(problem, prompt=replace(problem.prompt, media=built.prompt.media))
 
     def fetch(self, everything: list[PackedGroup], own: list[PackedGroup]) -> None:
         """Give pixels to the groups in `own`. All ranks call this together."""
         for packed, problem in zip(own, self.restore([packed.group.problem for packed in own]), strict=True):
             packed.group = replace(packed.group, problem=problem)
-        observed = [item for packed in everything for branch in packed.branches for item in branch.episode.media]
-        if not observed:
+        if not (observed := _observed(everything)):
             return
-        branches = [branch for packed in own for branch in packed.branches]
-        wanted = {item.key for branch in branches for item in branch.episode.media if _missing(item)}
+        wanted = {item.key for item in _observed(own) if _missing(item)}
         received = self._exchange(wanted, {item.key: item.pixels for item in observed})
-        for branch in branches:
-            branch.episode = _filled(branch.episode, received)
+        for packed in own:
+            problem = packed.group.problem
+            packed.group = replace(packed.group, problem=replace(problem, prompt=_filled(problem.prompt, received)))
+            for branch in packed.branches:
+                segments = [_filled(segment, received) for segment in branch.episode.segments]
+                branch.episode = replace(branch.episode, segments=segments)
 
     def _exchange(self, wanted: set[str], held: Mapping[str, Tensor]) -> dict[str, Tensor]:
         first = dist.get_rank() == 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from tapetum.config.load import lookup, require
+from tapetum.config.load import lookup
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
 from tapetum.launch.rpc import RankLost
@@ -22,7 +22,7 @@ from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.world import TIMEOUT, World
 from tapetum.rollout.vllm.pool import ServerLost, ServerPool
 from tapetum.run.signals import Signals
-from tapetum.trainer.setup import open_dataset, open_model, resolve
+from tapetum.trainer.setup import open_dataset, open_model, require_a_task, resolve
 from tapetum.utils.device import pick_device
 from tapetum.utils.log import show_log
 from tapetum.utils.network import LOOPBACK, local_only
@@ -86,7 +86,7 @@ class _Worker:
 
 
 def train_on_ray(config: Config) -> None:
-    require(config, "model.path", "data.train", "reward")
+    require_a_task(config)
     choose_layout(config, read_spec(find_model(str(config.model.path), weights=False)), config.parallel.processes)
     with ExitStack() as cleanup:
         if not ray.is_initialized():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tapetum.learn.backends.base import Backend
 from tapetum.learn.objective import Objective, Tokens
-from tapetum.learn.packing import Branch, MicroBatch, PackedGroup
+from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, by_prompt
 from tapetum.learn.stage import Scored, ScoringModel
 from tapetum.model.flops import decoder_flops, tower_flops
 from tapetum.rollout.trained import TrainedWeights
@@ -70,7 +70,7 @@ class LocalLearner(Learner):
                 batch.old = logprobs
         means = _Means()
         if not any(by_update):  # nothing to learn from, but the sampler is still checked
-            self._compare([PackedGroup(groups[0], [Branch.of(groups[0].episodes[0])])], means)
+            self._compare(by_prompt(groups[0], [Branch.of(groups[0].episodes[0])]), means)
         losses = []
         norms = []
         for share, batches in zip(shares, by_update, strict=True):
@@ -98,8 +98,7 @@ class LocalLearner(Learner):
         }
 
     def micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
-        packed = [PackedGroup(group, self.objective.select(group)) for group in groups]
-        return self.backend.pack([one for one in packed if one.branches])
+        return self.backend.pack([one for group in groups for one in by_prompt(group, self.objective.select(group))])
 
     def accumulate(self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means | None = None) -> Tensor:
         """Add the gradient of the loss over `groups`, and give that loss. `batches` hold the part that is run."""
@@ -117,7 +116,8 @@ class LocalLearner(Learner):
                 means.add(name, values, copies)
             losses = losses * copies
             if objective.averaging == "sequence":
-                losses = losses / tokens.lengths
+                whole = [branch.whole_length or branch.episode.length for branch in batch.branches]
+                losses = losses / upload(np.array(whole, np.float32), losses.device)[tokens.owners]
             loss = losses.sum() / denominator
             total.add_(loss.detach())
             return loss
@@ -141,7 +141,7 @@ class LocalLearner(Learner):
 
     def gap(self, groups: Sequence[Group]) -> float:
         means = _Means()
-        self._compare([PackedGroup(group, list(map(Branch.of, group.episodes))) for group in groups], means)
+        self._compare([one for g in groups for one in by_prompt(g, list(map(Branch.of, g.episodes)))], means)
         return self._resolve(means, ["gap_at_any_version"])["gap_at_any_version"] or 0.0
 
     def value(self, parameter: Tensor) -> Tensor:

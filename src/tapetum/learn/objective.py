@@ -19,8 +19,8 @@ class Tokens(NamedTuple):
     sampled: Tensor  # the sampler's
     frozen: Mapping[str, Tensor]  # those of the frozen models, by name
     advantages: Tensor
-    owners: Tensor  # which episode
-    lengths: Tensor  # sampled tokens in the token's episode
+    owners: Tensor  # which branch: an episode, or a window of one
+    lengths: Tensor  # sampled tokens in the token's branch
 
 
 class TokenLosses(NamedTuple):

@@ -17,6 +17,7 @@ class Branch:
     episode: Episode
     advantages: Array  # for each sampled token
     copies: int = 1  # equal episodes that it stands for
+    whole_length: int | None = None  # sampled tokens in the episode that it is a window of
 
     @classmethod
     def of(cls, episode: Episode) -> "Branch":
@@ -80,9 +81,33 @@ def merge_copies(branches: Sequence[Branch]) -> list[Branch]:
     for branch in branches:
         episode = branch.episode
         images = tuple(item.key for item in episode.media)  # which equal placeholder ids would hide
-        key = images, *(values.tobytes() for values in (episode.ids, episode.mask, episode.versions, branch.advantages))
+        key: object = (
+            images,
+            *(values.tobytes() for values in (episode.ids, episode.mask, episode.versions, branch.advantages)),
+        )
+        if episode.windows:  # which may have other prompts
+            key = episode
         merged.setdefault(key, Branch(episode, branch.advantages, 0)).copies += branch.copies
     return list(merged.values())
+
+
+def by_prompt(group: Group, branches: Sequence[Branch]) -> list[PackedGroup]:
+    """An episode whose context was rewritten is trained in windows, each behind the prompt that it saw."""
+    shared = PackedGroup(group, [])
+    packed = [shared]
+    for branch in branches:
+        if not branch.episode.windows:
+            shared.branches.append(branch)
+        start = 0
+        for window in branch.episode.windows:
+            end = start + window.episode.length
+            part = Branch(window.episode, branch.advantages[start:end], branch.copies, branch.episode.length)
+            if window.problem is None:
+                shared.branches.append(part)
+            else:
+                packed.append(PackedGroup(Group(window.problem, [window.episode], window.routes), [part]))
+            start = end
+    return [one for one in packed if one.branches]
 
 
 def split(packed: PackedGroup, limit: int) -> list[PackedGroup]:

@@ -16,6 +16,7 @@ class Family:
     qk_norm: bool = False
     output_gate: bool = False
     zero_centred: bool = False
+    boxes_in_pixels: bool = False  # of the resized image, and not on a scale of 0 to 1000
     experts_transposed: bool = False  # published as [experts, inputs, outputs]
 
 
@@ -38,7 +39,9 @@ _QWEN3_5 = replace(_QWEN3_VL, tower="Qwen3_5VisionModel", output_gate=True, zero
 
 FAMILIES = {
     "qwen2_vl": _QWEN2_VL,
-    "qwen2_5_vl": replace(_QWEN2_VL, tower="Qwen2_5_VisionTransformerPretrainedModel", video_time="seconds"),
+    "qwen2_5_vl": replace(
+        _QWEN2_VL, tower="Qwen2_5_VisionTransformerPretrainedModel", video_time="seconds", boxes_in_pixels=True
+    ),
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": replace(_QWEN3_VL, tower="Qwen3VLMoeVisionModel", experts_transposed=True),
     "qwen3_5": _QWEN3_5,

@@ -52,3 +52,7 @@ class Pretrained:
         """Without special tokens, but for tags such as `<answer>`, which rewards look for."""
         kept = [[index for index in ids if index not in self._hidden_ids] for ids in sequences]
         return self.tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """With every special token."""
+        return self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=False)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from tapetum.errors import brief
-from tapetum.types import Task
+from tapetum.types import Task, Transcript
 
 # What a function may call the response and the row's answer. With an s, each is a list for a whole group.
 _RESPONSE = {
@@ -34,6 +34,7 @@ _IN_ORDER = {
 class Answer(NamedTuple):
     text: str
     ids: list[int]
+    transcript: Transcript | None = None  # of an episode of several turns, whose `text` is all that was sampled
 
 
 @dataclass
@@ -47,11 +48,17 @@ class Verdict:
 class Messages(list[dict[str, Any]]):
     """A completion as TRL's messages. `in` and `==` with a string read its text, where a list would just say no."""
 
+    def __init__(self, answer: Answer) -> None:
+        super().__init__(
+            answer.transcript.messages if answer.transcript else [{"role": "assistant", "content": answer.text}]
+        )
+        self.text = answer.text
+
     def __contains__(self, item: object) -> bool:
-        return item in self[-1]["content"] if isinstance(item, str) else super().__contains__(item)
+        return item in self.text if isinstance(item, str) else super().__contains__(item)
 
     def __eq__(self, other: object) -> bool:
-        return self[-1]["content"] == other if isinstance(other, str) else super().__eq__(other)
+        return self.text == other if isinstance(other, str) else super().__eq__(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -127,6 +134,11 @@ def _lowered(task: Task) -> dict[str, Any]:
     return {str(name).strip().lower(): value for name, value in task.columns.items()}
 
 
+def _conversation(task: Task, answer: Answer) -> list[dict[str, Any]]:
+    asked = task.prompt if isinstance(task.prompt, list) else [{"role": "user", "content": task.prompt}]
+    return [*asked, *Messages(answer)]
+
+
 def _verl_call(signature: Signature, task: Task, answer: Answer) -> dict[str, Any]:
     """A parameter is filled by its name, or else, if it is required, from a column or by its place."""
     kind, _, batch = signature.convention.partition("_")
@@ -147,6 +159,8 @@ def _verl_call(signature: Signature, task: Task, answer: Answer) -> dict[str, An
         if meaning in values:
             call[name] = values[meaning]
             used.add(meaning)
+        elif meaning == "conversation" and meaning not in columns:
+            call[name] = _conversation(task, answer)
         elif name in signature.required:
             unknown.append((place, name))
     for place, name in unknown:
@@ -172,16 +186,18 @@ def _trl_call(
         columns["answer"] = task.answer
     if task.answer is not None:
         columns |= dict.fromkeys(signature.required & (_TRUTH | _plural(_TRUTH)) - columns.keys(), task.answer)
-    replies = [{"role": "assistant", "content": answer.text} for answer in answers]
     offered = {
         **{name: [value] * len(answers) for name, value in {**columns, "prompts": task.prompt}.items()},
-        "completions": [Messages([reply]) if as_messages else reply["content"] for reply in replies],
+        "completions": [Messages(answer) if as_messages else answer.text for answer in answers],
         "completion_ids": [answer.ids for answer in answers],
         "trainer_state": state,
     }
+    if "conversation" in signature.names and "conversation" not in columns:
+        offered["conversation"] = [_conversation(task, answer) for answer in answers]
+    if all(snapshots := [answer.transcript and answer.transcript.snapshot for answer in answers]):
+        offered["environments"] = snapshots
     if signature.is_swift:
-        asked = task.prompt if isinstance(task.prompt, list) else [{"role": "user", "content": task.prompt}]
-        offered["messages"] = [[*asked, reply] for reply in replies]
+        offered["messages"] = [_conversation(task, answer) for answer in answers]
         offered["response_token_ids"] = offered["completion_ids"]
     return signature.accepted(offered)
 

@@ -16,7 +16,7 @@ from tapetum.config.load import require, suggestion
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
 from tapetum.rewards.builtin import BUILT_IN
-from tapetum.rewards.conventions import Answer, Verdict, build_calls
+from tapetum.rewards.conventions import Answer, Signature, Verdict, build_calls
 from tapetum.rewards.process import RewardProcess
 from tapetum.types import Task
 from tapetum.utils.log import WarnOnce
@@ -37,6 +37,11 @@ def _with_advice(verdict: Verdict, as_messages: bool) -> Verdict:
     return verdict
 
 
+def _last_turn(answer: Answer) -> Answer:
+    turns = answer.transcript.turns if answer.transcript else []
+    return answer._replace(text=turns[-1]["text"]) if turns else answer
+
+
 def _name(function: Any) -> str:
     if not isinstance(function, str):
         return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
@@ -53,7 +58,8 @@ def _name(function: Any) -> str:
 
 class Scorer:
     def __init__(self, config: Config) -> None:
-        require(config, "reward")
+        if config.environment is None:
+            require(config, "reward")
         self.config = config
         self._warn = WarnOnce()
         names = [_name(term.function) for term in config.reward]
@@ -65,7 +71,7 @@ class Scorer:
         except Exception as error:
             raise UserError(f"reward: it cannot be sent to another process ({error}). Put it in a file.") from error
         workers = config.scoring.workers or min(8, os.cpu_count() or 1)
-        self._processes = [RewardProcess(terms, config.scoring.timeout) for _ in range(workers)]
+        self._processes = [RewardProcess(terms, config.scoring.timeout) for _ in range(workers if names else 0)]
         self._idle: queue.SimpleQueue[RewardProcess] = queue.SimpleQueue()
         for process in self._processes:
             self._idle.put(process)
@@ -73,18 +79,29 @@ class Scorer:
 
     def wait_until_loaded(self) -> None:
         """Raises what went wrong in loading. Call it before the first `submit`."""
-        self._processes[0].signatures()
+        self._signatures()
+
+    def _signatures(self) -> list[Signature]:
+        return self._processes[0].signatures() if self._processes else []
+
+    def wants_environments(self) -> bool:
+        """As TRL's rewards get them."""
+        return any(
+            one.convention == "trl" and (one.takes_any or "environments" in one.names) for one in self._signatures()
+        )
 
     def submit(self, task: Task, answers: Sequence[Answer], step: int = 0) -> Future[list[Verdict]]:
         return self._threads.submit(self._score, task, answers, step)
 
     def _score(self, task: Task, answers: Sequence[Answer], step: int) -> list[Verdict]:
+        if not self.names or not answers:
+            return [self._combine([], answer) for answer in answers]
         process = self._idle.get()
         try:
             by_term = [self._score_term(process, term, task, answers, step) for term in range(len(self.names))]
         finally:
             self._idle.put(process)
-        return [self._combine(verdicts) for verdicts in zip(*by_term, strict=True)]
+        return [self._combine(verdicts, answer) for answer, *verdicts in zip(answers, *by_term, strict=True)]
 
     def _score_term(
         self, process: RewardProcess, term: int, task: Task, answers: Sequence[Answer], step: int
@@ -101,6 +118,8 @@ class Scorer:
             return verdicts
 
         name = self.names[term]
+        if self.config.reward[term].function == "exact_match":  # several turns together are never the answer
+            answers = [_last_turn(answer) for answer in answers]
         if len(answers) == 1 or (signature.one_at_a_time and not signature.is_async):
             verdicts = [call([answer])[0] for answer in answers]
         else:
@@ -110,21 +129,21 @@ class Scorer:
                 # So that a completion that hangs or crashes the function does not fail its whole group.
                 verdicts = [replace(call([answer])[0], retried=True) for answer in answers]
                 if not all(verdict.error for verdict in verdicts):
-                    self._report(f"reward {name} failed on a group: {error}\n{_RETRY_NOTE}")
+                    self._warn.about_error(f"reward {name} failed on a group: {error}\n{_RETRY_NOTE}")
         for verdict in verdicts:
             if verdict.error:
-                self._report(f"reward {name} failed: {verdict.error}")
+                self._warn.about_error(f"reward {name} failed: {verdict.error}")
         return verdicts
 
-    def _report(self, message: str) -> None:
-        """Errors that differ only in the values that they quote are one kind."""
-        self._warn(re.sub(r"'[^']*'|(?<!line )\b\d+", "", message), message)
-
-    def _combine(self, verdicts: Sequence[Verdict]) -> Verdict:
+    def _combine(self, verdicts: Sequence[Verdict], answer: Answer) -> Verdict:
         """As in TRL, a function that gives None does not apply and adds nothing."""
         retried = any(verdict.retried for verdict in verdicts)
         total = Verdict(retried=retried)
-        several = len(verdicts) > 1
+        own = None if answer.transcript is None else answer.transcript.reward
+        several = len(verdicts) > 1 or (bool(verdicts) and own is not None)
+        if own is not None or not verdicts:
+            total.score = own or 0.0
+            total.extras = {"environment": total.score} if several else {}
         for name, term, verdict in zip(self.names, self.config.reward, verdicts, strict=True):
             if verdict.error:
                 return Verdict(error=f"{name}: {verdict.error}", retried=retried)

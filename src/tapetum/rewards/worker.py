@@ -6,25 +6,14 @@ import inspect
 import os
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tapetum.errors import brief
 from tapetum.rewards.conventions import Signature, Verdict, open_images, read_verdict, read_verdicts
 from tapetum.rewards.loading import load_reward
-
-
-def _describe(error: BaseException) -> str:
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename != __file__ and "<frozen" not in frame.filename
-    ]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {brief(str(error), 400)}{place}"
+from tapetum.utils.user_code import describe_error
 
 
 def _lacking(names: list[str]) -> str:
@@ -50,8 +39,10 @@ def _run(
             "log_metric": lambda name, value: logged.update({name: float(value)}),
             "log_extra": lambda *_, **__: None,
         }
-        images = {name: open_images(calls[0][name]) for name in calls[0].keys() & {"image", "images"}}
-        calls = [calls[0] | images | signature.accepted(hooks)]
+        opened = {name: open_images(calls[0][name]) for name in calls[0].keys() & {"image", "images"}}
+        if isinstance(snapshots := calls[0].get("environments"), list) and isinstance(snapshots[0], bytes):
+            opened["environments"] = list(map(pickle.loads, snapshots))
+        calls = [calls[0] | opened | signature.accepted(hooks)]
     if missing := sorted(signature.required - calls[0].keys()):
         return [Verdict(error=_lacking(missing))] * count
     results = [_call(function, call) for call in calls]
@@ -76,7 +67,7 @@ def serve(connection: Connection) -> None:
             loaded.append(load_reward(function, kwargs))
             signatures.append(Signature.of(*loaded[-1], convention))
     except (Exception, SystemExit) as error:
-        connection.send(_describe(error))
+        connection.send(describe_error(error))
         return
     connection.send(signatures)
     runner = asyncio.Runner()  # one loop for good, so that a judge's client can keep its connections
@@ -88,7 +79,7 @@ def serve(connection: Connection) -> None:
             try:
                 verdicts = _run(partial(loaded[term][0], **loaded[term][1]), signatures[term], calls, count, runner)
             except (Exception, SystemExit) as error:
-                verdicts = [Verdict(error=_describe(error))] * count
+                verdicts = [Verdict(error=describe_error(error))] * count
             faulthandler.cancel_dump_traceback_later()
         connection.send(verdicts)
 

@@ -1,5 +1,6 @@
 """The engine seam: requests go in at any time, and turns come out one by one as they end."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from typing import NamedTuple, Protocol
 from tapetum.types import Array, Episode, Group, Problem, Segment
 
 OnIdle = Callable[[], None]
+Decode = Callable[[Sequence[int]], str]
+POLL_SECONDS = 0.02  # the longest that a step waits for another process, since observations arrive meanwhile
 
 
 def nothing() -> None:
@@ -22,6 +25,7 @@ class SamplingParams:
     temperature: float = 1.0
     top_k: int | None = None  # 1 is greedy
     top_p: float = 1.0
+    stop: tuple[str, ...] = ()  # a turn ends with the token that completes one of these
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,19 @@ class Engine(Protocol):
     def close(self) -> None:
         """Give up what is being sampled, and whatever lives outside this process. May be called twice."""
         return
+
+
+def stop_string_end(ids: Sequence[int], checked: int, strings: Sequence[str], decode: Decode) -> int | None:
+    """How many of `ids` it takes to complete one of the strings, if they do. The first `checked` do not."""
+    start = max(0, checked - max(len(string.encode()) for string in strings))
+
+    def holds_one(count: int) -> bool:
+        text = decode(ids[start:count])
+        return any(string in text for string in strings)
+
+    if not holds_one(len(ids)):
+        return None
+    return bisect_left(range(len(ids) + 1), True, checked + 1, key=holds_one)
 
 
 def generate(engine: Engine, requests: Sequence[Request], on_idle: OnIdle = nothing) -> Iterator[tuple[int, Group]]:

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 
 from tapetum.errors import UserError
 from tapetum.run.settings import saved_settings
-from tapetum.types import Episode, Group
+from tapetum.types import Episode, Group, Transcript
 from tapetum.utils.files import read_json
 
 FORMAT = 1
@@ -185,7 +185,15 @@ class RunFolder:
             "truncated": episode.truncated,
             "version": episode.version,
             "error": _unicode(episode.error),
+            **({} if episode.transcript is None else self._turns_record(episode, episode.transcript)),
         }
+
+    def _turns_record(self, episode: Episode, transcript: Transcript) -> dict[str, Any]:
+        turns = [{**turn, "images": list(map(self._write_image, turn["images"]))} for turn in transcript.turns]
+        record: dict[str, Any] = {"mask": episode.mask.astype(int).tolist(), "turns": turns}
+        if episode.windows and (own := episode.windows[0].problem) is not None:  # its reset differed from the others'
+            record["prompt_ids"] = own.prompt.ids.tolist()
+        return record
 
     def _write_image(self, thumbnail: bytes) -> str:
         name = f"images/{hashlib.sha256(thumbnail).hexdigest()[:20]}.jpg"

@@ -29,7 +29,14 @@ def _groups(file: Path) -> list[dict[str, Any]]:
     return [
         {
             **{key: group[key] for key in ("row", "prompt", "answer", "images")},
-            "completions": [{**{key: c[key] for key in _SHOWN}, "tokens": len(c["ids"])} for c in group["completions"]],
+            "completions": [
+                {
+                    **{key: c[key] for key in _SHOWN},
+                    "tokens": sum(c.get("mask", ())) or len(c["ids"]),
+                    "turns": c.get("turns"),
+                }
+                for c in group["completions"]
+            ],
         }
         for group in read_lines(file)
     ]
@@ -44,7 +51,8 @@ def write_report(run: Path) -> Path:
         groups = _groups(files[index])
         step = int(files[index].stem.removeprefix("step-"))
         new = {f"step-{step}": _island(f"step-{step}", groups)}
-        for name in {name for group in groups for name in group["images"]} - islands.keys():
+        turns = [turn for group in groups for c in group["completions"] for turn in c["turns"] or ()]
+        for name in {name for shown in (*groups, *turns) for name in shown["images"]} - islands.keys():
             if re.fullmatch(r"images/\w+\.jpg", name) and (path := run / "rollouts" / name).exists():
                 new[name] = _island(name, base64.b64encode(path.read_bytes()).decode())
         size += sum(map(len, new.values()))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tapetum.algorithm.objectives import PolicyGradient, ratio_note
-from tapetum.config.load import flatten, require
+from tapetum.config.load import flatten
 from tapetum.config.schema import Config
 from tapetum.data.digest import digest_version
 from tapetum.data.loader import Cursor, PromptLoader
@@ -27,14 +27,14 @@ from tapetum.run.folder import RunFolder
 from tapetum.run.monitors import Monitors, import_trackers
 from tapetum.run.settings import changed_settings, describe_changes
 from tapetum.run.signals import Signals
-from tapetum.trainer.collector import Collector
+from tapetum.trainer.collector import open_collector
 from tapetum.trainer.engines import engine_beside, find_servers, vllm_engine
 from tapetum.trainer.evaluation import Evaluator
 from tapetum.trainer.loop import Trainer
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.trainer.preflight import require_devices
 from tapetum.trainer.recorder import Recorder
-from tapetum.trainer.setup import data_threads, open_dataset, open_model
+from tapetum.trainer.setup import data_threads, open_dataset, open_environments, open_model, require_a_task
 from tapetum.trainer.source import RolloutSource
 from tapetum.utils.device import pick_device
 
@@ -58,7 +58,11 @@ def identity(config: Config, source: Source) -> dict[str, Any]:
 
 
 def build_learner(config: Config, backend: Backend) -> LocalLearner:
-    return LocalLearner(backend, PolicyGradient(config.algorithm, config.rollout), config.algorithm.updates)
+    return LocalLearner(
+        backend,
+        PolicyGradient(config.algorithm, config.rollout.temperature, config.longest_episode),
+        config.algorithm.updates,
+    )
 
 
 def _announce(config: Config, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
@@ -78,12 +82,13 @@ def _announce(config: Config, folder: RunFolder, checkpoint: Checkpoint | None) 
 
 def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start_ranks: StartRanks) -> Trainer:
     """`config` is resolved. `world` is a launcher's. `cleanup` closes what this opens."""
-    require(config, "data.train", "reward")
+    require_a_task(config)
     import_trackers(config)
     scorer = cleanup.enter_context(closing(Scorer(config)))
     device = pick_device(config.device)
     loader = open_model(config)
     pretrained = loader.pretrained
+    environments = open_environments(config, pretrained, cleanup)
     layout = choose_layout(config, pretrained.spec, world.size if world else None)
     ranks = layout.ranks if layout else 1
     local_ranks = world.local_size if world else ranks
@@ -96,6 +101,8 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     if held_out is not None:
         held_out.vet()
     scorer.wait_until_loaded()
+    if environments is not None:
+        environments.tool_schemas()
     folder = cleanup.enter_context(closing(RunFolder(Path(config.output))))
     folder.claim()
     checkpoint = newest_checkpoint(folder.path)
@@ -126,7 +133,7 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     prompts = cleanup.enter_context(
         closing(PromptLoader(dataset, config.seed if config.data.shuffle else None, threads, cursor))
     )
-    collector = Collector(engine, scorer, pretrained.decode)
+    collector = open_collector(engine, scorer, environments, dataset.builder)
     source = cleanup.enter_context(closing(RolloutSource(collector, prompts, config)))
     evaluator = None if held_out is None else Evaluator(collector, held_out, config, threads)
     metrics = StepMetrics(pretrained.spec, config, device, ranks * peak_flops(device, loader.dtype))

@@ -1,8 +1,11 @@
 """`tapetum check`: vet the config, every row and the reward, without loading weights."""
 
+import json
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from typing import Any
 
 import numpy as np
 
@@ -10,28 +13,32 @@ from tapetum.algorithm.objectives import ratio_note
 from tapetum.config.load import lookup
 from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
+from tapetum.envs.pool import EnvironmentPool
 from tapetum.errors import PromptTooLong, UserError, brief
 from tapetum.model.load import ModelLoader
 from tapetum.parallel.layout import choose_layout
 from tapetum.rewards.conventions import Answer
 from tapetum.rewards.scorer import Scorer
+from tapetum.rollout.engine import SequenceId, Turn
+from tapetum.rollout.episode import LiveEpisode
 from tapetum.rollout.vllm.pool import ServerPool, require_supported
 from tapetum.run.monitors import import_trackers
 from tapetum.trainer.memory import describe_memory
 from tapetum.trainer.preflight import require_devices
-from tapetum.trainer.setup import open_dataset, open_model, resolve
-from tapetum.types import Problem
+from tapetum.trainer.setup import open_dataset, open_environments, open_model, resolve
+from tapetum.types import Problem, Segment, Transcript
 from tapetum.utils.device import pick_device
 from tapetum.utils.threads import in_order
 
 
 def check(given: Config, show: Callable[[str], None]) -> None:
     import_trackers(given)
-    with closing(Scorer(given)) as scorer:
+    with closing(Scorer(given)) as scorer, ExitStack() as cleanup:
         config = resolve(given)
         device = pick_device(config.device)
         loader = open_model(config)
         pretrained = loader.pretrained
+        environments = open_environments(config, pretrained, cleanup)
         scorer.wait_until_loaded()
         show(f"model: {pretrained.name} ({pretrained.spec.config.model_type}), {config.model.dtype} on {device}")
         layout = choose_layout(config, pretrained.spec, None)
@@ -41,7 +48,7 @@ def check(given: Config, show: Callable[[str], None]) -> None:
         lengths: list[int] = []
         bad = []
         for key in keys:
-            bad += _check_rows(open_dataset(config, pretrained, key), scorer, show, lengths)
+            bad += _check_rows(open_dataset(config, pretrained, key), scorer, environments, show, lengths)
     if bad:
         raise UserError("\n".join([f"{len(bad)} row(s) cannot be used:", *bad]))
     if note := ratio_note(config.algorithm, config.rollout):
@@ -62,7 +69,11 @@ def check(given: Config, show: Callable[[str], None]) -> None:
 
 
 def _check_rows(
-    dataset: PromptDataset, scorer: Scorer, show: Callable[[str], None], all_lengths: list[int]
+    dataset: PromptDataset,
+    scorer: Scorer,
+    environments: EnvironmentPool | None,
+    show: Callable[[str], None],
+    all_lengths: list[int],
 ) -> list[str]:
     lengths = []
     bad = []
@@ -86,14 +97,62 @@ def _check_rows(
         dataset.vet()
     figures = zip(("shortest", "median", "95%", "longest"), np.percentile(lengths, [0, 50, 95, 100]), strict=True)
     show("prompt tokens: " + ", ".join(f"{name} {value:.0f}" for name, value in figures))
-    show(f"row {first.row} as the model sees it, before its placeholders are expanded:\n{first.text}")
-    response = f"\\boxed{{{first.task.answer}}}"
+    response = f"\\boxed{{{first.task.answer}}}".encode(errors="replace").decode()
+    transcript = None
+    if environments is None:
+        show(f"row {first.row} as the model sees it, before its placeholders are expanded:\n{first.text}")
+    else:
+        transcript = _play_scripted(first, response, dataset, environments, scorer.wants_environments(), show)
     texts = [response] + [f"Another response, number {number}." for number in range(1, scorer.config.rollout.group)]
-    ids = dataset.builder.tokenizer(
-        [text.encode(errors="replace").decode() for text in texts], add_special_tokens=False
-    )
-    verdicts = scorer.submit(first.task, list(map(Answer, texts, ids["input_ids"]))).result()
+    ids = dataset.builder.tokenizer(texts, add_special_tokens=False)["input_ids"]
+    answers = [Answer(text, own, transcript) for text, own in zip(texts, ids, strict=True)]
+    verdicts = scorer.submit(first.task, answers).result()
     if verdicts[0].error and not verdicts[0].error.endswith("returned None"):
         raise UserError(f"reward: it fails on {dataset.table.where(first.row)}. {verdicts[0].error}")
     show(f"reward for the response {brief(response)}: {verdicts[0].score}")
     return bad
+
+
+def _play_scripted(
+    problem: Problem,
+    response: str,
+    dataset: PromptDataset,
+    pool: EnvironmentPool,
+    snapshot: bool,
+    show: Callable[[str], None],
+) -> Transcript:
+    """One turn, which calls the first tool if there is one, and then the response until the episode is over."""
+    builder = dataset.builder
+    schemas = pool.tool_schemas()
+    live = LiveEpisode(problem, 0, pool, builder, snapshot)
+    live.reset()
+    live.open()
+    show(f"row {problem.row} as the model sees it, before its placeholders are expanded:\n{live.problem.text}")
+    script = [response]
+    if schemas:
+        script.insert(0, f"</think><tool_call>{json.dumps(_example_call(schemas[0]['function']))}</tool_call>")
+    for text in script:
+        ids = builder.tokenizer(text, add_special_tokens=False)["input_ids"]
+        following = live.advance(Turn(SequenceId(0, 0), Segment.sampled(ids, [0] * len(ids), 0), truncated=False))
+        if live.episode.error:
+            raise UserError(f"{live.episode.error} ({dataset.table.where(problem.row)})")
+        show(f"scripted turn: {brief(text, 300)}")
+        if following is None:
+            show(f"the episode ends, with a reward of its own of {live.transcript.reward}")
+            return live.transcript
+        observed = builder.pretrained.spell(live.episode.segments[-1].ids.tolist())
+        show("the model then sees: " + brief(re.sub(r"(<[^<>]+>)\1+", r"\1", observed), 2000))
+    live.finish()
+    if live.episode.error:
+        raise UserError(f"{live.episode.error} ({dataset.table.where(problem.row)})")
+    return live.transcript
+
+
+def _example_call(function: dict[str, Any]) -> dict[str, Any]:
+    examples = {"integer": 1, "number": 1, "boolean": True, "array": [0, 0, 100, 100], "object": {}}
+    parameters = function.get("parameters") or {}
+    arguments = {}
+    for name in parameters.get("required", ()):
+        described = parameters["properties"][name]
+        arguments[name] = (described.get("enum") or [examples.get(str(described.get("type")), "text")])[0]
+    return {"name": function["name"], "arguments": arguments}

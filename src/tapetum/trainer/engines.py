@@ -25,15 +25,15 @@ from tapetum.utils.device import GIB, pick_device, spare_memory
 
 
 def native_engine(
-    rollout: RolloutConfig, stops: frozenset[int], model: Model, memory: int | None = None
+    rollout: RolloutConfig, pretrained: Pretrained, model: Model, memory: int | None = None
 ) -> NativeEngine:
     """By default its cache may take most of the spare memory. Micro-batches fit into the rest."""
     budget = int(rollout.cache_gib * GIB) if rollout.cache_gib else memory or spare_memory(model.device) * 3 // 5
-    return NativeEngine(model, stops, budget, rollout.max_batch)
+    return NativeEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell)
 
 
 def replica_engine(rollout: RolloutConfig, backend: Backend, replica: Model) -> ReplicaEngine:
-    make_engine = partial(native_engine, rollout, backend.loader.pretrained.stops)
+    make_engine = partial(native_engine, rollout, backend.loader.pretrained)
     return ReplicaEngine(replica, backend.copy_weight, make_engine, buffered=rollout.max_staleness > 0)
 
 
@@ -44,15 +44,13 @@ def engine_beside(config: Config, backend: Backend) -> Engine:
         return replica_engine(config.rollout, backend, backend.loader.load(device))
     if config.rollout.max_staleness:
         return replica_engine(config.rollout, backend, replicate(backend.model))
-    return native_engine(config.rollout, backend.loader.pretrained.stops, backend.model)
+    return native_engine(config.rollout, backend.loader.pretrained, backend.model)
 
 
 def evaluation_engine(config: Config, loader: ModelLoader, dataset: PromptDataset, cleanup: ExitStack) -> Engine:
     if config.rollout.engine == "native":
         device = sampling_device(config)
-        return native_engine(
-            config.rollout, loader.pretrained.stops, loader.load(device), spare_memory(device) * 3 // 4
-        )
+        return native_engine(config.rollout, loader.pretrained, loader.load(device), spare_memory(device) * 3 // 4)
     pool = find_servers(config, loader.pretrained, pick_device(config.device), 0)
     _start_servers(pool, [dataset], Path(cleanup.enter_context(tempfile.TemporaryDirectory())), cleanup)
     return cleanup.enter_context(closing(VllmEngine(ServedWeights(pool))))

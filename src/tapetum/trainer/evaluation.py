@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -11,10 +12,24 @@ from tapetum.data.loader import Cursor, PromptLoader
 from tapetum.errors import UserError
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Request, SamplingParams
-from tapetum.trainer.collector import EVALUATION_STREAM, Collector, episodes_of, require_a_reward, sampling_params
+from tapetum.trainer.collector import (
+    EVALUATION_STREAM,
+    Collector,
+    episodes_of,
+    open_collector,
+    require_a_reward,
+    sampling_params,
+)
 from tapetum.trainer.engines import evaluation_engine
 from tapetum.trainer.metrics import reward_metrics
-from tapetum.trainer.setup import data_threads, explained_memory_errors, open_dataset, open_model, resolve
+from tapetum.trainer.setup import (
+    data_threads,
+    explained_memory_errors,
+    open_dataset,
+    open_environments,
+    open_model,
+    resolve,
+)
 from tapetum.types import Episode, Group, Problem
 from tapetum.utils.device import pick_device
 
@@ -32,7 +47,6 @@ class Evaluator:
     def evaluate(self, step: int) -> dict[str, Any]:
         """Greedy, and with `eval.samples` also sampled, for pass@k."""
         settings = self.config.eval
-        rollout = self.config.rollout
         rows = min(len(self.dataset), settings.rows or len(self.dataset))
         greedy: list[Episode] = []  # not groups, which would keep every image
         passed: list[int] = []
@@ -45,9 +59,11 @@ class Evaluator:
 
         with closing(PromptLoader(self.dataset, None, self.threads, Cursor())) as prompts:
             while chunk := list(prompts.take(_AT_ONCE if self.threads else _AT_ONCE_ON_CPU, until=rows)):
-                greedy += episodes_of(collect(chunk, SamplingParams(1, rollout.max_new_tokens, top_k=1)))
+                greedy += episodes_of(
+                    collect(chunk, replace(sampling_params(self.config, 1), temperature=1.0, top_k=1, top_p=1.0))
+                )
                 if settings.samples:
-                    for group in collect(chunk, sampling_params(rollout, settings.samples)):
+                    for group in collect(chunk, sampling_params(self.config, settings.samples)):
                         rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
                         passed.append(sum(reward >= settings.pass_reward for reward in rewards))
         if not greedy:
@@ -75,10 +91,13 @@ def evaluate_model(config: Config) -> dict[str, Any]:
     with closing(Scorer(config)) as scorer, ExitStack() as cleanup, explained_memory_errors():
         config = resolve(config)
         loader = open_model(config)
+        environments = open_environments(config, loader.pretrained, cleanup)
         dataset = open_dataset(config, loader.pretrained, "data.eval")
         dataset.vet()
         scorer.wait_until_loaded()
-        collector = Collector(evaluation_engine(config, loader, dataset, cleanup), scorer, loader.pretrained.decode)
+        collector = open_collector(
+            evaluation_engine(config, loader, dataset, cleanup), scorer, environments, dataset.builder
+        )
         line = Evaluator(collector, dataset, config, data_threads(pick_device(config.device))).evaluate(0)
     del line["step"]
     return line

@@ -72,11 +72,13 @@ def estimate(
     if rollout.engine == "native" and not rollout.device:
         groups = -(-rollout.prompts // ranks.ranks)
         slots = min(rollout.max_batch, groups * rollout.group)
-        pages = groups * pages_for(max(prompts)) + slots * pages_for(rollout.max_new_tokens)
+        pages = groups * pages_for(max(prompts)) + slots * pages_for(
+            rollout.max_episode_tokens or config.longest_episode
+        )
         needed = pages * page_bytes(spec, loader.dtype) + slots * slot_bytes(spec, loader.dtype)
         sizes["sampling cache"] = min(needed, int(rollout.cache_gib * GIB) if rollout.cache_gib else spare() * 3 // 5)
     budget = choose_budget(spec, config, torch.device("cuda"), spare(), ranks.ways)
-    branches = rollout.group * rollout.max_new_tokens
+    branches = rollout.group * (rollout.max_episode_tokens or config.longest_episode)
     typical = round(fmean(prompts))
     trees = min(max(1, budget.target // (typical + branches)), -(-rollout.prompts // ranks.data))
     tokens = min(max(prompts) + branches, max(budget.limit, max(prompts)))

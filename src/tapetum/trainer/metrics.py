@@ -18,7 +18,7 @@ from tapetum.model.trees import Tree
 from tapetum.trainer.collector import episodes_of
 from tapetum.trainer.setup import sampling_device
 from tapetum.trainer.source import Batch
-from tapetum.types import Episode, Group, Segment
+from tapetum.types import Episode, Group, Segment, Transcript
 
 log = logging.getLogger("tapetum")
 _SUSPECT_GAP = 0.1
@@ -39,6 +39,18 @@ def reward_metrics(episodes: Sequence[Episode], failed_as_zero: bool = False) ->
         "retried": sum(episode.retried for episode in episodes),
         "length": fmean(episode.length for episode in episodes),
         "truncated": fmean(episode.truncated for episode in episodes),
+        **_turn_metrics([episode.transcript for episode in episodes if episode.transcript is not None]),
+    }
+
+
+def _turn_metrics(transcripts: list[Transcript]) -> dict[str, float]:
+    if not transcripts:
+        return {}
+    return {
+        "turns": fmean(sum(turn["role"] == "assistant" for turn in one.turns) for one in transcripts),
+        "tool_calls": fmean(one.calls for one in transcripts),
+        "tool_errors": fmean(one.call_errors for one in transcripts),
+        "environment_seconds": fmean(one.waited for one in transcripts),
     }
 
 

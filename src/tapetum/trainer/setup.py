@@ -1,7 +1,7 @@
 """The first steps of every command: finish the config, and open the model's and the data's files."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
@@ -9,6 +9,7 @@ from tapetum.config.load import lookup, require
 from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.prompts import PromptBuilder
+from tapetum.envs.pool import EnvironmentPool
 from tapetum.errors import UserError
 from tapetum.kernels.delta_rule import use_tuned_scan
 from tapetum.model.load import ModelLoader
@@ -37,9 +38,26 @@ def open_model(config: Config) -> ModelLoader:
 
 
 def open_dataset(config: Config, pretrained: Pretrained, key: str) -> PromptDataset:
-    require(config, key)
+    rows = lookup(config, key)
+    if rows is None and key == "data.train" and config.environment is not None:
+        rows = [{}]  # the environment sets each problem from its seed
+    else:
+        require(config, key)
     builder = PromptBuilder(pretrained, config, pin=pick_device(config.device).type == "cuda")
-    return PromptDataset(lookup(config, key), key, builder)
+    return PromptDataset(rows, key, builder)
+
+
+def open_environments(config: Config, pretrained: Pretrained, cleanup: ExitStack) -> EnvironmentPool | None:
+    """Their code loads in the background."""
+    if not config.multi_turn:
+        return None
+    return cleanup.enter_context(closing(EnvironmentPool(config, pretrained.spec.family.boxes_in_pixels)))
+
+
+def require_a_task(config: Config) -> None:
+    require(config, "model.path")
+    if config.environment is None:
+        require(config, "data.train", "reward")
 
 
 def data_threads(device: torch.device, ranks: int = 1) -> int:

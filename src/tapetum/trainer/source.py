@@ -80,7 +80,7 @@ class RolloutSource(BatchSource):
 
     def _sample(self, step: int, seconds: Seconds) -> list[PendingGroup]:
         rollout = self.config.rollout
-        params = sampling_params(rollout, rollout.group)
+        params = sampling_params(self.config, rollout.group)
         with _timed(seconds, "data_seconds"):
             drawn = self.prompts.take(rollout.prompts)
             requests = [Request(problem, (self.config.seed, TRAINING_STREAM, draw), params) for draw, problem in drawn]
@@ -98,7 +98,7 @@ class RolloutSource(BatchSource):
                 groups = [one.result() for one in pending]
             require_a_reward(episodes_of(groups))
             for group in groups:
-                set_advantages(group, algorithm, self.config.rollout.max_new_tokens)
+                set_advantages(group, algorithm, self.config.longest_episode)
                 if not group.tied and any(counts_in_loss(episode, algorithm) for episode in group.episodes):
                     useful.append(group)
             sampled += groups

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import threading
 
@@ -29,6 +30,10 @@ class WarnOnce:
         self._limit = limit
         self._seen: set[str] = set()
         self._lock = threading.Lock()
+
+    def about_error(self, message: str) -> None:
+        """Errors that differ only in the values that they quote are one kind."""
+        self(re.sub(r"'[^']*'|(?<!line )\b\d+", "", message), message)
 
     def __call__(self, kind: str, message: str) -> None:
         with self._lock:

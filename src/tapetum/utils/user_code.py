@@ -5,11 +5,14 @@ import importlib.util
 import logging
 import re
 import sys
+import traceback
 import zlib
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from tapetum.errors import brief
 
 _folders: list[str] = []  # of the files loaded so far
 
@@ -78,3 +81,13 @@ def _execute(name: str, path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def describe_error(error: BaseException) -> str:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not re.search(r"^<frozen|/tapetum/(utils|rewards|envs)/|/asyncio/", frame.filename)
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {brief(str(error), 400)}{place}"

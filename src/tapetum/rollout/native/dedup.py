@@ -26,13 +26,29 @@ class DistinctRows:
         kinds: dict[object, int] = {}
         spread = []
         for sequence in sequences:
-            may_agree = not sequence.history and len(sequence.ids) <= _LONGEST
-            kind = (sequence.group, *sequence.ids) if may_agree else sequence
+            may_agree = len(sequence.ids) <= _LONGEST
+            kind = (sequence.history_key, *sequence.ids) if may_agree else sequence
             spread.append(kinds.setdefault(kind, len(kinds)))
         if len(kinds) == len(spread):
             return None
         first = np.unique(spread, return_index=True)[1]
         return cls(core, upload(first, device), upload(np.array(spread), device))
+
+    @classmethod
+    def of_extensions(
+        cls, sequences: list[Sequence], lengths: list[int], core: Core, device: torch.device
+    ) -> "DistinctRows | None":
+        """For a row that holds `lengths` new tokens of each sequence."""
+        starts = np.cumsum(lengths) - lengths
+        leaders: dict[object, int] = {}
+        sources = [
+            leaders.setdefault(sequence.history_key, start) for sequence, start in zip(sequences, starts, strict=True)
+        ]
+        if len(leaders) == len(sequences):
+            return None
+        tokens = np.concatenate([source + np.arange(length) for source, length in zip(sources, lengths, strict=True)])
+        first, spread = np.unique(tokens, return_inverse=True)
+        return cls(core, upload(first, device), upload(spread, device))
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         return self.core.attend(index, q[self.spread], k[self.spread], v[self.spread], scales)[self.first]

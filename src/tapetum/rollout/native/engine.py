@@ -6,7 +6,7 @@ import torch
 
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
-from tapetum.rollout.engine import Engine, OnIdle, Request, SequenceId, Turn, nothing
+from tapetum.rollout.engine import Decode, Engine, OnIdle, Request, SequenceId, Turn, nothing
 from tapetum.rollout.native.cache import Cache, page_bytes, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
 from tapetum.rollout.native.prefill import ExtendRow, PrefillRow, run_row
@@ -22,11 +22,12 @@ _SHORT_BURST = 16
 class NativeEngine(Engine):
     """Reads the model's tensors in place, so an update costs no copy and the CUDA graphs see it."""
 
-    def __init__(self, model: Model, stops: frozenset[int], budget: int, max_batch: int) -> None:
+    def __init__(self, model: Model, stops: frozenset[int], budget: int, max_batch: int, decode: Decode) -> None:
         self.model = model
         self.stops = stops
         self.budget = budget
         self.max_batch = max_batch
+        self.decode = decode
         self.version = 0
         self.cache = Cache(model.spec, model.dtype, model.device)
         self.scheduler = Scheduler(self.cache, _PREFILL_TOKENS["cuda" if model.device.type == "cuda" else "other"])
@@ -50,7 +51,7 @@ class NativeEngine(Engine):
         if not self.busy:  # turns tend to be as long as the last batch's
             self._burst = max(_SHORT_BURST, self._shortest_turn)
             self._shortest_turn = max(request.max_tokens)
-        self._groups[request.id] = SequenceGroup(request)
+        self._groups[request.id] = SequenceGroup(request, self.decode)
         self.scheduler.waiting.append(self._groups[request.id])
         self._sized = False
 
@@ -94,7 +95,8 @@ class NativeEngine(Engine):
     def _decode(self, on_idle: OnIdle) -> None:
         assert self.decoder is not None
         running = self.scheduler.running
-        steps = self.scheduler.schedule_decode(min(self._burst, self.decoder.burst))
+        burst = _SHORT_BURST if self.scheduler.paused else self._burst  # an observation may arrive at any time
+        steps = self.scheduler.schedule_decode(min(burst, self.decoder.burst))
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in running):
             alike = [sequence for sequence in running if sequence.group.distribution == distribution]
             self.decoder.run(alike, steps, self.version, on_idle)
@@ -106,6 +108,8 @@ class NativeEngine(Engine):
         self._shortest_turn = min(self._shortest_turn, len(sequence.ids))
         if sequence.group.multi_turn:
             self.scheduler.pause(sequence)
+            if sequence.overran and self.model.spec.delta:  # its state has read what was thrown away
+                self.scheduler.preempt(sequence)
         else:
             self.release(sequence.id)
         return sequence.turn()

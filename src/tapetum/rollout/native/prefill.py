@@ -14,6 +14,7 @@ from tapetum.kernels.types import DeltaInputs, Scale
 from tapetum.model.decoder import Model
 from tapetum.model.trees import Tree, TreeRow
 from tapetum.rollout.native.cache import Cache, places
+from tapetum.rollout.native.dedup import DistinctRows
 from tapetum.rollout.native.sequence import Sequence, by_group
 from tapetum.types import Array
 from tapetum.utils.device import upload
@@ -93,6 +94,11 @@ class ExtendRow(TreeRow):
         self._slots = upload(np.array([sequence.slot for sequence in sequences]), model.device)
         if delta := model.spec.delta:
             self._link_windows(delta.width - 1)
+        self.distinct = None
+        if model.device.type == "cpu":
+            self.distinct = DistinctRows.of_extensions(sequences, self.forest.prompt_lengths, self, model.device)
+            observations = {sequence.history_key: sequence.history[-1] for sequence in sequences}
+            self.distinct_media = [item for observation in observations.values() for item in observation.media]
 
     def _link_windows(self, kept: int) -> None:
         """For the convolution, the cached windows go behind the row, each as the ancestors of its sequence."""
@@ -132,8 +138,14 @@ class ExtendRow(TreeRow):
 def run_row(model: Model, row: PrefillRow | ExtendRow, version: int, stops: frozenset[int]) -> None:
     earlier = row.earlier_routes()
     replay = None if earlier is None else upload(earlier, model.device)
-    x, visual = model.embed(row.ids, row.media, model.features)
-    hidden, routes = model.run_layers(x, row, visual, replay)
+    if isinstance(row, ExtendRow) and row.distinct is not None:
+        x, visual = model.embed(row.ids[row.distinct.first.numpy()], row.distinct_media, model.features)
+        hidden, routes = model.run_layers(x, row.distinct, visual)
+        hidden = hidden[row.distinct.spread]
+        routes = None if routes is None else routes[row.distinct.spread]
+    else:
+        x, visual = model.embed(row.ids, row.media, model.features)
+        hidden, routes = model.run_layers(x, row, visual, replay)
     tips, tip_of = np.unique(row.tips, return_inverse=True)
     logits = model.head.logits(hidden[upload(tips, model.device)])
     if routes is not None:

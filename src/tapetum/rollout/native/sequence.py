@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapetum.rollout.engine import Request, SequenceId, Turn
+from tapetum.rollout.engine import Decode, Request, SequenceId, Turn, stop_string_end
 from tapetum.types import Array, Segment
 
 
@@ -24,6 +24,7 @@ class Sequence:
         self.id = SequenceId(group.id, number)
         self.history: list[Segment] = []  # earlier turns and observations
         self.history_tokens = 0
+        self.history_key: tuple[object, ...] = (group,)  # equal where two sequences have read the same
         self.turn_position = group.prompt.next_position
         self.routes: list[Array] = []  # for the tokens that have run
         self.pages: list[int] = []
@@ -36,6 +37,7 @@ class Sequence:
         self.uniforms = self._rng.random(limit, dtype=np.float32)
         self.limit = limit
         self.stopped = False
+        self.overran = False  # it was decoded past a stop string, which only the host can see
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.versions: list[int] = []
@@ -54,6 +56,12 @@ class Sequence:
         if not stops.isdisjoint(ids):
             ids = ids[: next(place for place, token in enumerate(ids) if token in stops) + 1]
             self.stopped = True
+        if self.group.stop_strings:
+            end = stop_string_end(self.ids + ids, len(self.ids), self.group.stop_strings, self.group.decode)
+            if end is not None:
+                self.overran = end < len(self.ids) + len(ids)
+                ids = ids[: end - len(self.ids)]
+                self.stopped = True
         self.ids += ids
         self.logprobs += logprobs[: len(ids)]
         self.versions += [version] * len(ids)
@@ -63,6 +71,7 @@ class Sequence:
         for segment in (Segment.text(self.ids), observation):
             self.history.append(segment)
             self.history_tokens += len(segment)
+            self.history_key += (segment.ids.tobytes(), *(item.key for item in segment.media))
             self.turn_position += segment.next_position
         self._start_turn(limit)
 
@@ -85,11 +94,13 @@ class Sequence:
 class SequenceGroup:
     """A prompt with its sequences. It is in the cache for as long as one of them is."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, decode: Decode) -> None:
         params = request.params
         self.id = request.id
         self.prompt = request.problem.prompt
         self.multi_turn = request.multi_turn
+        self.stop_strings = params.stop
+        self.decode = decode
         self.size = len(request.max_tokens)
         self.distribution = Distribution(params.temperature, params.top_k, params.top_p)
         self.pages: list[int] = []

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from tapetum.rollout.engine import Engine, OnIdle, Request, SequenceId, Turn, nothing
+from tapetum.rollout.engine import POLL_SECONDS, Engine, OnIdle, Request, SequenceId, Turn, nothing
 from tapetum.rollout.vllm.pool import ServerLost
 from tapetum.rollout.vllm.server import Fault, Refused, Server
 from tapetum.rollout.vllm.transport import on_each
@@ -57,11 +57,10 @@ class VllmEngine(Engine):
         del self._paused[sequence]
 
     def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
-        """Waits until a call has been answered."""
         self._dispatch()
         on_idle()
         turns = []
-        for future in wait(self._in_flight, return_when=FIRST_COMPLETED).done:
+        for future in wait(self._in_flight, POLL_SECONDS, FIRST_COMPLETED).done:
             call, _ = self._in_flight.pop(future)
             for sequence, episode in zip(call.sequences, future.result().episodes, strict=True):
                 turns.append(Turn(sequence, episode.segments[0], episode.truncated))

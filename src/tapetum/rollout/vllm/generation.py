@@ -7,7 +7,7 @@ import numpy as np
 
 from tapetum.errors import UserError
 from tapetum.model.pretrained import Pretrained
-from tapetum.rollout.engine import Request
+from tapetum.rollout.engine import Request, stop_string_end
 from tapetum.rollout.vllm.media import features
 from tapetum.rollout.vllm.server import Fault, Refused, Server
 from tapetum.types import Episode, Group, Segment
@@ -38,7 +38,8 @@ def generate_group(
             "logit_bias": dict.fromkeys(pretrained.banned, -1e9),
             "stop_token_ids": sorted(pretrained.stops),
             "ignore_eos": True,  # so that only our stop ids count
-            "detokenize": False,
+            "stop": list(params.stop),
+            "detokenize": bool(params.stop),
         },
     }
     if prompt.media:
@@ -56,7 +57,12 @@ def generate_group(
             f"into {len(reply['prompt_token_ids'])} others. It may have expanded the placeholders a second time."
         )
     choices = zip(sorted(reply["choices"], key=lambda choice: choice["index"]), limits, strict=True)
-    return Group(request.problem, [_episode(*pair, pretrained.stops, version, adapter) for pair in choices])
+    episodes = []
+    for choice, limit in choices:
+        end = stop_string_end(choice["token_ids"][:limit], 0, params.stop, pretrained.spell) if params.stop else None
+        episodes.append(_episode(choice, end or limit, pretrained.stops, version, adapter))
+        episodes[-1].truncated &= end is None
+    return Group(request.problem, episodes)
 
 
 def _require_room(server: Server, request: Request, limit: int) -> None:

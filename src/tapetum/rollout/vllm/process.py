@@ -40,6 +40,8 @@ def _media_flags(config: Config, pretrained: Pretrained, datasets: list[PromptDa
                 most |= Counter(item.kind for item in dataset.row(index).media)
             except RowError:
                 continue
+    if config.multi_turn:  # observations may bring images of their own
+        most["image"] += config.rollout.keep_images or 4 * config.rollout.max_turns
     if config.model.text_only or not (most or unread or config.model.train_vision):
         return ["--language-model-only"]
     if pretrained.spec.family.video_time == "timestamps":  # its frames are sent as images
@@ -51,7 +53,9 @@ def serve_arguments(
     config: Config, pretrained: Pretrained, datasets: list[PromptDataset], sleep_mode: bool
 ) -> list[str]:
     vllm = config.rollout.vllm
-    longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+    longest = config.data.max_prompt_tokens + config.longest_episode
+    if config.multi_turn:
+        longest = config.data.max_prompt_tokens + (config.rollout.max_episode_tokens or pretrained.spec.context)
     flags = {
         "--dtype": config.model.dtype,
         "--logprobs-mode": "processed_logprobs",

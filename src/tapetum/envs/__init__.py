@@ -1,0 +1,1 @@
+"""Environments and tools: their contracts, the processes that run them, and the built-in ones."""

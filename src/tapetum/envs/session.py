@@ -1,0 +1,239 @@
+"""One episode's environment and tools, inside the process that plays it."""
+
+import asyncio
+import copy
+import inspect
+import math
+import random
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from tapetum.envs.calls import Call, parse_calls
+from tapetum.envs.gym import Gymnasium
+from tapetum.envs.observations import Nonsense, Part, observation_parts, result_parts
+from tapetum.envs.tools import PromptImage, function_schema, zoom, zoom_schema
+from tapetum.envs.verl_tools import VerlTool, provide_verl
+from tapetum.errors import brief
+from tapetum.rewards.conventions import open_images
+from tapetum.utils.user_code import load_file
+
+_NOT_TOOLS = ("reset", "get_reward", "close")
+
+
+class Setup(NamedTuple):
+    """The config's part of it."""
+
+    environment: Any
+    kwargs: dict[str, Any]
+    tools: list[tuple[Any, dict[str, Any]]]
+    boxes_in_pixels: bool
+    max_image_pixels: int
+
+
+@dataclass
+class Reply:
+    """To one turn."""
+
+    said: dict[str, Any]  # the turn as a message, with its calls apart from its text
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    reward: float | None = None
+    done: bool = False
+    truncated: bool = False
+    calls: int = 0
+    call_errors: int = 0
+
+
+def _find(code: Any) -> Any:
+    if not isinstance(code, str):
+        return code
+    file, _, name = code.rpartition(":")
+    module = load_file(Path(file))
+    cloudpickle.register_pickle_by_value(module)  # a reward's process may be sent one of its objects
+    return attrgetter(name)(module)
+
+
+class Toolkit:
+    """The user's code, loaded once."""
+
+    def __init__(self, setup: Setup) -> None:
+        provide_verl()
+        self.setup = setup
+        self.make_environment: Callable[[], Any] | None = None
+        if isinstance(setup.environment, str) and setup.environment.startswith("gymnasium:"):
+            self.make_environment = partial(Gymnasium, setup.environment.removeprefix("gymnasium:"), **setup.kwargs)
+            with suppress(ImportError):  # now, and not in every process; making one names what is missing
+                __import__("gymnasium")
+        elif setup.environment is not None:
+            self.make_environment = partial(_find(setup.environment), **setup.kwargs)
+        self.tools: dict[str, Any] = {}
+        self.schemas: dict[str, dict[str, Any]] = {}
+        for code, kwargs in setup.tools:
+            tool = zoom if code == "zoom" else _find(code)
+            if tool is zoom:
+                schema = zoom_schema(setup.boxes_in_pixels)
+            elif hasattr(tool, "execute"):
+                tool = VerlTool(tool, kwargs)
+                schema = tool.schema
+            else:
+                schema = _without(function_schema(tool), kwargs)
+                tool = partial(tool, **kwargs)
+            self.add(schema, tool)
+
+    def add(self, schema: dict[str, Any], tool: Any) -> None:
+        if (name := schema["function"]["name"]) in self.schemas:
+            raise ValueError(f"two tools are named {name}")
+        self.schemas[name] = schema
+        self.tools[name] = tool
+
+    def describe_methods(self) -> list[dict[str, Any]]:
+        """Without `step`, the environment is TRL's kind, whose public methods are tools. It takes one to know."""
+        if self.make_environment is None:
+            return []
+        environment = self.make_environment()
+        try:
+            if not hasattr(environment, "reset"):
+                raise Nonsense(f"{type(environment).__name__} has no reset method")
+            members = [] if hasattr(environment, "step") else inspect.getmembers(type(environment), inspect.isfunction)
+            names = [name for name, _ in members if not name.startswith("_") and name not in _NOT_TOOLS]
+            return [function_schema(getattr(environment, name)) for name in names]
+        finally:
+            if inspect.isawaitable(closing := getattr(environment, "close", lambda: None)()):
+                asyncio.run(closing)  # type: ignore[arg-type]
+
+
+def _without(schema: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
+    parameters = schema["function"]["parameters"]
+    for name in fixed:
+        parameters["properties"].pop(name, None)
+        with suppress(KeyError, ValueError):
+            parameters["required"].remove(name)
+    return schema
+
+
+def _number(value: Any, what: str) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, str | bytes) and math.isfinite(float(value)):
+            return float(value)
+    raise Nonsense(f"{what} must be a finite number, not {brief(repr(value))}")
+
+
+class Session:
+    def __init__(self, toolkit: Toolkit, runner: asyncio.Runner) -> None:
+        self.toolkit = toolkit
+        self.runner = runner
+        self.environment: Any = None
+
+    def _await(self, result: Any) -> Any:
+        async def awaited() -> Any:
+            return await result
+
+        return self.runner.run(awaited()) if inspect.isawaitable(result) else result
+
+    def reset(
+        self, row: dict[str, Any], seed: int, images: list[PromptImage], schemas: list[dict[str, Any]]
+    ) -> list[Part]:
+        """`schemas` are those of all tools, the environment's methods among them."""
+        random.seed(seed)
+        np.random.seed(seed)
+        if "torch" in sys.modules:
+            sys.modules["torch"].default_generator.manual_seed(seed)
+        self.row = row
+        self.images = images
+        self.schemas = {schema["function"]["name"]: schema["function"] for schema in schemas}
+        if self.toolkit.make_environment is None:
+            return []
+        self.environment = self.toolkit.make_environment()
+        parameters = inspect.signature(self.environment.reset).parameters
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        offered = {**row, "seed": seed if row.get("seed") is None else row["seed"]}
+        given = {str(name): value for name, value in offered.items() if takes_any or name in parameters}
+        given |= {name: open_images(given[name]) for name in given.keys() & {"image", "images"}}
+        observation = self._await(self.environment.reset(**given))
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            observation = observation[0] if "type" not in observation[1] else observation  # Gymnasium's, with its info
+        return [] if observation is None else observation_parts(observation)
+
+    def step(self, text: str, thinking: bool) -> Reply:
+        content, calls = parse_calls(text, thinking, self.schemas) if self.schemas else (text, [])
+        reply = Reply({"role": "assistant", "content": content}, calls=len(calls))
+        if readable := [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]:
+            reply.said["tool_calls"] = [{"type": "function", "function": function} for function in readable]
+        for call in calls:
+            try:
+                parts, reward = self._call(call)
+            except Exception as error:
+                parts = observation_parts(f"Error: {brief(str(error) or type(error).__name__, 1000)}")
+                reward = None
+                reply.call_errors += 1
+            if reward is not None:
+                reply.reward = (reply.reward or 0.0) + _number(reward, "a tool's reward")
+            reply.messages.append({"role": "tool", "name": call.name, "content": parts})
+        if not calls and hasattr(self.environment, "step"):
+            self._step_environment(text, reply)
+        elif not calls:
+            reply.done = True
+        return reply
+
+    def _call(self, call: Call) -> tuple[list[Part], float | None]:
+        if call.fault or call.name not in self.schemas:
+            raise ValueError(
+                call.fault or f"there is no tool {brief(call.name)}. The tools are {', '.join(self.schemas)}"
+            )
+        tool = self.toolkit.tools.get(call.name) or getattr(self.environment, call.name)
+        if isinstance(tool, VerlTool):
+            return self._await(tool(call.arguments, self.row))
+        if tool is zoom:
+            tool = partial(zoom, self.images, self.toolkit.setup.boxes_in_pixels, self.toolkit.setup.max_image_pixels)
+        elif fixed := call.arguments.keys() & getattr(tool, "keywords", {}).keys():
+            raise ValueError(f"{call.name} takes no argument {fixed.pop()}")
+        return result_parts(self._await(tool(**call.arguments))), None
+
+    def _step_environment(self, text: str, reply: Reply) -> None:
+        result = self._await(self.environment.step(text))
+        if not isinstance(result, tuple | list) or len(result) not in (3, 4, 5):
+            raise Nonsense(f"step must return (observation, reward, done), not {brief(result)}")
+        observation, reward, done = result[:3]
+        flags = result[2:4] if len(result) == 5 else [done]
+        if not all(isinstance(flag, bool | int | np.bool_) for flag in flags):
+            raise Nonsense(f"done must be true or false, not {brief(repr(done))}")
+        reply.reward = _number(reward, "a step's reward")
+        reply.done = any(flags)
+        reply.truncated = reply.done and not done
+        if not reply.done:
+            reply.messages.append({"role": "user", "content": observation_parts(observation)})
+
+    def finish(self, snapshot: bool) -> tuple[float | None, bytes | None]:
+        """Its closing reward and, if asked, a copy of the environment. Then it is closed."""
+        reward = self._await(getattr(self.environment, "get_reward", lambda: None)())
+        copied = _pickled(self.environment) if snapshot and self.environment is not None else None
+        self.close()
+        return None if reward is None else _number(reward, "get_reward's result"), copied
+
+    def close(self) -> None:
+        environment = self.environment
+        self.environment = None
+        self._await(getattr(environment, "close", lambda: None)())
+
+
+def _pickled(environment: Any) -> bytes | None:
+    """Without the attributes that cannot travel, such as connections."""
+    with suppress(Exception):
+        return cloudpickle.dumps(environment)
+    with suppress(Exception):
+        copied = copy.copy(environment)
+        for name, value in list(vars(copied).items()):
+            try:
+                cloudpickle.dumps(value)
+            except Exception:
+                delattr(copied, name)
+        return cloudpickle.dumps(copied)
+    return None

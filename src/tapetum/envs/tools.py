@@ -1,0 +1,64 @@
+"""Functions as tools, and the built-in one that zooms."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+from PIL import Image
+from pydantic import TypeAdapter
+
+from tapetum.data.images import load_image
+from tapetum.data.references import MediaRef
+
+
+class PromptImage(NamedTuple):
+    reference: MediaRef
+    seen_size: tuple[int, int]  # after the processor's resizing
+
+
+def function_schema(function: Callable[..., Any]) -> dict[str, Any]:
+    """TRL's, from type hints and a Google docstring. A function that lacks them is described by its signature."""
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except (DocstringParsingException, TypeHintParsingException):
+        parameters = TypeAdapter(cast(Any, function)).json_schema()
+    described = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def zoom_schema(in_pixels: bool) -> dict[str, Any]:
+    units = "in pixels" if in_pixels else "from 0 to 1000 across the image"
+    properties = {
+        "bbox_2d": {"type": "array", "items": {"type": "number"}, "description": f"x1, y1, x2, y2, {units}"},
+        "label": {"type": "string", "description": "what the region shows"},
+        "img_idx": {"type": "integer", "description": "which of the question's images, from 0"},
+    }
+    parameters = {"type": "object", "properties": properties, "required": ["bbox_2d"]}
+    description = "Zoom in on a region of the image, to see it at full resolution."
+    return {
+        "type": "function",
+        "function": {"name": "image_zoom_in_tool", "description": description, "parameters": parameters},
+    }
+
+
+def zoom(
+    images: list[PromptImage], in_pixels: bool, max_pixels: int, bbox_2d: list[float], label: str = "", img_idx: int = 0
+) -> Image.Image:
+    """Crops the original. The box is in the coordinates that the model's family writes."""
+    if img_idx not in range(len(images)):
+        raise ValueError(f"there is no image {img_idx}; the question has {len(images)}")
+    if not isinstance(bbox_2d, list) or len(bbox_2d) != 4:
+        raise ValueError("bbox_2d must be four numbers: x1, y1, x2, y2")
+    reference, seen_size = images[img_idx]
+    original = load_image(reference.cell, reference.folders, max_pixels)
+    extents = (seen_size if in_pixels else (1000, 1000)) * 2
+    x1, y1, x2, y2 = (
+        min(max(float(value), 0), extent) * size / extent
+        for value, extent, size in zip(bbox_2d, extents, original.size * 2, strict=True)
+    )
+    if not (x1 < x2 and y1 < y2):
+        raise ValueError(f"the box {bbox_2d} holds nothing of the image")
+    return original.crop((math.floor(x1), math.floor(y1), math.ceil(x2), math.ceil(y2)))
