@@ -96,6 +96,6 @@ def asked_size(
 def thumbnail(image: Image.Image) -> bytes:
     small = image.reduce(max(1, max(image.size) // _THUMBNAIL))
     encoded = io.BytesIO()
-    small.thumbnail((_THUMBNAIL, _THUMBNAIL), reducing_gap=1.0)
+    small.thumbnail((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR, reducing_gap=1.0)
     small.save(encoded, "JPEG", quality=75)
     return encoded.getvalue()

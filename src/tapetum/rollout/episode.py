@@ -1,9 +1,10 @@
 """One episode while it is played: its environment, its tokens so far, and what the engine has to do next."""
 
 import math
+import operator
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from time import perf_counter
@@ -39,13 +40,20 @@ class LiveEpisode:
     """Its methods wait for the environment, so they run in threads, one at a time. History is never templated again."""
 
     def __init__(
-        self, problem: Problem, seed: int, pool: EnvironmentPool, builder: PromptBuilder, snapshot: bool
+        self,
+        problem: Problem,
+        seed: int,
+        pool: EnvironmentPool,
+        builder: PromptBuilder,
+        snapshot: bool,
+        run_preparation: Callable[..., Any] = operator.call,
     ) -> None:
         self.problem = problem
         self.seed = seed
         self.pool = pool
         self.builder = builder
         self.snapshot = snapshot
+        self.run_preparation = run_preparation
         self.limits = builder.config.rollout
         self.transcript = Transcript()
         self.episode = Episode([], transcript=self.transcript)
@@ -76,7 +84,7 @@ class LiveEpisode:
             self._thinking = like._thinking
         elif self.episode.error is None:
             with self._failing_alone():
-                self._render_prompt()
+                self.run_preparation(self._render_prompt)
 
     def _render_prompt(self) -> None:
         row, processed = self.problem.source
@@ -109,7 +117,7 @@ class LiveEpisode:
             spoken = ids[:-1] if ids[-1] in self.builder.pretrained.stops else ids
             reply: Reply = self._call("step", self.builder.pretrained.spell(spoken), self._thinking)
             self._note(reply)
-            following = None if reply.done else self._observe(reply, turn.segment)
+            following = None if reply.done else self.run_preparation(self._observe, reply, turn.segment)
             if following is not None:
                 return following
             self.episode.truncated = turn.truncated or reply.truncated or not reply.done

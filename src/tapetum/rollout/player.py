@@ -21,6 +21,7 @@ from tapetum.utils.log import WarnOnce
 # An observation is waited for this long before the engine goes on without it. Quick ones then run together, and in the
 # same batches every time. A GPU waits only when it has nothing else to do.
 _GRACE_SECONDS = {"cpu": 0.25, "gpu": 0.05}
+_PREPARING_THREADS = 3  # more only fight over the interpreter, also with the thread that launches kernels
 
 
 class Player:
@@ -33,7 +34,8 @@ class Player:
         self.snapshots = snapshots
         rollout = builder.config.rollout
         self.capacity = max(rollout.env_workers, rollout.group, builder.config.eval.samples)
-        self.threads = ThreadPoolExecutor(self.capacity, "tapetum-episode", same_gpu())
+        self.threads = ThreadPoolExecutor(self.capacity, "tapetum-episode")
+        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "tapetum-observation", same_gpu())
         self.warn = WarnOnce()
         pool.tool_schemas()
 
@@ -41,8 +43,13 @@ class Player:
         """Each request's index with its group, as soon as all of its episodes are over."""
         return _Batch(self, requests).play(on_idle)
 
+    def prepare(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Few at a time and in order, so that the engine starts on the first observations while the rest are made."""
+        return self._preparing.submit(work, *arguments).result()
+
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
+        self._preparing.shutdown(wait=False, cancel_futures=True)
 
 
 class _LiveGroup:
@@ -125,7 +132,7 @@ class _Batch:
         player = self.player
         seed = int(np.random.SeedSequence(request.seed).generate_state(1)[0] >> 1)
         episodes = [
-            LiveEpisode(request.problem, seed, player.pool, player.builder, player.snapshots)
+            LiveEpisode(request.problem, seed, player.pool, player.builder, player.snapshots, player.prepare)
             for _ in request.max_tokens
         ]
         group = _LiveGroup(index, request, episodes)
