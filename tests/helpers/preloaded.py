@@ -6,6 +6,7 @@ import shutil
 import sys
 import typing
 
+import torch
 import typing_extensions
 
 gc.disable()
@@ -16,7 +17,9 @@ if importlib.util.find_spec("megatron") and not shutil.which("nvidia-smi"):  # a
     if sys.version_info < (3, 12):
         typing.override = typing_extensions.override
     MODULES.append("megatron.core")
+load_storage = torch.storage._load_from_bytes
 for name in MODULES:
     importlib.import_module(name)
+torch.storage._load_from_bytes = load_storage  # with Megatron's, a rank would import it to read a pickled tensor
 gc.freeze()
 gc.enable()
