@@ -57,6 +57,7 @@ def fix_lengths(trainer, workload, sampled):
     collect = collector.collect
 
     def limited(requests, *more):
+        sampled.clear()  # a real run holds no earlier batch, whose pinned pixels would make the pool grow
         pending = collect([replace(request, limits=workload.limits(request.seed[-1])) for request in requests], *more)
         sampled[:] = [one.group for one in pending]
         return pending
