@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -147,6 +148,11 @@ def arguments(model, rows, output, **keys):
     """The same run for the command line."""
     keys = {**QUICK, "model.path": model, "data.train": rows, "output": output, "reward": VARIED, **keys}
     return [f"{key}={value}" for key, value in keys.items()]
+
+
+def exhaustive(*values):
+    """A case of a slow test that CI leaves to the others."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def final_weights(run):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from ranks import ForkedCommand
-from support import ROOT, arguments, final_weights, image_rows_file, quick_train
+from support import ROOT, arguments, exhaustive, final_weights, image_rows_file, quick_train
 
 import tapetum
 from tapetum.run.checkpoints import Checkpoint
@@ -74,7 +74,7 @@ def test_one_process_then_two_ranks_then_one_again(checkpoint, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("backend", ["torch", "megatron"])
+@pytest.mark.parametrize("backend", ["torch", exhaustive("megatron")])
 def test_killed_stopped_and_resumed_on_other_layouts(checkpoint, tmp_path, backend):
     environment = dict(os.environ)
     if backend == "megatron":

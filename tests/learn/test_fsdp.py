@@ -15,7 +15,10 @@ slow = pytest.mark.slow
 
 
 def case(family, kinds):
-    return pytest.param(family, kinds, marks=[slow] * ((family, kinds) not in QUICK), id="-".join([family, *kinds]))
+    marks = [] if (family, kinds) in QUICK else [slow]
+    if marks and family == "qwen3_vl_moe":  # the other family has its layers too
+        marks.append(pytest.mark.exhaustive)
+    return pytest.param(family, kinds, marks=marks, id="-".join([family, *kinds]))
 
 
 @pytest.mark.parametrize(

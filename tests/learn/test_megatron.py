@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from ranks import assert_matches_one_process, follow_the_plain_learner, on_ranks
-from support import ROOT, final_weights, mixed_rows, quick_train
+from support import ROOT, exhaustive, final_weights, mixed_rows, quick_train
 
 import tapetum
 
@@ -28,13 +28,13 @@ def stand_in_for_cuda():
     ("family", "size", "layout", "settings"),
     [
         ("qwen3_vl", 2, {"tensor": 2}, TOWER),
-        ("qwen3_5", 2, {"tensor": 2}, {"optim.weight_decay": 0.5}),
-        ("qwen3_vl_moe", 2, {"tensor": 2}, {}),
-        ("qwen3_5_moe", 2, {"expert": 2}, {}),
-        ("qwen3_vl_moe", 4, {"tensor": 2, "expert": 2}, TOWER),
+        exhaustive("qwen3_5", 2, {"tensor": 2}, {"optim.weight_decay": 0.5}),
+        exhaustive("qwen3_vl_moe", 2, {"tensor": 2}, {}),
+        exhaustive("qwen3_5_moe", 2, {"expert": 2}, {}),
+        exhaustive("qwen3_vl_moe", 4, {"tensor": 2, "expert": 2}, TOWER),
         ("qwen3_5_moe", 4, {"tensor": 2, "expert": 2}, {"optim.activation_checkpointing": True}),
         ("qwen3_vl:3", 4, {"pipeline": 2}, {**TOWER, "algorithm.kl": 0.1}),
-        ("qwen3_vl_moe:3", 4, {"pipeline": 2, "expert": 2}, {}),
+        exhaustive("qwen3_vl_moe:3", 4, {"pipeline": 2, "expert": 2}, {}),
         ("qwen2_5_vl", 4, {"tensor": 2, "context": 2}, {"optim.max_grad_norm": 0.01}),
     ],
     ids=str,

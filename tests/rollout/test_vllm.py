@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from episodes import assert_turns_match_transformers
-from support import QUICK, ROOT, VARIED, assemble, mixed_rows, quick_train, score_batch
+from support import QUICK, ROOT, VARIED, assemble, exhaustive, mixed_rows, quick_train, score_batch
 from vllm_support import ENVIRONMENT, managed, proxy, serving
 
 import tapetum
@@ -44,7 +44,7 @@ def largest_gap(run):
     return max(line["logprob_gap"] for line in run.metrics)
 
 
-@pytest.mark.parametrize("family", QWEN_VL)
+@pytest.mark.parametrize("family", [name if name == "qwen3_5_moe" else exhaustive(name) for name in QWEN_VL])
 def test_each_family_loads_from_final_and_trains(checkpoint, tmp_path, family):
     """On text, images and a clip. The LoRA run finds the server with the full run's weights, tower and all."""
     model = quick_train(checkpoint(family), mixed_rows(), tmp_path / "first", steps=1).path / "final"

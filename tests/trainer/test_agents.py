@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import ROOT, arguments, final_weights, image_rows_file, mixed_rows, quick_train
+from support import ROOT, arguments, exhaustive, final_weights, image_rows_file, mixed_rows, quick_train
 
 import tapetum
 from tapetum.cli import main
@@ -61,7 +61,7 @@ def test_episodes_are_sampled_ahead(checkpoint, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{}, {"context": 2}, {"pipeline": 2}], ids=str)
+@pytest.mark.parametrize("layout", [{}, exhaustive({"context": 2}), exhaustive({"pipeline": 2})], ids=str)
 def test_two_ranks_equal_one_process(checkpoint, tmp_path, layout):
     model, rows = checkpoint("qwen3_vl_moe"), image_rows_file(tmp_path)
     keys = {**GAME, "rollout.keep_images": 2, "optim.eps": 1e-3, "model.train_vision": True}
