@@ -79,4 +79,4 @@ def test_prompts_equal_the_processors_under_real_templates(checkpoint, tmp_path,
 def test_score_agrees_with_mathvisions_own_verdicts(capsys):
     assert main(["score", str(OUTSIDE_DATA / "mathvision/graded.jsonl"), "reward=math"]) == 0
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    assert len(lines) == 200 and sum(line["reward"] == line["correct"] for line in lines) >= 199
+    assert len(lines) == 200 and sum(line["reward"] == line["correct"] for line in lines) == 200

@@ -51,6 +51,11 @@ def test_a_model_that_turns_nan_is_not_saved(checkpoint, rows, run, capsys, step
     torch.testing.assert_close(final_weights(run), good, rtol=0, atol=0)
 
 
+def test_a_new_run_that_turns_nan_leaves_no_model(checkpoint, rows, run, capsys):
+    assert main(["train", *arguments(checkpoint(), rows, run, steps=4, **{"optim.lr": 1e12})]) == 2
+    assert "not finite (NaN)" in capsys.readouterr().err and saved(run) == [] and not (run / "final").exists()
+
+
 def test_a_finished_model_is_never_replaced_unasked(checkpoint, rows, run):
     quick_train(checkpoint(), rows, run, steps=3, **{"checkpoint.every": 1})
     finished = final_weights(run)
