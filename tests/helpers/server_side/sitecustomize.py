@@ -11,6 +11,10 @@ if "serve" in sys.orig_argv:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the worker lives in the engine's process
     get_context = multiprocessing.get_context
     multiprocessing.get_context = lambda *_: get_context("fork")
+    import torch
+
+    # Only the AVX2 kernels are built, and vLLM would call others on a CPU that has these.
+    torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
     import vllm.entrypoints.cli.serve
     import vllm.model_executor.models.registry
 
