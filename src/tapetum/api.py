@@ -41,7 +41,16 @@ def train(
     a dict of its config section. `reward` is a function, a built-in name, `file.py:function`, or a dict of those to
     weights. `config` names a YAML file, and other keywords override it: `steps=50, rollout={"group": 16}`.
     """
-    settings = _configure(config, keys, {"model.path": model, "data.train": data, "reward": reward})
+    keys.setdefault("method", "grpo")
+    return _run(_configure(config, keys, {"model.path": model, "data.train": data, "reward": reward}))
+
+
+def sft(model: Any = None, data: Any = None, *, config: str | Path | None = None, **keys: Any) -> Run:
+    """Train on the replies in `data`, or resume the run in `output`. The arguments are those of `train`."""
+    return _run(_configure(config, {**keys, "method": "sft"}, {"model.path": model, "data.train": data}))
+
+
+def _run(settings: "Config") -> Run:
     from tapetum.launch.run import run_rank
     from tapetum.parallel.world import World
     from tapetum.run.folder import read_lines
@@ -57,17 +66,52 @@ def train(
 
 
 def evaluate(
-    model: Any = None, data: Any = None, reward: Any = None, *, config: str | Path | None = None, **keys: Any
+    model: Any = None,
+    data: Any = None,
+    reward: Any = None,
+    *,
+    config: str | Path | None = None,
+    step: int | str | None = None,
+    **keys: Any,
 ) -> dict[str, Any]:
-    """Score a model on `data`, or on the config's `data.eval`. The arguments are those of `train`."""
-    settings = _configure(config, keys, {"model.path": model, "data.eval": data, "reward": reward})
-    from tapetum.trainer.evaluation import evaluate_model
+    """Score a model on `data`, or on the config's `data.eval`. The arguments are those of `train`.
 
-    return evaluate_model(settings)
+    `model` may be a run folder, whose settings then apply, and `step` one of its checkpoints or `best`. With `output`,
+    the completions are kept there.
+    """
+    output = Path(keys["output"]).expanduser() if keys.get("output") else None
+    shorthands = {"data.eval": data, "reward": reward}
+    run = model or keys.get("model.path")
+    checkpoint = None
+    if isinstance(run, str | Path) and (Path(run) / "run.json").exists():
+        keys.pop("model.path", None)
+        settings = _run_settings(Path(run), config, keys, shorthands)
+        from tapetum.run.kept import chosen_checkpoint
+
+        checkpoint = chosen_checkpoint(Path(run), step, settings.checkpoint.best)
+    elif step is not None:
+        raise UserError("step picks a checkpoint, so the model has to be a run folder")
+    else:
+        settings = _configure(config, keys, {"model.path": model, **shorthands})
+    from tapetum.trainer.evaluate import evaluate_model
+
+    return evaluate_model(settings, checkpoint, output)
 
 
-def export(run: str | Path, folder: str | Path) -> Path:
-    """Write a run's newest checkpoint as a Hugging Face folder, with LoRA merged."""
+def _run_settings(run: Path, config: str | Path | None, keys: dict[str, Any], shorthands: dict[str, Any]) -> "Config":
+    """A run's own, or its model under another file's."""
+    from tapetum.config.load import read_file
+    from tapetum.run.folder import open_run
+
+    saved = read_file(open_run(run) / "config.yaml")
+    own = {key: value for key, value in saved.items() if key.startswith("model.") or key == "checkpoint.best"}
+    if shorthands["reward"] is not None or "reward" in keys:
+        own["eval.reward"] = []
+    return _configure(config or run / "config.yaml", {**own, **keys}, shorthands)
+
+
+def export(run: str | Path, folder: str | Path, step: int | str | None = None) -> Path:
+    """Write a run's checkpoint as a Hugging Face folder, with LoRA merged. `step` is a number, or `best`."""
     from tapetum.run.folder import open_run
 
     run = open_run(run)
@@ -77,13 +121,13 @@ def export(run: str | Path, folder: str | Path) -> Path:
     from tapetum.trainer.export import export_run
 
     show_log()
-    export_run(run, folder)
+    export_run(run, folder, step)
     return folder
 
 
-def report(run: str | Path) -> Path:
-    """Write `report.html` in a run folder, finished or not."""
+def report(run: str | Path, *others: str | Path) -> Path:
+    """Write `report.html` in a run folder, finished or not. With `others`, write `comparison.html` there."""
+    from tapetum.reporting.write import write_report
     from tapetum.run.folder import open_run
-    from tapetum.run.report import write_report
 
-    return write_report(open_run(run))
+    return write_report(open_run(run), *map(open_run, others))

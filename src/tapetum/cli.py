@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from tapetum import api
-from tapetum.config.load import load_config, parse_overrides
+from tapetum.config.load import load_config, parse_overrides, require_known
 from tapetum.errors import UserError, printable
+from tapetum.run.folder import open_run
 from tapetum.utils.imports import quick_imports
 from tapetum.utils.log import show_log, silence
 
@@ -22,12 +23,14 @@ _CONFIGURED = "[CONFIG.yaml] [key=value ...]"
 _COMMANDS = {
     "demo": ("[agent] [key=value ...]", "a real model learns a drawn task; with `agent`, one of two turns"),
     "train": (_CONFIGURED, "train; the same command again resumes the run in `output`"),
-    "eval": (_CONFIGURED, "score a model on data.eval"),
+    "sft": (_CONFIGURED, "train on the replies in data.train; resumes likewise"),
+    "eval": ("[CONFIG.yaml | RUN [step=N|best]] [key=value ...]", "score a model, or a run's checkpoint, on data.eval"),
     "check": (_CONFIGURED, "vet config, rows and reward without loading weights"),
     "score": ("RESPONSES.jsonl [key=value ...]", "add a reward to rows with `response` and `answer`"),
-    "report": ("RUN", "write RUN/report.html"),
-    "export": ("RUN DIR", "write the newest checkpoint as a Hugging Face folder"),
+    "report": ("RUN [RUN ...]", "write RUN/report.html, or compare several runs"),
+    "export": ("RUN DIR [step=N|best]", "write a checkpoint as a Hugging Face folder; by default the newest"),
 }
+_TRAINING = ("demo", "train", "sft")
 
 
 class _Version(argparse.Action):
@@ -37,14 +40,16 @@ class _Version(argparse.Action):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("tapetum", description="Reinforcement learning (GRPO) for vision-language models.")
+    parser = argparse.ArgumentParser("tapetum", description="Post-training for vision-language models.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (usage, summary) in _COMMANDS.items():
         command = commands.add_parser(name, usage=f"tapetum {name} {usage}", help=summary, description=summary)
         for word in usage.split("[")[0].split():
             command.add_argument(word.split(".")[0].lower(), metavar=word)
-        if "key=value" in usage:
+        if name == "report":
+            command.add_argument("others", nargs="*", metavar="RUN")
+        if "=" in usage:
             command.add_argument("settings", nargs="*", metavar="key=value", help="such as rollout.group=16")
     return parser
 
@@ -58,38 +63,49 @@ def _complain(text: str) -> None:
         print(f"tapetum: {printable(text)}", file=sys.stderr)
 
 
+def _train(command: str, file: str | Path | None, keys: dict[str, Any]) -> None:
+    run = api.sft(config=file, **keys) if command == "sft" else api.train(config=file, **keys)
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
+        return
+    for metric in ("loss", "reward"):
+        if len(values := [line[metric] for line in run.evaluations if metric in line]) > 1:
+            _show(f"Held-out {metric}: {values[0]:.3f} before, {values[-1]:.3f} after")
+    _show(f"Model:  {run.path / 'final'}\nReport: {run.path / 'report.html'}")
+
+
 def _run(arguments: argparse.Namespace) -> None:
     command = arguments.command
     words = getattr(arguments, "settings", [])
-    has_file = _COMMANDS[command][0] == _CONFIGURED and words and ("=" not in words[0] or os.path.isfile(words[0]))
+    has_file = "CONFIG" in _COMMANDS[command][0] and words and ("=" not in words[0] or os.path.exists(words[0]))
     agent = command == "demo" and words[:1] == ["agent"]
     file = words[0] if has_file else None
     keys = parse_overrides(words[1:] if has_file or agent else words)
-    if command not in ("report", "export"):
-        # Before the slow imports, so that a typo shows at once.
-        config = load_config(file, {"environment": "", **keys} if agent else keys)
-    if command in ("demo", "train", "eval", "check") and "torch" not in sys.modules:
+    step = keys.pop("step", None) if command in ("eval", "export") else None
+    if command == "eval" and file and os.path.isdir(file):
+        keys["model.path"] = str(open_run(file))
+        file = None
+    # Before the slow imports, so that a typo shows at once. A demo's or a run's own file is read later.
+    if command == "demo" or (command == "eval" and file is None):
+        require_known(keys)
+    elif command not in ("report", "export"):
+        config = load_config(file, keys)
+    if command in (*_TRAINING, "eval", "check") and "torch" not in sys.modules:
         with quick_imports():
             importlib.import_module("tapetum.launch.run")
-    if command in ("demo", "train"):
-        if command == "demo":
-            task = importlib.import_module("tapetum.demo.agent" if agent else "tapetum.demo")
-            keys.setdefault("output", "runs/agent" if agent else "runs/demo")
-            file = task.write_task(Path(keys["output"]).expanduser() / "task")
-        run = api.train(config=file, **keys)
-        if os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
-            return
-        if len(run.evaluations) > 1:
-            _show(
-                f"Held-out reward: {run.evaluations[0]['reward']:.3f} before, {run.evaluations[-1]['reward']:.3f} after"
-            )
-        _show(f"Model:  {run.path / 'final'}\nReport: {run.path / 'report.html'}")
+    if command == "demo":
+        task = importlib.import_module("tapetum.demo.agent" if agent else "tapetum.demo")
+        keys.setdefault("output", "runs/agent" if agent else "runs/demo")
+        _train(command, task.write_task(Path(keys["output"]).expanduser() / "task"), keys)
+    elif command in _TRAINING:
+        _train(command, file, keys)
     elif command == "eval":
-        _show(json.dumps(api.evaluate(config=file, **keys)))
+        _show(json.dumps(api.evaluate(config=file, step=step, **keys)))
     elif command == "report":
-        _show(str(api.report(arguments.run)))
+        _show(str(api.report(arguments.run, *arguments.others)))
     elif command == "export":
-        _show(str(api.export(arguments.run, arguments.dir)))
+        if keys:
+            raise UserError(f"export takes only step=N or step=best, not {next(iter(keys))}")
+        _show(str(api.export(arguments.run, arguments.dir, step)))
     elif command == "check":
         from tapetum.trainer.check import check
 
@@ -107,12 +123,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _run(arguments)
     except BrokenPipeError:  # the reader has what it wanted, as in `| head`; but a run is not finished
         silence(1)
-        return 128 + signal.SIGPIPE if arguments.command in ("demo", "train") else 0
+        return 128 + signal.SIGPIPE if arguments.command in _TRAINING else 0
     except (UserError, OSError) as error:
         _complain(str(error))
         return 2
     except KeyboardInterrupt as stop:
-        resumes = " The same command resumes." if arguments.command in ("demo", "train") else ""
+        resumes = " The same command resumes." if arguments.command in _TRAINING else ""
         _complain(f"stopped.{resumes}")
         return 128 + getattr(stop, "number", 2)
     return 0

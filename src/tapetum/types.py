@@ -1,6 +1,6 @@
 """The few types that travel between data, engine, rewards and learner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -50,6 +50,11 @@ class Segment:
         return cls(ids, text_positions(len(ids)), (), np.asarray(logprobs, np.float32), np.full(len(ids), versions))
 
     @classmethod
+    def written(cls, ids: npt.ArrayLike) -> "Segment":
+        """A reply from the data. It is trained on like a sampled one that was certain, and that no weights drew."""
+        return cls.sampled(ids, np.zeros(np.shape(ids)), -1)
+
+    @classmethod
     def join(cls, segments: Sequence["Segment"]) -> "Segment":
         """Their tokens end to end, as a model's input. Each goes on from the largest position before it."""
         if not segments:
@@ -77,6 +82,18 @@ class ListText(str):
     items: list[str]
 
 
+Size: TypeAlias = tuple[int, int]  # width and height
+
+
+@dataclass(frozen=True)
+class RowImage:
+    stored: str | bytes | None  # an absolute path or a file's bytes, if the row has either
+    open: Callable[[], Any]  # gives a PIL image, as a viewer shows it
+    size: Size
+    resized: Size  # as the model sees it
+    extent: Size  # of the coordinates that the model's family writes
+
+
 @dataclass(frozen=True)
 class Task:
     """A row as a reward function sees it."""
@@ -84,6 +101,10 @@ class Task:
     prompt: str | list[dict[str, Any]]
     answer: Any
     columns: dict[str, Any]
+    images: tuple[RowImage, ...] = ()
+    key: str = "data.train"
+    set_name: str | None = None  # where that key has several sets, or a named one
+    set_row: int | None = None  # the row's number within its set
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +116,7 @@ class Problem:
     thumbnails: tuple[bytes, ...] = ()
     table: str = ""  # the config key of the data that holds the row, unless the prompt has media from elsewhere
     source: Any = None  # the row and its processed media, from which an episode renders its own prompt
+    reply: "Episode | None" = None  # what supervised training is to learn
 
 
 @dataclass
@@ -117,6 +139,7 @@ class Transcript:
     call_errors: int = 0
     waited: float = 0.0  # seconds
     snapshot: bytes | None = None  # of the environment at its end, for rewards that ask for it
+    shown: list[Any] = field(default_factory=list)  # for a teacher: the prompt and each observation, unrendered
 
 
 @dataclass(eq=False)
@@ -134,6 +157,8 @@ class Episode:
     advantage: float = 0.0
     transcript: Transcript | None = None
     windows: list[Window] = field(default_factory=list)  # what to train on, if not `segments` after the group's prompt
+    for_teacher: Window | None = None  # the same turns, among the teacher's own prompt and observations
+    teacher_logprobs: Array | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self.segments))

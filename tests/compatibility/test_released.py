@@ -18,8 +18,8 @@ from support import ROOT, assemble, final_weights
 import tapetum
 from tapetum.cli import main
 from tapetum.config.load import KEYS, flatten, load_config
-from tapetum.run.checkpoints import newest_checkpoint
 from tapetum.run.folder import read_lines
+from tapetum.run.kept import newest_checkpoint
 
 RELEASED = Path(__file__).with_name("released")
 RUNS = ["full", "lora", "adafactor", "two-ranks"]

@@ -16,8 +16,8 @@ import pytest
 from PIL import Image
 from support import assemble, build_problems, encoded, noise, write_lines
 
+from tapetum.config.data import DataConfig
 from tapetum.config.load import load_config
-from tapetum.config.schema import DataConfig
 from tapetum.data import processing, video
 from tapetum.data.references import MediaRef
 from tapetum.data.tables import open_table

@@ -11,7 +11,8 @@ import pytest
 from support import assemble, build_problems, encoded, noise, write_lines
 
 from tapetum.data import dataset
-from tapetum.data.loader import Cursor, PromptLoader
+from tapetum.data.loader import PromptLoader
+from tapetum.data.order import Cursor
 from tapetum.data.tables import open_table
 from tapetum.errors import PromptTooLong, UserError
 

@@ -13,7 +13,7 @@ from packaging.version import Version
 from PIL import Image
 from support import assemble, build_problems, encoded, noise, write_lines
 
-from tapetum.config.schema import DataConfig
+from tapetum.config.data import DataConfig
 from tapetum.data.images import load_image
 from tapetum.data.positions import Grid, mrope_positions
 from tapetum.data.references import MediaRef

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import torch
 import transformers as tf
+from support import relative_error
 from transformers.video_utils import VideoMetadata
 
 from tapetum.model.names import name_table
@@ -81,3 +82,10 @@ class Oracle:
             if entry.parameter.requires_grad:
                 moved = "model." + (name if name.startswith("visual.") else "language_" + name)
                 yield name, entry.parameter.grad[entry.rows or slice(None)], theirs.get(name, theirs.get(moved)).grad
+
+    def assert_gradients(self, model):
+        for name, ours, theirs in self.gradient_pairs(model):
+            if "vision" in name and name.endswith("k_proj.bias"):  # softmax ignores it: both are rounding
+                assert max(ours.norm(), theirs.norm()) < 1e-6 * model.embedding.weight.grad.norm()
+            else:
+                assert relative_error(ours, theirs) < 1e-3, name

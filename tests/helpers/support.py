@@ -18,9 +18,10 @@ from tapetum.learn.backends.single import SingleDeviceBackend
 from tapetum.learn.stage import ScoringModel, Stage, StageInput
 from tapetum.rollout.engine import Request, SamplingParams, generate
 from tapetum.run.export import write_model
-from tapetum.trainer.build import build_learner
+from tapetum.trainer.build import build_learner, open_teacher_views
 from tapetum.trainer.engines import engine_beside, native_engine
 from tapetum.trainer.setup import open_dataset, open_model, resolve
+from tapetum.trainer.teaching import open_teacher
 from tapetum.utils.device import pick_device
 
 ROOT = Path(__file__).parents[2]
@@ -74,6 +75,7 @@ class Parts:
         self.pretrained = self.loader.pretrained
         self.spec = self.pretrained.spec
         self.device = pick_device(config.device)
+        self.teacher = open_teacher(self.config, self.pretrained)
         self.skeleton = self.loader.skeleton
 
     def problems(self, key):
@@ -87,7 +89,8 @@ class Parts:
 
     def learner_and_engine(self, model):
         backend = SingleDeviceBackend(model, self.loader, self.config)
-        return build_learner(self.config, backend), engine_beside(self.config, backend)
+        teacher = self.teacher and SingleDeviceBackend(self.teacher.load(self.device), self.teacher, self.config)
+        return build_learner(self.config, backend, teacher), engine_beside(self.config, backend)
 
     def export(self, model, folder):
         write_model(model, self.pretrained, folder)
@@ -102,8 +105,8 @@ def score_batch(model, batch, temperature):
     return stage(StageInput(ScoringModel(stage, model.features, replay=True, lora=True), batch, temperature))
 
 
-def build_problems(parts):
-    problems = parts.problems("data.train")
+def build_problems(parts, table="data.train"):
+    problems = parts.problems(table)
     built = [problems.build(index) for index in range(len(problems))]
     assert not [error for error in built if isinstance(error, Exception)]
     return built
@@ -122,6 +125,8 @@ def scored(parts, groups):
         for episode in group.episodes:
             episode.reward = zlib.crc32(episode.ids.tobytes()) % 100 / 100
         set_advantages(group, parts.config.algorithm, max(episode.length for episode in group.episodes))
+    if parts.teacher:
+        open_teacher_views(parts.config, parts.teacher, 0).add_to(groups)
     return groups
 
 

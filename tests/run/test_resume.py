@@ -31,8 +31,8 @@ import tapetum
 from tapetum.config.load import load_config
 from tapetum.launch.run import open_trainer
 from tapetum.model import export
-from tapetum.run.checkpoints import newest_checkpoint
 from tapetum.run.folder import RunFolder, read_lines
+from tapetum.run.kept import newest_checkpoint
 
 TIMED = ("seconds", "tokens_per_second", "mfu")
 

@@ -3,12 +3,18 @@
 import torch
 from torch import Tensor
 
-from tapetum.config.schema import AlgorithmConfig
+from tapetum.algorithm.custom import CustomFunction
+from tapetum.config.schema import LOSSES, AlgorithmConfig
+from tapetum.errors import UserError
 from tapetum.learn.objective import Tokens
 
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
 # Float32 rounding in the sampler depends on what was batched together, and so on timing. It must not reach the weights.
 _ROUNDING = 1e-4
+_OFFERED = (
+    "logprobs", "old_logprobs", "sampler_logprobs", "reference_logprobs", "teacher_logprobs", "advantages", "entropy",
+    "sequences", "lengths",
+)  # fmt: skip
 
 
 def _exp(log_ratio: Tensor) -> Tensor:
@@ -43,10 +49,38 @@ def policy_loss(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor
         if config.dual_clip is not None:
             loss = torch.where(advantages < 0, loss.minimum(-advantages * config.dual_clip), loss)
         clipped = loss != plain
-    if config.importance_cap is not None:
-        gap = tokens.old - tokens.sampled
-        loss = loss * _exp(gap.masked_fill(gap.abs() < _ROUNDING, 0)).clamp(max=config.importance_cap)
     return loss, clipped
+
+
+def importance_weights(tokens: Tokens, cap: float) -> Tensor:
+    """The trainer's probability over the sampler's."""
+    gap = tokens.old - tokens.sampled
+    return _exp(gap.masked_fill(gap.abs() < _ROUNDING, 0)).clamp(max=cap)
+
+
+def custom_loss(config: AlgorithmConfig) -> CustomFunction | None:
+    return None if config.loss in LOSSES else CustomFunction(config.loss, "algorithm.loss", _OFFERED)
+
+
+def call_loss(custom: CustomFunction, tokens: Tokens) -> Tensor:
+    loss = custom(
+        {
+            "logprobs": tokens.logprobs,
+            "old_logprobs": tokens.old,
+            "sampler_logprobs": tokens.sampled,
+            "advantages": tokens.advantages,
+            "entropy": tokens.entropy,
+            "sequences": tokens.owners,
+            "lengths": tokens.lengths,
+            **{f"{name}_logprobs": logprobs for name, logprobs in tokens.frozen.items()},
+        }
+    )
+    if not isinstance(loss, Tensor) or loss.shape != tokens.logprobs.shape:
+        given = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise UserError(f"algorithm.loss must give a tensor with a loss for each token, not {given}")
+    if tokens.logprobs.requires_grad and not loss.requires_grad:
+        raise UserError("algorithm.loss gives a loss with no gradient. Compute it from logprobs or entropy.")
+    return loss
 
 
 def kl_penalty(logprobs: Tensor, reference: Tensor) -> Tensor:

@@ -1,20 +1,36 @@
 """What a step optimises."""
 
 from tapetum.algorithm.advantages import counts_in_loss
-from tapetum.algorithm.losses import kl_penalty, policy_loss
-from tapetum.config.schema import AlgorithmConfig, RolloutConfig
+from tapetum.algorithm.losses import call_loss, custom_loss, importance_weights, kl_penalty, policy_loss
+from tapetum.config.schema import LOSSES, AlgorithmConfig, Config, RolloutConfig
+from tapetum.errors import UserError
 from tapetum.learn.objective import Objective, TokenLosses, Tokens
 from tapetum.learn.packing import Branch, merge_copies
 from tapetum.types import Episode, Group
 
 
-class PolicyGradient(Objective):
-    """GRPO and its variants, with an optional KL term towards the reference model."""
+def build_objective(config: Config) -> Objective:
+    if config.method == "sft":
+        return Supervised()
+    teacher_weight = config.teacher.weight if config.teacher.path else 0.0
+    return PolicyGradient(config.algorithm, config.rollout.temperature, config.longest_episode, teacher_weight)
 
-    def __init__(self, algorithm: AlgorithmConfig, temperature: float, longest_episode: int) -> None:
+
+class PolicyGradient(Objective):
+    """GRPO and its variants. A teacher adds to each token's advantage; a KL term and an entropy bonus, to its loss."""
+
+    def __init__(
+        self, algorithm: AlgorithmConfig, temperature: float, longest_episode: int, teacher_weight: float = 0.0
+    ) -> None:
         self.config = algorithm
-        self.frozen_models = ("reference",) if algorithm.kl else ()
-        self.metrics = ("clipped", "kl") if algorithm.kl else ("clipped",)
+        self.teacher_weight = teacher_weight
+        self.custom = custom_loss(algorithm)
+        asked = self.custom.named if self.custom else set()
+        if "teacher_logprobs" in asked and not teacher_weight:
+            raise UserError("algorithm.loss: it asks for teacher_logprobs, which needs teacher.path")
+        self.frozen_models = ("reference",) if algorithm.kl or "reference_logprobs" in asked else ()
+        logged = {"clipped": self.custom is None, "kl": algorithm.kl, "teacher_kl": teacher_weight}
+        self.metrics = tuple(name for name, present in logged.items() if present)
         self.temperature = temperature
         self.averaging = algorithm.averaging
         self.constant_length = longest_episode
@@ -23,27 +39,61 @@ class PolicyGradient(Objective):
         return counts_in_loss(episode, self.config)
 
     def select(self, group: Group) -> list[Branch]:
-        """An episode without advantage has no gradient, unless there is a KL term."""
-        counted = [episode for episode in group.episodes if self.counts(episode)]
-        return merge_copies([Branch.of(episode) for episode in counted if episode.advantage or self.config.kl])
+        """An episode without advantage has no gradient, unless another term gives it one, as a custom loss may."""
+        branches = [Branch.of(episode) for episode in group.episodes if self.counts(episode)]
+        if self.custom is not None:
+            return branches
+        every = self.config.kl or self.config.entropy or self.teacher_weight
+        return merge_copies([branch for branch in branches if every or branch.episode.advantage])
 
     def token_losses(self, tokens: Tokens) -> TokenLosses:
-        if self.config.ratio == "sampler":  # which makes the importance correction 1
+        config = self.config
+        metrics = {}
+        if self.teacher_weight:
+            metrics["teacher_kl"] = tokens.old - tokens.frozen["teacher"]
+            tokens = tokens._replace(advantages=tokens.advantages - self.teacher_weight * metrics["teacher_kl"])
+        if config.ratio == "sampler":  # which makes the importance correction 1
             tokens = tokens._replace(old=tokens.sampled)
-        loss, clipped = policy_loss(tokens, self.config)
-        metrics = {"clipped": clipped.float()}
-        if self.config.kl:
+        if self.custom is None:
+            loss, clipped = policy_loss(tokens, config)
+            metrics["clipped"] = clipped.float()
+        else:
+            loss = call_loss(self.custom, tokens)
+        if config.importance_cap is not None:
+            loss = loss * importance_weights(tokens, config.importance_cap)
+        if config.kl:
             kl = kl_penalty(tokens.logprobs, tokens.frozen["reference"])
-            loss = loss + self.config.kl * kl
+            loss = loss + config.kl * kl
             metrics["kl"] = kl.detach()
+        if config.entropy:
+            loss = loss - config.entropy * tokens.entropy
         return TokenLosses(loss, metrics)
+
+
+class Supervised(Objective):
+    """The mean negative log-probability of the replies' tokens."""
+
+    frozen_models = ()
+    metrics = ()
+    temperature = 1.0
+    averaging = "token"
+    constant_length = 0
+
+    def counts(self, episode: Episode) -> bool:
+        return True
+
+    def select(self, group: Group) -> list[Branch]:
+        return list(map(Branch.of, group.episodes))
+
+    def token_losses(self, tokens: Tokens) -> TokenLosses:
+        return TokenLosses(-tokens.logprobs, {})
 
 
 def ratio_note(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> str | None:
     """Says so where settings would have no effect."""
     bounds = algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
     matters = rollout.max_staleness or algorithm.loss != "clip" or any(bound is not None for bound in bounds)
-    if algorithm.updates > 1 or algorithm.ratio == "sampler" or not matters:
+    if algorithm.updates > 1 or algorithm.ratio == "sampler" or algorithm.loss not in LOSSES or not matters:
         return None
     return (
         "With algorithm.updates=1 the ratio is always 1, even for stale samples, so algorithm.loss and clipping do "

@@ -12,10 +12,15 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from tapetum.config.schema import Config, RewardTerm, Section, Tool, is_list_of_paths
+from tapetum.config.base import Section
+from tapetum.config.data import DataSource, RewardTerm, is_list_of_paths
+from tapetum.config.schema import Config, Tool
 from tapetum.errors import UserError, brief
 
-_PATHS = ("model.path", "data.train", "data.eval", "data.template", "data.media_root")
+_PATHS = ("model.path", "model.lora.path", "teacher.path", "data.template", "data.media_root")
+_ROWS = ("data.train", "data.eval")
+_NAMED_ROWS = ("data.train.", "data.eval.")
+_CODE = ("reward", "eval.reward", "tools", "environment", "callbacks", "algorithm.advantage", "algorithm.loss")
 _DEEPEST = 50
 _MOST_VALUES = 10**6
 
@@ -71,7 +76,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in ("reward", "tools", "data.train", "data.eval"):
+        if isinstance(value, Mapping) and key not in ("reward", "eval.reward", "tools", *_ROWS):
             flat |= flatten(value, f"{key}.")
         elif value is not None or not any(known.startswith(f"{key}.") for known in (*KEYS, *_FREE_FORM)):
             flat[key] = value  # a section with nothing under it is left out
@@ -85,12 +90,12 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not equals:
             raise UserError(f"expected key=value, got {brief(argument)!r}")
-        prose = key in (*_PATHS, "output", "data.system_prompt")
+        prose = key in (*_PATHS, *_ROWS, "output", "data.system_prompt", "data.response_prefix")
         try:
             as_yaml = text == "null" or key.startswith(_FREE_FORM) or (text.startswith(("[", "{")) and not prose)
             if key == "rollout.stop":  # which may well be a bracket
                 as_yaml = text == "null" or (text.startswith("[") and text.endswith("]"))
-            if key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]"):
+            if key in _ROWS and text[:1] + text[-1:] in ("[]", "{}"):
                 as_yaml = not os.path.exists(text)
             values[key] = yaml.load(text, _Loader) if as_yaml else text
         except (yaml.YAMLError, ValueError) as error:
@@ -127,19 +132,26 @@ def _locate(value: Any, folders: Sequence[Path], separator: str) -> Any:
     return value
 
 
+def require_known(values: Mapping[str, Any]) -> None:
+    for key in flatten(values):
+        if key not in KEYS and not key.startswith(_FREE_FORM + _NAMED_ROWS):
+            raise UserError(_unknown(key))
+
+
 def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """A relative path in the file is looked for beside the file first; in an override, in the working folder."""
     changes = flatten(overrides or {})
-    values = {**(read_file(Path(path)) if path else {}), **changes}
+    values = read_file(Path(path)) if path else {}
+    for given, other in (("steps", "epochs"), ("epochs", "steps")):
+        if changes.get(given) is not None:
+            values.pop(other, None)
+    require_known(values | changes)
     nested: dict[str, Any] = {}
-    for key, value in values.items():
-        if key not in KEYS and not key.startswith(_FREE_FORM):
-            raise UserError(_unknown(key))
+    for key, value in {**values, **changes}.items():
         *sections, name = key.split(".")
         section = nested
         for part in sections:
-            if not isinstance(section.get(part), dict):
-                section[part] = {}
+            section[part] = dict(section[part]) if isinstance(section.get(part), dict) else {}
             section = section[part]
         section[name] = value
     try:
@@ -148,21 +160,36 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
         raise UserError("\n".join(map(_explain, error.errors()))) from None
 
     def folders(key: str) -> list[Path]:
-        return [Path(path).parent, Path()] if path and key not in changes else [Path()]
+        overridden = any(f"{changed}.".startswith(f"{key}.") for changed in changes)
+        beside = [Path(path).parent] if path else []
+        if key in changes:
+            return [Path()]
+        return [Path(), *beside] if overridden else [*beside, Path()]
 
     located = {key: _locate(lookup(config, key), folders(key), "@") for key in _PATHS}
-    located["reward"] = [_locate_code(term, folders("reward")) for term in config.reward]
-    located["tools"] = [_locate_code(tool, folders("tools")) for tool in config.tools]
-    if isinstance(config.environment, str) and ":" in config.environment:
-        located["environment"] = _locate(config.environment, folders("environment"), ":")
+    located |= {key: _locate_rows(lookup(config, key), folders(key)) for key in _ROWS}
+    located |= {key: _locate_code(lookup(config, key), folders(key)) for key in _CODE}
     located["output"] = str(Path(config.output).expanduser().absolute())
     return config.with_values(located)
 
 
-def _locate_code(term: RewardTerm | Tool, folders: Sequence[Path]) -> Section:
-    if isinstance(term.function, str) and ":" in term.function:
-        return term.with_values({"function": _locate(term.function, folders, ":")})
-    return term
+def _locate_rows(value: Any, folders: Sequence[Path]) -> Any:
+    if isinstance(value, DataSource):
+        paths = {name: _locate(getattr(value, name), folders, "@") for name in ("path", "template", "media_root")}
+        return value.with_values({**paths, "reward": _locate_code(value.reward, folders)})
+    if type(value) is dict:
+        return {name: _locate_rows(source, folders) for name, source in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], DataSource):
+        return [_locate_rows(source, folders) for source in value]
+    return _locate(value, folders, "@")
+
+
+def _locate_code(value: Any, folders: Sequence[Path]) -> Any:
+    if isinstance(value, list):
+        return [_locate_code(item, folders) for item in value]
+    if isinstance(value, RewardTerm | Tool):
+        return value.with_values({"function": _locate_code(value.function, folders)})
+    return _locate(value, folders, ":") if isinstance(value, str) and ":" in value else value
 
 
 def lookup(config: Config, key: str) -> Any:
@@ -198,5 +225,7 @@ def _explain(error: Any) -> str:
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
     if error["type"] == "extra_forbidden":
-        return f"Unknown key {key}." + suggestion(str(error["loc"][-1]), list(RewardTerm.model_fields))
+        return f"Unknown key {key}." + suggestion(
+            str(error["loc"][-1]), [*RewardTerm.model_fields, *DataSource.model_fields]
+        )
     return f"{key}: {error['msg']}, got {reprlib.repr(error['input'])}"

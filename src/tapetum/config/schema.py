@@ -1,58 +1,25 @@
 """Every setting, typed and validated. `docs/configuration.md` describes them."""
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-Convention = Literal["auto", "trl", "verl", "verl_batch", "pair", "pair_batch"]
-CompletionForm = Literal["auto", "text", "messages"]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-
-
-def _path_as_text(value: Any) -> Any:
-    if isinstance(value, list | tuple) and value and isinstance(value[0], str | Path):
-        return [str(item) if isinstance(item, Path) else item for item in value]
-    return str(value) if isinstance(value, Path) else value
-
-
-def is_list_of_paths(value: Any) -> bool:
-    """As against a list of rows."""
-    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
-
-
-def _describe(value: Any) -> Any:
-    """A Python object cannot go into `config.yaml`, so its name does."""
-    if value is None or isinstance(value, str) or is_list_of_paths(value):
-        return value
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
-
-
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return [value] if isinstance(value, int) else value
-
-
-def _listed(value: Any) -> Any:
-    if value is None:
-        return []
-    return value if isinstance(value, list | tuple) else [value]
+from tapetum.config.base import Function, Section, Text, comma_separated, describe, listed, refuse
+from tapetum.config.data import CompletionForm, Convention, DataConfig, Reward, RewardTerm
 
 
 def _server_address(url: str) -> str:
@@ -63,30 +30,30 @@ def _server_address(url: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_server_address)]
-Text = Annotated[str, BeforeValidator(_path_as_text)]
-Rows = Annotated[Any, BeforeValidator(_path_as_text), PlainSerializer(_describe)]
-
-
-def _refuse(faults: dict[str, Any]) -> None:
-    if fault := next((text for text, present in faults.items() if present), None):
-        raise ValueError(fault)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    def with_values(self, values: Mapping[str, Any]) -> Self:
-        """A copy with other values under these dotted keys. They are not validated again."""
-        changes: dict[str, Any] = {}
-        for key, value in values.items():
-            name, _, inner = key.partition(".")
-            changes[name] = changes.get(name, getattr(self, name)).with_values({inner: value}) if inner else value
-        return self.model_copy(update=changes)
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+ADVANTAGES = ("grpo", "dr_grpo", "rloo")
+LOSSES = ("clip", "gspo", "cispo", "sapo")
 
 
 class LoraConfig(Section):
     rank: NonNegativeInt = 0
     alpha: PositiveFloat | None = None
+    targets: Annotated[list[str], Field(min_length=1), BeforeValidator(comma_separated)] | None = None
+    path: Text | None = None
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.rank or self.path)
+
+    @model_validator(mode="after")
+    def _targets_apply(self) -> Self:
+        refuse(
+            {
+                "model.lora.targets cannot change those of the adapter at model.lora.path": self.targets and self.path,
+                "model.lora.targets needs model.lora.rank": self.targets and not self.rank,
+            }
+        )
+        return self
 
 
 class ModelConfig(Section):
@@ -106,44 +73,18 @@ class ModelConfig(Section):
         return self
 
 
-class ColumnsConfig(Section):
-    prompt: str | None = None
-    images: str | None = None
-    videos: str | None = None
-    answer: str | None = None
+class TeacherConfig(Section):
+    path: Text | None = None
+    weight: PositiveFloat = 1.0
+    processor: dict[str, Any] = {}
 
 
-class VideoConfig(Section):
-    fps: PositiveFloat = 2.0
-    max_frames: Annotated[int, Field(ge=2)] = 64
-    max_pixels: PositiveInt | None = None
-    max_seconds: PositiveFloat = 3600.0
-
-
-class DataConfig(Section):
-    train: Rows = None
-    eval: Rows = None
-    media_root: Text | None = None
-    columns: ColumnsConfig = ColumnsConfig()
-    system_prompt: str | None = None
-    template: Text | None = None
-    shuffle: bool = True
-    max_prompt_tokens: PositiveInt = 16384
-    max_image_pixels: PositiveInt = 64_000_000
-    max_bad_rows: NonNegativeInt = 100
-    video: VideoConfig = VideoConfig()
-
-
-class RewardTerm(Section):
-    function: Annotated[str | Callable[..., Any], PlainSerializer(_describe)]
-    weight: float = 1.0
-    kwargs: dict[str, Any] = {}
-    convention: Convention | None = None  # these two default to `scoring`'s
-    completions: CompletionForm | None = None
+class SftConfig(Section):
+    rows: PositiveInt = 32
 
 
 class Tool(Section):
-    function: Annotated[Any, PlainSerializer(_describe)]
+    function: Annotated[Any, PlainSerializer(describe)]
     kwargs: dict[str, Any] = {}
 
 
@@ -158,7 +99,7 @@ class ScoringConfig(Section):
 class VllmConfig(Section):
     command: Text = "vllm"
     args: list[str] = []
-    gpus: Annotated[list[NonNegativeInt], Field(min_length=1), BeforeValidator(_as_list)] | None = None
+    gpus: Annotated[list[NonNegativeInt], Field(min_length=1), BeforeValidator(comma_separated)] | None = None
     servers: PositiveInt | None = None
     tensor: PositiveInt = 1
     sleep: bool | None = None
@@ -174,9 +115,9 @@ class VllmConfig(Section):
 
 class RolloutConfig(Section):
     prompts: PositiveInt = 16
-    group: Annotated[int, Field(ge=2)] = 8
+    group: PositiveInt = 8
     max_new_tokens: PositiveInt = 512
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = []
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = []
     max_turns: PositiveInt = 10
     max_episode_tokens: PositiveInt | None = None
     keep_images: PositiveInt | None = None
@@ -186,7 +127,7 @@ class RolloutConfig(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: PositiveInt | None = None
     engine: Literal["native", "vllm"] = "native"
-    url: Annotated[list[Address], Field(min_length=1), BeforeValidator(_as_list)] | None = None
+    url: Annotated[list[Address], Field(min_length=1), BeforeValidator(comma_separated)] | None = None
     device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None = None
     max_staleness: NonNegativeInt = 0
     cache_gib: PositiveFloat | None = None
@@ -204,7 +145,7 @@ class RolloutConfig(Section):
     def _engine_can(self) -> Self:
         native = self.engine == "native"
         vllm = self.vllm
-        _refuse(
+        refuse(
             {
                 "rollout.url needs rollout.engine=vllm": native and self.url,
                 "rollout.url names a server twice": self.url and len(set(self.url)) < len(self.url),
@@ -226,8 +167,8 @@ class RolloutConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    advantage: Literal["grpo", "dr_grpo", "rloo"] = "grpo"
-    loss: Literal["clip", "gspo", "cispo", "sapo"] = "clip"
+    advantage: Function = "grpo"
+    loss: Function = "clip"
     average: Literal["token", "sequence", "constant"] | None = None
     clip_low: NonNegativeFloat | None = None
     clip_high: NonNegativeFloat | None = None
@@ -235,6 +176,7 @@ class AlgorithmConfig(Section):
     sapo_tau_positive: PositiveFloat = 1.0
     sapo_tau_negative: PositiveFloat = 1.05
     kl: NonNegativeFloat = 0.0
+    entropy: float = 0.0
     updates: PositiveInt = 1
     ratio: Literal["trainer", "sampler"] = "trainer"
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
@@ -243,9 +185,19 @@ class AlgorithmConfig(Section):
     overlong_penalty: NonNegativeFloat = 1.0
     mask_truncated: bool = False
 
+    @field_validator("advantage", "loss")
+    @classmethod
+    def _built_in_or_code(cls, value: Any, info: ValidationInfo) -> Any:
+        known = ADVANTAGES if info.field_name == "advantage" else LOSSES
+        if isinstance(value, str) and value not in known and ".py:" not in value and not value.startswith("<"):
+            raise ValueError(
+                f"algorithm.{info.field_name} must be {', '.join(known)} or file.py:function, got {value!r}"
+            )
+        return value
+
     @property
     def clip_range(self) -> tuple[float, float]:
-        low, high = {"gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}.get(self.loss, (0.2, 0.2))
+        low, high = {"gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}.get(describe(self.loss), (0.2, 0.2))
         return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
 
     @property
@@ -257,7 +209,7 @@ class AlgorithmConfig(Section):
     @model_validator(mode="after")
     def _dual_clip_applies(self) -> Self:
         if self.dual_clip and self.loss not in ("clip", "gspo"):
-            raise ValueError(f"algorithm.dual_clip has no meaning for algorithm.loss={self.loss}")
+            raise ValueError(f"algorithm.dual_clip has no meaning for algorithm.loss={describe(self.loss)}")
         return self
 
 
@@ -289,6 +241,7 @@ class ParallelConfig(Section):
 class CheckpointConfig(Section):
     every: NonNegativeInt = 50
     keep: PositiveInt = 2
+    best: str | None = None
 
 
 class EvalConfig(Section):
@@ -296,6 +249,7 @@ class EvalConfig(Section):
     rows: PositiveInt | None = None
     samples: NonNegativeInt = 0
     pass_reward: float = 0.5
+    reward: Reward = []
 
 
 class LogConfig(Section):
@@ -306,13 +260,18 @@ class LogConfig(Section):
 
 class Config(Section):
     output: Text = "runs/tapetum"
+    method: Literal["grpo", "sft"] = "grpo"
     steps: PositiveInt = 100
+    epochs: PositiveFloat | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
-    reward: list[RewardTerm] = []
-    environment: Annotated[str | Callable[..., Any] | None, PlainSerializer(_describe)] = None
+    reward: Reward = []
+    teacher: TeacherConfig = TeacherConfig()
+    sft: SftConfig = SftConfig()
+    callbacks: Annotated[list[Function], BeforeValidator(listed)] = []
+    environment: Annotated[str | Callable[..., Any] | None, PlainSerializer(describe)] = None
     environment_kwargs: dict[str, Any] = {}
     tools: list[Tool] = []
     scoring: ScoringConfig = ScoringConfig()
@@ -324,31 +283,37 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
 
-    @field_validator("reward", mode="before")
-    @classmethod
-    def _reward_terms(cls, value: Any) -> list[Any]:
-        """One function, a mapping of functions to weights, or a list of either or of whole terms."""
-        if value is None:
-            return []
-        terms: list[Any] = []
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if not isinstance(item, dict):
-                terms.append(item if isinstance(item, RewardTerm) else {"function": item})
-            elif item.keys() & RewardTerm.model_fields.keys():
-                terms.append(item)
-            else:
-                terms += [{"function": function, "weight": weight} for function, weight in item.items()]
-        return terms
-
     @field_validator("tools", mode="before")
     @classmethod
     def _tools(cls, value: Any) -> list[Any]:
-        items = _as_list(value) if isinstance(value, str) else _listed(value)
+        items = comma_separated(value) if isinstance(value, str) else listed(value)
         return [item if isinstance(item, dict | Tool) else {"function": item} for item in items]
 
     @property
     def multi_turn(self) -> bool:
         return self.environment is not None or bool(self.tools)
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.sft.rows if self.method == "sft" else self.rollout.prompts
+
+    def rewards(self, key: str) -> dict[str | None, list[RewardTerm]]:
+        """For each set under `data.train` or `data.eval`, by its name."""
+        sources = self.data.sources(key)
+        if key == "data.eval" and self.eval.reward:  # which goes before what a set inherits from training
+            sources = self.data.with_values({"train": None}).sources(key)
+            return {source.name: source.reward or self.eval.reward for source in sources}
+        return {source.name: source.reward or self.reward for source in sources}
+
+    @property
+    def samples(self) -> bool:
+        """Supervised training needs an engine only to score held-out answers."""
+        return self.method == "grpo" or any(self.rewards("data.eval").values())
+
+    @property
+    def scores_training(self) -> bool:
+        """A teacher alone gives no reward."""
+        return self.multi_turn or not self.teacher.path or any(self.rewards("data.train").values())
 
     @property
     def longest_episode(self) -> int:
@@ -360,11 +325,17 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.environment_kwargs and self.environment is None:
             raise ValueError("environment_kwargs needs an environment")
+        if self.rollout.group == 1 and not self.teacher.path and self.algorithm.advantage in ADVANTAGES:
+            raise ValueError("rollout.group must be 2 or more, since advantages compare a group's completions")
+        if self.checkpoint.best and self.data.eval is None:
+            raise ValueError("checkpoint.best is a metric of an evaluation, so it needs data.eval")
+        if self.teacher != TeacherConfig() and not self.teacher.path:
+            raise ValueError("teacher.weight and teacher.processor need teacher.path")
         if self.algorithm.updates > self.rollout.prompts:
             raise ValueError("algorithm.updates is more than rollout.prompts, and an update needs a whole group")
         if self.algorithm.overlong_buffer > self.longest_episode:
             raise ValueError("algorithm.overlong_buffer is longer than rollout.max_new_tokens")
-        if self.rollout.vllm.lora == "adapter" and (self.model.train_vision or not self.model.lora.rank):
+        if self.rollout.vllm.lora == "adapter" and (self.model.train_vision or not self.model.lora.enabled):
             raise ValueError("rollout.vllm.lora=adapter needs model.lora.rank, and cannot carry model.train_vision")
         return self
 
@@ -376,11 +347,11 @@ class Config(Section):
             raise ValueError("rollout.vllm.gpus has no meaning with parallel.ray, which picks GPUs for the servers")
         if self.parallel.backend == "megatron":
             lacks = {
-                "model.lora.rank: megatron-core's linear layers have no adapters": self.model.lora.rank,
+                "model.lora.rank: megatron-core's linear layers have no adapters": self.model.lora.enabled,
                 "optim.name: its distributed optimizer is used with AdamW only": self.optim.name != "adamw",
                 "optim.offload: its offloading optimizer needs Transformer Engine": self.optim.offload,
             }
-            _refuse(
+            refuse(
                 {
                     f"parallel.backend=megatron cannot do {why}. Use parallel.backend=torch": on
                     for why, on in lacks.items()

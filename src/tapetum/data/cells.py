@@ -4,7 +4,7 @@ import ast
 import json
 from typing import Any
 
-from tapetum.config.schema import DataConfig
+from tapetum.config.data import DataConfig
 from tapetum.types import ListText
 
 USUAL_NAMES = {
@@ -12,7 +12,7 @@ USUAL_NAMES = {
     "images": ["images", "image"],
     "videos": ["videos", "video"],
     "answer": ["reward_model.ground_truth", "answer", "solution", "ground_truth"],
-    "response": ["response"],
+    "response": ["response", "completion", "output"],
 }
 _LONGEST_LITERAL = 2**20  # Python's parser takes hundreds of bytes a character
 

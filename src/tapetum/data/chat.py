@@ -26,15 +26,22 @@ def text_part(text: str) -> dict[str, str]:
 
 
 class ChatTemplate:
-    """`variables` are the template's own. What it can take is found by trying, since templates drop the rest."""
+    """`variables` are the template's own. What it can take is found by trying, since templates drop the rest.
 
-    def __init__(self, pretrained: Pretrained, variables: dict[str, Any]) -> None:
+    `response_prefix` is text that starts every reply.
+    """
+
+    def __init__(self, pretrained: Pretrained, variables: dict[str, Any], response_prefix: str = "") -> None:
         self.tokenizer = pretrained.tokenizer
         self.variables = variables
         source = pretrained.processor.chat_template
         self._source = source if isinstance(source, str) else None
         probe = self._try([{"role": "user", "content": [text_part("probe")]}])
         self.takes_parts = bool(pretrained.spec.family.tower) and "probe" in probe and "'text'" not in probe
+        self.response_prefix = response_prefix
+        opening = self._try(self._as_taken([{"role": "user", "content": [text_part("probe")]}]))
+        # The template may write it already, as some do with <think>.
+        self.added_prefix = "" if opening.rstrip().endswith(response_prefix.rstrip() or "\0") else response_prefix
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -57,7 +64,7 @@ class ChatTemplate:
         elif any(m["role"] == "tool" and _has_media(m) for m in messages) and not self._shows_images_in_results:
             messages = _with_results_as_user_turns(messages)
         try:
-            return self._apply(self._as_taken(messages), tools, reply)
+            return self._apply(self._as_taken(messages), tools, reply) + (self.added_prefix if reply else "")
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(f"the chat template refuses it: {brief(str(error), 300)}") from None
 
@@ -69,6 +76,12 @@ class ChatTemplate:
         if not found or any(word not in after for text in texts for word in re.findall(r"[a-zA-Z0-9]+", text)[:1]):
             raise RowError("the chat template drops a reply, or the message after it")
         return after
+
+    @cached_property
+    def closing(self) -> str:
+        """What follows the text of a conversation's last reply."""
+        turns = [{"role": "user", "content": [text_part("a")]}, {"role": "assistant", "content": [text_part(_REPLY)]}]
+        return self.render(turns, reply=False).partition(_REPLY)[2]
 
     @cached_property
     def _shows_images_in_results(self) -> bool:
@@ -127,7 +140,7 @@ def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) ->
         for call in message.get("tool_calls", ()):
             written = json.dumps(call["function"], ensure_ascii=False, default=str)
             content.append(text_part(("\n" if content else "") + f"<tool_call>\n{written}\n</tool_call>"))
-        result.append({"role": message["role"], "content": content})
+        result.append({key: value for key, value in message.items() if key != "tool_calls"} | {"content": content})
     if tools:
         listing = _TOOL_PROMPT.format("\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools))
         if result[0]["role"] == "system":

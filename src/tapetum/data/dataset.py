@@ -1,46 +1,104 @@
-"""A table's rows as problems."""
+"""The rows of one or several sets, as problems."""
 
+import hashlib
+from bisect import bisect_right
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from itertools import accumulate
 
+from tapetum.config.data import DataSource
 from tapetum.data.cells import find
 from tapetum.data.digest import VETTED_ROWS, data_digest
 from tapetum.data.prompts import PromptBuilder
+from tapetum.data.replies import ReplyBuilder
 from tapetum.data.rows import Row, RowReader
 from tapetum.data.tables import open_table
 from tapetum.errors import RowError, UserError
 from tapetum.types import Problem
 from tapetum.utils.log import WarnOnce
 
+WITH_REPLIES = "/replies"  # after the key in a problem's `table`
 
-class PromptDataset:
-    def __init__(self, source: Any, key: str, builder: PromptBuilder) -> None:
-        self.key = key
+
+class RowSet:
+    """One source's table, and how its rows are read."""
+
+    def __init__(self, source: DataSource, key: str, builder: PromptBuilder, replies: bool) -> None:
+        self.name = source.name
+        self.weight = source.weight
+        self.label = key if source.name is None else f"{key} ({source.name})"
         self.builder = builder
-        self.config = builder.config.data
-        self.table = open_table(source, key)
-        self._warn = WarnOnce()
-        self._reader = RowReader(
-            self.config, lambda kind, message: self._warn(kind, f"{key}: {message}"), builder.config.environment is None
-        )
+        self.config = builder.config.data.with_values(source.reading)
+        self.table = open_table(source.path, key)
+        self.warn = partial(self._warn, WarnOnce())
+        self.reader = RowReader(self.config, self.warn, replies or builder.config.environment is None, replies)
+        self.build = ReplyBuilder(builder, self.warn) if replies else builder
 
     def __len__(self) -> int:
         return len(self.table)
 
+    def _warn(self, once: WarnOnce, kind: str, message: str) -> None:
+        once(kind, f"{self.label}: {message}")
+
     def row(self, index: int) -> Row:
-        return self._reader(*self.table.read(index))
+        return self.reader(*self.table.read(index))
+
+    def vet(self) -> None:
+        unseen = {role: name for role, name in self.config.columns if name}
+        if not self.reader.replies:
+            unseen.pop("response", None)
+        for index in range(min(len(self), VETTED_ROWS)):
+            try:
+                row = self.row(index)
+                self.builder.vet(row)
+            except RowError as error:
+                raise UserError(f"{self.table.where(index)}: {error}") from None
+            unseen = {role: name for role, name in unseen.items() if find(row.task.columns, role, self.config) is None}
+        for role, name in unseen.items():
+            if len(self) <= VETTED_ROWS or name.lower() not in {str(column).lower() for column in row.task.columns}:
+                raise UserError(f"data.columns.{role}: no row of {self.label} has a value under {name}")
+
+
+class PromptDataset:
+    """Rows are numbered through all its sets. With `replies`, each problem comes with the reply to train on."""
+
+    def __init__(self, sources: list[DataSource], key: str, builder: PromptBuilder, replies: bool = False) -> None:
+        self.key = key
+        self._table = key + WITH_REPLIES if replies else key
+        self.builder = builder
+        self.config = builder.config.data
+        self.sets = [RowSet(source, key, builder, replies) for source in sources]
+        self.starts = [0, *accumulate(map(len, self.sets))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def _find(self, index: int) -> tuple[RowSet, int]:
+        number = bisect_right(self.starts, index) - 1
+        return self.sets[number], index - self.starts[number]
+
+    def where(self, index: int) -> str:
+        rows, inside = self._find(index)
+        return rows.table.where(inside)
+
+    def row(self, index: int) -> Row:
+        rows, inside = self._find(index)
+        row = rows.row(inside)
+        return replace(row, task=replace(row.task, key=self.key, set_name=rows.name, set_row=inside))
 
     def build(self, index: int) -> Problem | RowError:
+        rows, _ = self._find(index)
         try:
-            problem = replace(self.builder(index, self.row(index)), table=self.key)
+            problem = replace(rows.build(index, self.row(index)), table=self._table)
         except RowError as error:
-            return type(error)(f"{self.table.where(index)}: {error}")
-        new_tokens = self.builder.config.rollout.max_new_tokens
+            return type(error)(f"{self.where(index)}: {error}")
+        new_tokens = self.builder.config.rollout.max_new_tokens if problem.reply is None else len(problem.reply)
         if len(problem.prompt) + new_tokens > (context := self.builder.spec.context):
-            self._warn(
+            after = f"rollout.max_new_tokens={new_tokens}" if problem.reply is None else f"{new_tokens} of replies"
+            rows.warn(
                 "context",
-                f"{self.table.where(index)}: {len(problem.prompt)} prompt tokens and rollout.max_new_tokens="
-                f"{new_tokens} exceed the model's context of {context}. Lower it, or data.max_prompt_tokens.",
+                f"{self.where(index)}: {len(problem.prompt)} prompt tokens and {after} exceed the model's context of "
+                f"{context}. Lower it, or data.max_prompt_tokens.",
             )
         return problem
 
@@ -60,19 +118,16 @@ class PromptDataset:
         raise UserError(f"{self.key} has no usable row. {built}")
 
     def vet(self) -> str:
-        """Refuse a malformed row among the first ones, without opening media. Gives a fingerprint of the data."""
-        unseen = {role: name for role, name in self.config.columns if name}
-        for index in range(min(len(self), VETTED_ROWS)):
-            try:
-                row = self.row(index)
-                self.builder.vet(row)
-            except RowError as error:
-                raise UserError(f"{self.table.where(index)}: {error}") from None
-            unseen = {role: name for role, name in unseen.items() if find(row.task.columns, role, self.config) is None}
-        for role, name in unseen.items():
-            if len(self) <= VETTED_ROWS or name.lower() not in {str(column).lower() for column in row.task.columns}:
-                raise UserError(f"data.columns.{role}: no row of {self.key} has a value under {name}")
+        """Refuse a malformed row among each set's first, without opening media. Gives a fingerprint of the data."""
+        for rows in self.sets:
+            rows.vet()
         return self.digest()
 
     def digest(self, version: int = 2) -> str:
-        return data_digest(self.table, self._reader, version)
+        digests = [data_digest(rows.table, rows.reader, version) for rows in self.sets]
+        if len(digests) == 1:
+            return digests[0]
+        weights = [rows.weight for rows in self.sets]
+        combined = hashlib.sha256(repr((digests, weights)).encode()).hexdigest()[:16]
+        weighted = f" with the weights {[weight or 1.0 for weight in weights]}" if any(weights) else ""
+        return f"{len(self)} rows in {len(digests)} sets{weighted}, digest 2:{combined}"

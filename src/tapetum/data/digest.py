@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from tapetum.config.schema import DataConfig
+from tapetum.config.data import DataConfig
 from tapetum.data.cells import cell_named
 from tapetum.data.rows import RowReader
 from tapetum.data.tables import Table

@@ -14,6 +14,7 @@ _ROLES = {
 }  # fmt: skip
 _CALLING_ROLES = ("function_call", "tool_call")  # LLaMA-Factory's and ms-swift's
 _KEPT = ("name", "tool_call_id", "reasoning_content")
+_TRAINING_FLAGS = ("loss", "weight", "train")  # ms-swift's, OpenAI's and axolotl's
 _SPELLS_MESSAGES = re.compile(r"\s*\[\s*\{\s*(['\"])(role|from|content|value)\1\s*:")
 _PART_KINDS = {"input_text": "text", "output_text": "text", "input_image": "image"}
 
@@ -53,6 +54,8 @@ def chat_messages(turns: str | list[Message]) -> list[Message]:
             continue
         kept = {key: turn[key] for key in _KEPT if isinstance(turn.get(key), str)}
         messages.append({"role": turn["role"], "content": content, **kept, **({"tool_calls": calls} if calls else {})})
+        if any(str(turn.get(key)).lower() in ("false", "0", "0.0") for key in _TRAINING_FLAGS):
+            messages[-1]["loss"] = False
     return messages
 
 

@@ -10,14 +10,14 @@ from PIL import Image
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
-from tapetum.config.schema import DataConfig
+from tapetum.config.data import DataConfig
 from tapetum.data.images import asked_size, load_image, thumbnail
 from tapetum.data.positions import Grid
 from tapetum.data.references import KNOWN_OPTIONS, MediaRef
 from tapetum.data.video import Clip, load_video
 from tapetum.errors import RowError, UserError, brief
 from tapetum.model.pretrained import Pretrained
-from tapetum.types import Media
+from tapetum.types import Media, Size
 
 _FRAME_TOKENS = 128, 768  # qwen-vl-utils' bounds for a frame, where a row's options give only some
 
@@ -28,7 +28,8 @@ class Processed(NamedTuple):
     media: list[Media]
     grids: list[Grid]
     thumbnail: bytes
-    seen_size: tuple[int, int]  # as the model sees it
+    size: Size
+    seen_size: Size  # as the model sees it
 
 
 class MediaProcessor:
@@ -56,7 +57,8 @@ class MediaProcessor:
         except (ValueError, TypeError) as error:
             raise RowError(f"the processor refuses it: {brief(str(error), 300)}") from None
         media, grids = (self._tiles(encoded, ids), []) if self.spec.family.tiled else self._gridded(encoded, item.kind)
-        return Processed(self.spell(ids), len(ids), media, grids, thumbnail(image), image.size)
+        seen = self._tiled_size(encoded) if self.spec.family.tiled else image.size
+        return Processed(self.spell(ids), len(ids), media, grids, thumbnail(image), image.size, seen)
 
     def _process(self, inputs: dict[str, Any], placeholder: str) -> tuple[Any, list[int]]:
         encoded = self.processor(
@@ -76,7 +78,7 @@ class MediaProcessor:
             self._expansions[key] = self.spell(ids), len(ids)
         patch = self.spec.config.vision_config.patch_size
         seen = media[0].grid[2] * patch, media[0].grid[1] * patch
-        return Processed(*self._expansions[key], media, grids, thumbnail(image), seen)
+        return Processed(*self._expansions[key], media, grids, thumbnail(image), image.size, seen)
 
     @property
     def _factor(self) -> int:
@@ -123,6 +125,10 @@ class MediaProcessor:
         pixels = torch.empty(pixels.shape, dtype=self.dtype, pin_memory=self.pin).copy_(pixels)
         digest = hashlib.sha256(pixels.view(torch.uint8).numpy().data)
         return Media(pixels, grid, tokens, f"{digest.hexdigest()[:32]}{grid}", seconds)
+
+    def _tiled_size(self, encoded: Any) -> Size:
+        side = encoded["pixel_values"].shape[-1]
+        return side, side
 
     def _tiles(self, encoded: Any, ids: list[int]) -> list[Media]:
         tiles = encoded["pixel_values"][0]

@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tapetum.config.schema import Config
 from tapetum.data.chat import ChatTemplate
+from tapetum.data.images import load_image
+from tapetum.data.objects import declared_objects
 from tapetum.data.positions import mrope_positions
 from tapetum.data.processing import MediaProcessor, Processed
-from tapetum.data.references import MediaRef
+from tapetum.data.references import MediaRef, stored_form
 from tapetum.data.rows import Row
-from tapetum.errors import PromptTooLong, RowError
+from tapetum.errors import PromptTooLong, RowError, UserError
 from tapetum.model.pretrained import Pretrained
-from tapetum.types import Problem, Segment, text_positions
+from tapetum.types import Problem, RowImage, Segment, text_positions
 
 CHARACTERS_PER_TOKEN = 64  # more than any tokenizer reaches, so longer text is refused without tokenizing it
 
@@ -33,12 +37,14 @@ class PromptBuilder:
         self.pretrained = pretrained
         self.spec = pretrained.spec
         self.config = config
-        self.template = ChatTemplate(pretrained, config.model.template_kwargs)
+        self.template = ChatTemplate(pretrained, config.model.template_kwargs, config.data.response_prefix)
         self.process = MediaProcessor(pretrained, config.data, getattr(torch, str(config.model.dtype)), pin)
         control = pretrained.control_tokens | self.template.special_tokens()
         self.control_token = re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
         # With the markers around it, which some processors replace too.
         placeholders = "|".join(map(re.escape, self.tokenizer.convert_ids_to_tokens(self.spec.placeholders))) or "(?!)"
+        if typed := self.control_token.search(config.data.response_prefix):
+            raise UserError(f"data.response_prefix holds {typed[0]}, which the model would read as a control token")
         self._placeholder = re.compile(rf"(<\|vision_start\|>(?:{placeholders})<\|vision_end\|>|{placeholders})")
         self.tokenizer("")  # the first call sets truncation, which is not safe from several threads
 
@@ -73,11 +79,31 @@ class PromptBuilder:
                 f"{len(rendered.processed)} of its {len(row.media)} images take more than data.max_prompt_tokens="
                 f"{limit}. model.processor.max_pixels would shrink them"
             )
+        images = self.row_images(row.media, rendered.processed)
+        if (objects := declared_objects(row.task.columns, images)) is not None:
+            rendered = rendered._replace(texts=list(map(objects.fill, rendered.texts)))
         prompt = self.tokenize(rendered)
         if len(prompt) > limit:
             raise PromptTooLong(f"its {len(prompt)} tokens are more than data.max_prompt_tokens={limit}")
         thumbnails = tuple(item.thumbnail for item in rendered.processed)
-        return Problem(index, prompt, row.task, text, thumbnails, source=(row, rendered.processed))
+        task = replace(row.task, images=images)
+        return Problem(index, prompt, task, text, thumbnails, source=(row, rendered.processed))
+
+    def row_images(self, media: Sequence[MediaRef], processed: Sequence[Processed]) -> tuple[RowImage, ...]:
+        images = []
+        for reference, item in zip(media, processed, strict=True):
+            if reference.kind == "image":
+                extent = item.seen_size if self.spec.family.boxes_in_pixels else (1000, 1000)
+                load = partial(load_image, reference.cell, reference.folders, self.config.data.max_image_pixels)
+                images.append(RowImage(stored_form(reference), load, item.size, item.seen_size, extent))
+        return tuple(images)
+
+    def continuation(self, messages: list[dict[str, Any]], sampled: Segment) -> str:
+        """The text from a sampled turn to the next one's opening."""
+        text = self.template.continuation(messages)
+        if sampled.ids[-1] in self.pretrained.stops:  # the model has ended its turn itself
+            return text.removeprefix(self.pretrained.spell(sampled.ids[-1:].tolist()))
+        return text
 
     def with_media(self, text: str, media: Sequence[MediaRef | Processed], limit: float) -> Rendered:
         """It stops after the first image that goes past `limit` tokens."""

@@ -135,5 +135,17 @@ def open_cell(cell: Any, folders: Sequence[Path]) -> IO[bytes]:
     return path.open("rb")
 
 
+def stored_form(reference: MediaRef) -> str | bytes | None:
+    """A path that opens from any folder, or a file's bytes. None for anything else, such as a PIL image."""
+    cell = reference.cell
+    if (
+        isinstance(cell, str | Path)
+        and len(str(cell)) < 4096
+        and os.path.isfile(path := locate(cell, reference.folders))
+    ):
+        return str(path.absolute())
+    return cell if isinstance(cell, bytes) else None
+
+
 def describe(cell: Any) -> str:
     return brief(str(cell)) if isinstance(cell, str | Path) else f"given as {type(cell).__name__}"

@@ -1,5 +1,6 @@
 """A row in any peer's convention into chat messages, media references and an answer."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,8 +10,8 @@ from typing import Any
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tapetum.config.schema import DataConfig
-from tapetum.data.cells import USUAL_NAMES, cell_named, find, find_column
+from tapetum.config.data import DataConfig
+from tapetum.data.cells import USUAL_NAMES, cell_named, find, find_column, parse_list, without_nulls
 from tapetum.data.messages import Message, chat_messages, content_parts, read_turns, text_of, tool_schemas
 from tapetum.data.references import MediaRef, as_list, is_clip, is_still, looks_like_media, read_options, unwrap
 from tapetum.errors import RowError, UserError, brief
@@ -42,9 +43,47 @@ def read_task(values: dict[str, Any], config: DataConfig) -> Task:
     return Task(turns, answer, values)
 
 
+def _conversation(values: dict[str, Any], config: DataConfig) -> list[Message]:
+    """With its replies. A response column is the last of them, unless the messages end with one."""
+    prompt = read_turns(find(values, "prompt", config))
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    response = find(values, "response", config)
+    if response is not None and turns[-1]["role"] != "assistant":
+        reply = read_turns(response) if _spells_turns(response) else _as_text(response)
+        return [*turns, *([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)]
+    return turns
+
+
+def _spells_turns(cell: Any) -> bool:
+    if isinstance(cell, list):
+        return all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in cell)
+    return isinstance(cell, str) and bool(re.match(r"""\s*\[\s*\{\s*['"](role|from)['"]""", cell))
+
+
+def _as_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else json.dumps(without_nulls(cell), ensure_ascii=False, default=str)
+
+
+def _history(values: dict[str, Any]) -> list[Message]:
+    """ms-swift's earlier turns beside `query`, as pairs."""
+    pairs = cell_named(values, "history") or []
+    pairs = parse_list(pairs) if isinstance(pairs, str) else pairs
+    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise RowError("history must be a list of [query, response] pairs")
+    turns = [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return chat_messages(turns)
+
+
 class RowReader:
-    def __init__(self, config: DataConfig, warn: Warn, needs_prompt: bool = True) -> None:
+    """With `replies`, a row's messages go on to the last reply that supervised training is to learn."""
+
+    def __init__(self, config: DataConfig, warn: Warn, needs_prompt: bool = True, replies: bool = False) -> None:
         self.needs_prompt = needs_prompt  # an environment may give it
+        self.replies = replies
         self.config = config
         self.warn = warn
         self.template_text = None
@@ -77,12 +116,15 @@ class RowReader:
             raise RowError("the prompt has no message before the assistant's")
         if (
             isinstance(prompt, list)
+            and not self.replies
             and len(task.prompt) < len(prompt)
             and find(values, "answer", self.config) is not None
         ):
             self.warn("reply", "the last assistant message is not used, since the answer comes from a column")
         system = cell_named(values, "system") if column in _CONVERSATION_COLUMNS else None
-        messages = self._messages(task, system if isinstance(system, str) and system else self.config.system_prompt)
+        messages = _history(values) if column == "query" else []
+        messages += chat_messages(_conversation(values, self.config) if self.replies else task.prompt)
+        self._rewrite(messages, values, system if isinstance(system, str) and system else self.config.system_prompt)
         cells, used = self._media_cells(values, messages)
         for kind in ("video", "image"):
             self._place(kind, cells[kind], messages)
@@ -90,25 +132,27 @@ class RowReader:
         for message in messages:
             media += [self._reference(part, folders) for part in message["content"] if part["type"] != "text"]
             message["content"] = [p if p["type"] == "text" else {"type": p["type"]} for p in message["content"]]
-        self._check_for_unused_media(values, [prompt, task.answer, *used], bool(media))
+        self._check_for_unused_media(
+            values, [prompt, task.answer, find(values, "response", self.config), *used], bool(media)
+        )
         return Row(messages, media, task, tool_schemas(cell_named(values, "tools")))
 
-    def _messages(self, task: Task, system: str | None) -> list[Message]:
-        messages = chat_messages(task.prompt)
+    def _rewrite(self, messages: list[Message], values: dict[str, Any], system: str | None) -> None:
+        """Apply the template, cut the text at its markers, and add the system message."""
         if self.template is not None:
-            parts = messages[-1]["content"]
+            asked = [message for message in messages if message["role"] == "user" or not self.replies] or messages
+            parts = asked[-1]["content"]
             if not any(part["type"] == "text" for part in parts):
                 parts.append({"type": "text", "text": ""})
             last = next(part for part in reversed(parts) if part["type"] == "text")
             try:
-                last["text"] = self.template.render({**task.columns, "content": last["text"]})
+                last["text"] = self.template.render({**values, "content": last["text"]})
             except Exception as error:  # a template may do any arithmetic on the row
                 raise RowError(f"data.template: {brief(str(error), 300)}") from None
         for message in messages:
             message["content"] = [piece for part in message["content"] for piece in _cut_at_markers(part)]
         if system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": content_parts(system)})
-        return messages
 
     def _media_cells(
         self, values: dict[str, Any], messages: list[Message]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from tapetum.config.schema import is_list_of_paths
+from tapetum.config.data import is_list_of_paths
 from tapetum.data.files import READERS, JsonLines, Parquet, Shard, python_rows
 from tapetum.errors import RowError, UserError, brief
 

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from tapetum.config.schema import DataConfig
+from tapetum.config.data import DataConfig
 from tapetum.data.images import check_size, load_image
 from tapetum.data.references import STILL, MediaRef, describe, locate, open_cell
 from tapetum.errors import RowError, brief

@@ -34,6 +34,14 @@ def score(
     return softmax.score(logits, banned, targets, temperature, slope)
 
 
+def entropy_slope(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
+    """The gradient of each row's entropy by its logits."""
+    logprobs = _logprobs(logits, banned, temperature)
+    probs = logprobs.exp()
+    weighted = logprobs.masked_fill_(banned, 0).mul_(probs)
+    return probs.mul_(weighted.sum(-1, keepdim=True)).sub_(weighted).div_(temperature)
+
+
 def plain_draw(
     logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float, top_k: int | None = None, top_p: float = 1.0
 ) -> tuple[Tensor, Tensor]:

@@ -10,15 +10,27 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 import torch
 
+from tapetum.config.data import RewardTerm
 from tapetum.config.schema import Config
 from tapetum.parallel.world import World
 from tapetum.utils.network import local_only
 
 _GRACE = 30.0  # seconds
+
+
+def _for_other_ranks(config: Config) -> Config:
+    """Only the first rank scores and plays, and a user's code may hold what cannot be pickled."""
+    values: dict[str, Any] = {"tools": [], "callbacks": [], "algorithm.advantage": "grpo", "eval.reward": []}
+    values["reward"] = [RewardTerm(function="")] if config.samples else []
+    values["environment"] = "" if config.multi_turn else None
+    for key in ("data.train", "data.eval"):
+        values[key] = [source.with_values({"reward": []}) for source in config.data.sources(key)] or None
+    return config.with_values(values)
 
 
 @contextmanager
@@ -34,15 +46,7 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
         torch.set_num_threads(threads)
         store = partial(_file_store, str(folder / "store"), count)
         worlds = [World(rank, count, rank, count, store) for rank in range(count)]
-        # Only the first rank scores and plays, and a user's code may hold what cannot be pickled.
-        (folder / "run").write_bytes(
-            cloudpickle.dumps(
-                (
-                    config.with_values({"reward": [], "tools": [], "environment": "" if config.multi_turn else None}),
-                    worlds,
-                )
-            )
-        )
+        (folder / "run").write_bytes(cloudpickle.dumps((_for_other_ranks(config), worlds)))
         ended = threading.Event()
         environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)

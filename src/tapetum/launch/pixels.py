@@ -38,16 +38,19 @@ def problem_without_pixels(problem: Problem, keep_observed: bool = False) -> Pro
     return Problem(problem.row, prompt, Task("", None, {}), table=problem.table)
 
 
+def _window_without_pixels(window: Window) -> Window:
+    problem = window.problem and problem_without_pixels(window.problem)
+    return Window(problem, _episode_without_pixels(window.episode), window.routes)
+
+
 def _episode_without_pixels(episode: Episode) -> Episode:
-    windows = [
-        Window(
-            window.problem and problem_without_pixels(window.problem),
-            _episode_without_pixels(window.episode),
-            window.routes,
-        )
-        for window in episode.windows
-    ]
-    return replace(episode, segments=list(map(_stripped, episode.segments)), windows=windows, transcript=None)
+    return replace(
+        episode,
+        segments=list(map(_stripped, episode.segments)),
+        windows=list(map(_window_without_pixels, episode.windows)),
+        for_teacher=episode.for_teacher and _window_without_pixels(episode.for_teacher),
+        transcript=None,
+    )
 
 
 def group_without_pixels(group: Group) -> Group:

@@ -17,7 +17,7 @@ from tapetum.rollout.engine import Engine
 from tapetum.run.signals import Signals
 from tapetum.trainer.build import build_trainer
 from tapetum.trainer.loop import Trainer
-from tapetum.trainer.setup import explained_memory_errors, resolve
+from tapetum.trainer.setup import explained_memory_errors, resolve, with_steps
 from tapetum.utils.device import pick_device
 
 
@@ -37,17 +37,23 @@ def run_rank(config: Config, world: World | None) -> None:
 
 def open_trainer(config: Config, cleanup: ExitStack, world: World | None = None) -> Trainer:
     """As the only process, or as the first rank."""
-    config = resolve(config)
+    config = with_steps(resolve(config))
     return build_trainer(config, cleanup, world, partial(_start_ranks, config, cleanup, world))
 
 
 def _start_ranks(
-    config: Config, cleanup: ExitStack, world: World | None, layout: Layout, loader: ModelLoader, signals: Signals
+    config: Config,
+    cleanup: ExitStack,
+    world: World | None,
+    layout: Layout,
+    loader: ModelLoader,
+    teacher: ModelLoader | None,
+    signals: Signals,
 ) -> tuple[Learner, Engine | None]:
     world = world or cleanup.enter_context(local_ranks(config, layout.ranks))
     try:
         cleanup.enter_context(world.joined(pick_device(config.device)))
-        worker = Worker(config, loader, layout)
+        worker = Worker(config, loader, layout, teacher)
     except RuntimeError as error:
         raise explained(error) from error.__cause__
     learner = DistributedLearner(worker.learner.model, cleanup.enter_context(closing(worker.rpc)), signals)

@@ -23,6 +23,7 @@ from tapetum.run.signals import STOPPING
 from tapetum.trainer.build import build_learner
 from tapetum.trainer.engines import replica_engine
 from tapetum.trainer.setup import data_threads, open_dataset, open_model
+from tapetum.trainer.teaching import open_teacher, teacher_config
 from tapetum.types import Group
 from tapetum.utils.device import pick_device, selected
 from tapetum.utils.threads import together
@@ -41,19 +42,31 @@ def _backend_class(config: Config) -> Callable[..., DistributedBackend]:
 class Worker:
     """All ranks build one together. Its methods are those that `rpc` calls on all of them."""
 
-    def __init__(self, config: Config, loader: ModelLoader, layout: Layout) -> None:
+    def __init__(self, config: Config, loader: ModelLoader, layout: Layout, teacher: ModelLoader | None = None) -> None:
         self.device = pick_device(config.device)
         self.rpc = CollectiveRpc(self, self.device)
         self.sampling_group = patient_group()  # sampling may go on in another thread during an update
-        prompts = -(-config.rollout.prompts // layout.data)
-        datasets = partial(open_dataset, config, loader.pretrained)
-        self.pixels = PixelStore(datasets, 2 * prompts, data_threads(self.device), self.rpc.group)
-        replica = loader.load(self.device) if config.rollout.engine == "native" else None
+        self.pixels = self._pixel_store(config, loader, layout)
+        replica = loader.load(self.device) if config.samples and config.rollout.engine == "native" else None
         # A sampler in another thread may share it too, since nothing changes it.
         frozen_tower = None if replica is None or replica.trains_tower else replica.features
         self.backend = _backend_class(config)(layout, loader, config, self.device, self.pixels.fetch, frozen_tower)
-        self.learner = build_learner(config, self.backend)
+        frozen = (
+            None if teacher is None else self._teacher_backend(teacher_config(config), teacher, Layout(layout.ranks))
+        )
+        self.learner = build_learner(config, self.backend, frozen)
         self.engine = None if replica is None else replica_engine(config.rollout, self.backend, replica)
+
+    def _pixel_store(self, config: Config, loader: ModelLoader, layout: Layout) -> PixelStore:
+        prompts = -(-config.rows_per_step // layout.data)
+        datasets = partial(open_dataset, config, loader.pretrained)
+        return PixelStore(datasets, 2 * prompts, data_threads(self.device), self.rpc.group)
+
+    def _teacher_backend(self, config: Config, teacher: ModelLoader, layout: Layout) -> DistributedBackend:
+        """Sharded over all ranks, whatever the student's layout and back end."""
+        from tapetum.learn.backends.fsdp import FsdpBackend
+
+        return FsdpBackend(layout, teacher, config, self.device, self._pixel_store(config, teacher, layout).fetch, None)
 
     def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
         return self.learner.update(groups, lr)
@@ -94,7 +107,7 @@ def follow(config: Config, world: World) -> None:
     assert layout is not None
     with ExitStack() as cleanup:
         cleanup.enter_context(world.joined(pick_device(config.device)))
-        worker = Worker(config, loader, layout)
+        worker = Worker(config, loader, layout, open_teacher(config, loader.pretrained))
         if threading.current_thread() is threading.main_thread():
             for number in STOPPING:
                 cleanup.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))

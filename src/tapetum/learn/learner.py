@@ -14,6 +14,7 @@ from tapetum.learn.backends.base import Backend
 from tapetum.learn.objective import Objective, Tokens
 from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, by_prompt
 from tapetum.learn.stage import Scored, ScoringModel
+from tapetum.learn.teacher import Teacher
 from tapetum.model.flops import decoder_flops, tower_flops
 from tapetum.rollout.trained import TrainedWeights
 from tapetum.run.checkpoints import Checkpoint, checksums
@@ -51,10 +52,11 @@ class _Means:
 class LocalLearner(Learner):
     """Runs an objective on a back end. A step makes `updates` optimizer updates, each on its share of the groups."""
 
-    def __init__(self, backend: Backend, objective: Objective, updates: int) -> None:
+    def __init__(self, backend: Backend, objective: Objective, updates: int, teacher: Teacher | None = None) -> None:
         self.backend = backend
         self.objective = objective
         self.updates = updates
+        self.teacher = teacher
         self.model = backend.model
         self.version = 0
         self.whole = True
@@ -62,6 +64,8 @@ class LocalLearner(Learner):
         self._names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
 
     def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
+        if self.teacher is not None:
+            self.teacher.score([e for group in groups for e in group.episodes if self.objective.counts(e)])
         count = min(self.updates, len(groups))
         shares = [groups[len(groups) * part // count : len(groups) * (part + 1) // count] for part in range(count)]
         by_update = [self.micro_batches(share) for share in shares]
@@ -189,11 +193,15 @@ class LocalLearner(Learner):
         def on_device(values: Array) -> Tensor:
             return upload(values.astype(np.float32), self.backend.device)
 
+        frozen = dict(batch.frozen)
+        if taught := [branch.teacher_logprobs for branch in batch.branches if branch.teacher_logprobs is not None]:
+            frozen["teacher"] = on_device(np.concatenate(taught))
         tokens = Tokens(
             logprobs=scored.logprobs,
+            entropy=scored.entropy,
             old=scored.logprobs.detach() if batch.old is None else batch.old,
             sampled=on_device(np.concatenate([episode.logprobs for episode in episodes])),
-            frozen=batch.frozen,
+            frozen=frozen,
             advantages=on_device(np.concatenate([branch.advantages for branch in batch.branches])),
             owners=upload(np.repeat(np.arange(len(episodes)), lengths), self.backend.device),
             lengths=on_device(np.repeat(lengths, lengths)),
@@ -201,7 +209,7 @@ class LocalLearner(Learner):
         copies = on_device(np.repeat([branch.copies for branch in batch.branches], lengths))
         fresh = on_device(np.concatenate([episode.versions for episode in episodes]) == self.version)
         means.add("logprob_gap", (tokens.old - tokens.sampled).abs(), copies * fresh)
-        means.add("entropy", scored.entropy, copies)
+        means.add("entropy", scored.entropy.detach(), copies)
         if scored.rerouted is not None:
             means.add("rerouted", scored.rerouted, torch.ones_like(scored.rerouted, dtype=torch.float32))
         return tokens, copies

@@ -15,9 +15,10 @@ class Tokens(NamedTuple):
     """One value for each sampled token in each tensor, the episodes lying end to end."""
 
     logprobs: Tensor  # carries the gradient
+    entropy: Tensor  # so does this
     old: Tensor  # the trainer's, before this step's first update
     sampled: Tensor  # the sampler's
-    frozen: Mapping[str, Tensor]  # those of the frozen models, by name
+    frozen: Mapping[str, Tensor]  # those of the reference and the teacher, by name
     advantages: Tensor
     owners: Tensor  # which branch: an episode, or a window of one
     lengths: Tensor  # sampled tokens in the token's branch

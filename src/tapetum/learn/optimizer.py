@@ -98,7 +98,7 @@ class Optimizer:
         self.config = config
         self.steps = torch.zeros((), dtype=torch.int64)
         sizes = [-(-weight.numel() // 64) * 64 for weight in weights.values()]  # aligned for the matrix kernels
-        self.grads = next(iter(weights.values())).new_zeros(sum(sizes), dtype=torch.float32)
+        self.grads = next(iter(weights.values()), self.steps).new_zeros(sum(sizes), dtype=torch.float32)
         self.blocks: dict[str, list[Block]] = {}
         self._adafactor: dict[str, tuple[Tensor, dict[str, Tensor]]] = {}  # a whole weight's gradient and moments
         for (name, weight), space in zip(weights.items(), self.grads.split(sizes), strict=True):

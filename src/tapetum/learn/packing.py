@@ -1,7 +1,7 @@
 """Groups into micro-batches: rows of trees inside a token budget."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -18,11 +18,12 @@ class Branch:
     advantages: Array  # for each sampled token
     copies: int = 1  # equal episodes that it stands for
     whole_length: int | None = None  # sampled tokens in the episode that it is a window of
+    teacher_logprobs: Array | None = None
 
     @classmethod
     def of(cls, episode: Episode) -> "Branch":
         """Every token gets the episode's advantage."""
-        return cls(episode, np.full(episode.length, episode.advantage))
+        return cls(episode, np.full(episode.length, episode.advantage), teacher_logprobs=episode.teacher_logprobs)
 
     def __len__(self) -> int:
         return len(self.episode) - 1  # the last token predicts nothing
@@ -87,7 +88,7 @@ def merge_copies(branches: Sequence[Branch]) -> list[Branch]:
         )
         if episode.windows:  # which may have other prompts
             key = episode
-        merged.setdefault(key, Branch(episode, branch.advantages, 0)).copies += branch.copies
+        merged.setdefault(key, replace(branch, copies=0)).copies += branch.copies
     return list(merged.values())
 
 
@@ -102,6 +103,8 @@ def by_prompt(group: Group, branches: Sequence[Branch]) -> list[PackedGroup]:
         for window in branch.episode.windows:
             end = start + window.episode.length
             part = Branch(window.episode, branch.advantages[start:end], branch.copies, branch.episode.length)
+            if branch.teacher_logprobs is not None:
+                part.teacher_logprobs = branch.teacher_logprobs[start:end]
             if window.problem is None:
                 shared.branches.append(part)
             else:

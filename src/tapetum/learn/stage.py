@@ -32,7 +32,7 @@ class ScoringModel:
     stage: "Stage"
     features: FeatureCache | None
     replay: bool  # take the experts that the sampler chose
-    lora: bool
+    lora: bool  # as trained, and not as it started
 
 
 class StageInput:
@@ -135,10 +135,12 @@ class Stage(nn.Module):
         else:  # the head has to run on every rank, so it scores some token that is not banned
             rows = torch.zeros(1, dtype=torch.int64, device=self.device)
             targets = self.model.head.banned.byte().argmin()[None]
-        scores = torch.stack(self.model.head(hidden.index_select(0, rows), targets, inputs.temperature))
-        scores = scores.new_zeros(2, len(ids)).index_copy(1, upload(mine, self.device), scores[:, : len(mine)])
-        scores = sum_over(scores, self.split.group)
-        return scores[0].clone(), scores[1].detach()  # FSDP2 warns of an output that is a view
+        places = upload(mine, self.device)
+        logprobs, entropy = (
+            sum_over(values.new_zeros(len(ids)).index_copy(0, places, values[: len(mine)]), self.split.group)
+            for values in self.model.head(hidden.index_select(0, rows), targets, inputs.temperature)
+        )
+        return logprobs, entropy
 
 
 def _rerouted(preferred: Tensor, sampled: Tensor) -> Tensor:

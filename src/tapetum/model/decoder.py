@@ -13,7 +13,7 @@ from tapetum.kernels.norm import add_to_stream
 from tapetum.model.experts import Experts
 from tapetum.model.features import FeatureCache
 from tapetum.model.head import Head
-from tapetum.model.layers import Embedding, Linear, Lora, Mlp, Norm, Rotary
+from tapetum.model.layers import Embedding, Lora, Mlp, Norm, Rotary
 from tapetum.model.mixers import Attention, Core, DeltaNet
 from tapetum.model.spec import Spec
 from tapetum.model.vision import Tower
@@ -136,22 +136,21 @@ class Model(nn.Module):
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
-    def add_lora(self, rank: int, alpha: float, seed: int) -> None:
-        """Freeze the language model, and adapt its projections. Routers and routed experts get no adapter."""
-        for part in (self.embedding, self.layers, self.head):
-            part.requires_grad_(False)
-        generator = torch.Generator().manual_seed(seed)
-        for module in list(self.layers.modules()):
-            if isinstance(module, Linear):
-                module.lora = Lora(module.weight, module.sizes, rank, alpha, generator)
+    def _adapters(self) -> list[Lora]:
+        return [module for module in self.layers.modules() if isinstance(module, Lora)]
+
+    def keep_lora_start(self) -> None:
+        """For an adapter that was trained before."""
+        for adapter in self._adapters():
+            adapter.start = adapter.down.detach().clone(), adapter.up.detach().clone()
 
     @contextmanager
-    def without_lora(self) -> Iterator[None]:
-        adapters = [module for module in self.modules() if isinstance(module, Lora)]
+    def lora_at_start(self) -> Iterator[None]:
+        adapters = self._adapters()
         for adapter in adapters:
-            adapter.enabled = False
+            adapter.at_start = True
         try:
             yield
         finally:
             for adapter in adapters:
-                adapter.enabled = True
+                adapter.at_start = False

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tapetum.model.decoder import Model
 from tapetum.model.load import carried_names
-from tapetum.model.names import Value, name_table
+from tapetum.model.names import Value, module_name, name_table
+from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import Source
 from tapetum.utils.device import GIB
 
@@ -94,35 +95,41 @@ def _published_config(model: Model, source: Source) -> dict[str, Any]:
     return config
 
 
-def export_adapter(model: Model, base: str, folder: Path, value: Value) -> None:
-    """A trained tower goes along as one of PEFT's `modules_to_save`."""
+def export_adapter(model: Model, base: Pretrained, folder: Path, value: Value) -> None:
+    """A trained tower goes along as one of PEFT's `modules_to_save`. So does what an earlier adapter had fixed."""
     family = model.spec.family
-    tensors = {}
-    targets = []
-    for name, entry in name_table(model).items():
-        if family.vision_prefix == "visual.":  # PEFT addresses modules, which transformers names otherwise here
-            name = "model." + (name if name.startswith("visual.") else "language_" + name)
+    table = name_table(model)
+    pairs = {}
+    whole = {}
+    for name, entry in table.items():
         if entry.lora is not None:
-            module = name.removesuffix(".weight")
-            targets.append(module)
             rank = entry.lora.rank
             alpha = entry.lora.factor * entry.lora.rank
-            for letter, tensor in zip("AB", entry.lora.pairs(value)[entry.part], strict=True):
-                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = tensor
+            if entry.lora.adapted[entry.part]:
+                pairs[name] = entry.lora.pairs(value)[entry.part]
         elif entry.trained:
-            tensors[f"base_model.model.{name}"] = entry.published(value)
-    tower = ["vision_model", "connector"] if family.tiled else ["visual"]
-    save_file(
-        {k: v.to("cpu", copy=True) for k, v in tensors.items()}, folder / "adapter_model.safetensors", {"format": "pt"}
-    )
+            whole[name] = entry.published(value)
+    saved = list(family.tower_modules) if model.trains_tower else []
+    carried = sorted(base.adapter.fixed - whole.keys()) if base.adapter else []
+    for name in carried:  # PEFT wants every tensor of a module that is saved
+        module = name.rpartition(".")[0]
+        if module_name(module, family) not in saved:
+            saved.append(module_name(module, family))
+        whole |= {own: base.source.read(own) for own in base.source.names if own.startswith(f"{module}.")}
+    targets = [module_name(name, family).removesuffix(".weight") for name in pairs]
+    tensors = {module_name(name, family): tensor for name, tensor in whole.items()}
+    for module, halves in zip(targets, pairs.values(), strict=True):
+        tensors |= {f"{module}.lora_{letter}.weight": half for letter, half in zip("AB", halves, strict=True)}
+    stored = {f"base_model.model.{name}": tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    save_file(stored, folder / "adapter_model.safetensors", {"format": "pt"})
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base.name,
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": targets,
-        "modules_to_save": tower if any(name.startswith("tower.") for name in model.trained_weights()) else None,
+        "modules_to_save": saved or None,
     }
     _write_json(folder / "adapter_config.json", config)
 

@@ -8,7 +8,9 @@ from typing import Literal
 class Family:
     text_prefix: str = "model."
     vision_prefix: str = ""
+    renamed: tuple[tuple[str, str], ...] = ()  # prefixes of tensors as published, and as transformers holds them
     tower: str | None = None  # transformers' class for it
+    tower_modules: tuple[str, ...] = ("visual",)  # the tower and its projector, as PEFT finds them
     tiled: bool = False  # square tiles at plain text positions, not a grid with M-RoPE
     mrope: Literal["sections", "interleaved"] | None = None
     video_time: Literal["frames", "seconds", "timestamps"] | None = None
@@ -22,6 +24,7 @@ class Family:
 
 _QWEN2_VL = Family(
     vision_prefix="visual.",
+    renamed=(("visual.", "model.visual."), ("model.", "model.language_model.")),
     tower="Qwen2VisionTransformerPretrainedModel",
     mrope="sections",
     video_time="frames",
@@ -36,6 +39,13 @@ _QWEN3_VL = Family(
     qk_norm=True,
 )
 _QWEN3_5 = replace(_QWEN3_VL, tower="Qwen3_5VisionModel", output_gate=True, zero_centred=True)
+_SMOLVLM = Family(
+    text_prefix="model.text_model.",
+    vision_prefix="model.",
+    tower="Idefics3VisionTransformer",
+    tower_modules=("vision_model", "connector"),
+    tiled=True,
+)
 
 FAMILIES = {
     "qwen2_vl": _QWEN2_VL,
@@ -46,7 +56,7 @@ FAMILIES = {
     "qwen3_vl_moe": replace(_QWEN3_VL, tower="Qwen3VLMoeVisionModel", experts_transposed=True),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": replace(_QWEN3_5, tower="Qwen3_5MoeVisionModel"),
-    "idefics3": Family("model.text_model.", "model.", "Idefics3VisionTransformer", tiled=True),  # SmolVLM
+    "idefics3": _SMOLVLM,
     "qwen2": Family(qkv_bias=True),
     "qwen3": Family(qk_norm=True),
     "llama": Family(),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tapetum.kernels.matmul import add_product, matmul_float32
-from tapetum.kernels.softmax import score
+from tapetum.kernels.softmax import entropy_slope, score
 from tapetum.model.layers import Norm, parameter
 from tapetum.model.spec import Spec
 
@@ -45,14 +45,14 @@ class _Logprobs(torch.autograd.Function):
         ctx.save_for_backward(x, weight, targets, banned, slopes)
         ctx.temperature = temperature
         ctx.buffer = weight.grad if weight.is_leaf else None
-        ctx.mark_non_differentiable(entropy)
+        ctx.set_materialize_grads(False)  # the entropy's gradient costs a pass of its own, and is seldom wanted
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, targets, banned, slopes = ctx.saved_tensors
         # A token's factor goes on the narrow tensors, so the wide one is only ever read by the products.
-        factor = (grad / ctx.temperature)[:, None]
+        factor = (x.new_zeros(len(x)) if grad is None else grad / ctx.temperature)[:, None]
         grad_x = torch.empty_like(x)
         trained = ctx.needs_input_grad[1]
         fresh = torch.zeros_like(weight, dtype=torch.float32) if trained and ctx.buffer is None else None
@@ -64,6 +64,14 @@ class _Logprobs(torch.autograd.Function):
             grad_x[rows] = (slope @ weight) * factor[rows]
             if trained:
                 add_product(ctx.buffer if fresh is None else fresh, slope.T, (x[rows] * factor[rows]).to(x.dtype))
+        for start in range(0, len(x), _chunk(x, weight)) if entropy_grad is not None else ():
+            assert entropy_grad is not None
+            rows = slice(start, start + _chunk(x, weight))
+            slope = entropy_slope(matmul_float32(x[rows], weight.T), banned, ctx.temperature)
+            slope = slope.mul_(entropy_grad[rows, None]).to(x.dtype)
+            grad_x[rows] += slope @ weight
+            if trained:
+                add_product(ctx.buffer if fresh is None else fresh, slope.T, x[rows])
         return grad_x, fresh, None, None, None, None
 
 
@@ -77,7 +85,7 @@ class Head(nn.Module):
         self.register_buffer("banned", torch.zeros(spec.vocab, dtype=torch.bool), persistent=False)
 
     def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """The log-probability of each target, and the entropy there (which carries no gradient)."""
+        """The log-probability of each target, and the entropy there."""
         normed, _ = self.norm(hidden)
         return _Logprobs.apply(normed, self.weight, targets, self.banned, temperature, torch.is_grad_enabled())
 

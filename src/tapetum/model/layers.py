@@ -45,20 +45,34 @@ class Norm(nn.Module):
 
 
 class Lora(nn.Module):
-    """One low-rank pair for each part of a projection, stacked so that all of them take two products."""
+    """One low-rank pair for each part of a projection, stacked so that all of them take two products.
+
+    A part that is not `adapted` has two factors of zeros, and so gets no gradient.
+    """
 
     blocks: Tensor
 
-    def __init__(self, weight: Tensor, sizes: list[int], rank: int, alpha: float, generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        sizes: list[int],
+        adapted: list[bool],
+        rank: int,
+        factor: float,
+        generator: torch.Generator,
+    ) -> None:
         super().__init__()
         outputs, inputs = weight.shape
+        self.adapted = adapted
         self.rank = rank
-        self.factor = alpha / rank
-        self.enabled = True
+        self.factor = factor
+        self.at_start = False  # compute what it did before training
+        self.start: tuple[Tensor, Tensor] | None = None  # None where that was nothing
         bound = 1 / math.sqrt(inputs)  # as PEFT starts
         like = weight.new_empty(0, device="cpu") if weight.is_meta else weight  # ranks copy their parts from these
-        down = torch.empty(len(sizes) * rank, inputs).uniform_(-bound, bound, generator=generator)
-        self.down = nn.Parameter(down.to(like))
+        down = torch.empty(len(sizes), rank, inputs).uniform_(-bound, bound, generator=generator)
+        down[~torch.tensor(adapted)] = 0
+        self.down = nn.Parameter(down.flatten(0, 1).to(like))
         self.up = nn.Parameter(like.new_zeros(outputs, rank))
         self.set_sizes(sizes)
 
@@ -68,8 +82,12 @@ class Lora(nn.Module):
         self.register_buffer("blocks", blocks[:, :, None].to(self.up), persistent=False)
 
     def forward(self, x: Tensor, base: Tensor) -> Tensor:
-        up = self.up if len(self.sizes) == 1 else (self.up[:, None] * self.blocks).flatten(1)
-        return base.addmm_(x @ self.down.T, up.T, alpha=self.factor)
+        factors = self.start if self.at_start else (self.down, self.up)
+        if factors is None:
+            return base
+        down, up = factors
+        up = up if len(self.sizes) == 1 else (up[:, None] * self.blocks).flatten(1)
+        return base.addmm_(x @ down.T, up.T, alpha=self.factor)
 
     def pairs(self, value: Callable[[Tensor], Tensor] = Tensor.detach) -> list[tuple[Tensor, Tensor]]:
         """PEFT's A and B for each part."""
@@ -96,7 +114,7 @@ class Linear(nn.Module):
         if into_stream and self.bare:
             return linear_in_parts(x, self.weight)
         out = linear(x, self.weight, self.bias)
-        return self.lora(x, out) if self.lora is not None and self.lora.enabled else out
+        return out if self.lora is None else self.lora(x, out)
 
 
 class Mlp(nn.Module):

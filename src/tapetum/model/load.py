@@ -9,6 +9,7 @@ from tapetum.config.schema import ModelConfig
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
 from tapetum.model.features import FeatureCache
+from tapetum.model.lora import add_lora
 from tapetum.model.names import HEAD, Value, name_table, tower_entries
 from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import Source
@@ -25,15 +26,19 @@ def carried_names(model: Model, source: Source) -> list[str]:
 
 
 class ModelLoader:
-    """Builds a pretrained model as the `model` settings ask: in their dtype, with or without its tower, with LoRA."""
+    """Builds a pretrained model as the `model` settings ask: in their dtype, with or without its tower, with LoRA.
 
-    def __init__(self, pretrained: Pretrained, settings: ModelConfig, seed: int) -> None:
+    Nothing of a `frozen` one is trained.
+    """
+
+    def __init__(self, pretrained: Pretrained, settings: ModelConfig, seed: int, frozen: bool = False) -> None:
         assert settings.dtype is not None, "the config is not resolved"
         if settings.train_vision and not pretrained.spec.family.tower:
             raise UserError(f"model.train_vision: {pretrained.name} has no vision tower")
         self.pretrained = pretrained
         self.settings = settings
         self.seed = seed
+        self.frozen = frozen
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
 
     def load(self, device: torch.device) -> Model:
@@ -82,9 +87,9 @@ class ModelLoader:
         lora = self.settings.lora
         if model.tower is not None:
             model.tower.requires_grad_(self.settings.train_vision)
-        if lora.rank:
-            model.add_lora(lora.rank, lora.alpha or 2 * lora.rank, self.seed)
-        return model
+        if lora.enabled:
+            add_lora(model, lora, self.pretrained.adapter, self.seed)
+        return model.requires_grad_(False) if self.frozen else model
 
 
 def feature_cache(tower: Tower, device: torch.device) -> FeatureCache:

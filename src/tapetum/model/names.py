@@ -74,8 +74,37 @@ class Entry:
         return tensor.mT if self.transposed else tensor
 
 
+def published_name(name: str, family: Family) -> str:
+    """From a module's name in transformers, under which some releases also saved it, and PEFT always does."""
+    for published, in_memory in family.renamed:
+        if name.startswith(in_memory):
+            return published + name.removeprefix(in_memory)
+    return name
+
+
+def module_name(name: str, family: Family) -> str:
+    """The reverse of `published_name`."""
+    for published, in_memory in family.renamed:
+        if name.startswith(published):
+            return in_memory + name.removeprefix(published)
+    return name
+
+
 def name_table(model: Model) -> dict[str, Entry]:
     return {entry.name: entry for entry in _entries(model)}
+
+
+def _projection_names(model: Model, index: str, path: str) -> list[str]:
+    mixer = "linear_attn.out_proj" if int(index) in model.spec.delta_layers else "self_attn.o_proj"
+    return [f"{model.spec.family.text_prefix}layers.{index}.{name.format(mixer=mixer)}" for name in _PROJECTIONS[path]]
+
+
+def projections(model: Model) -> Iterator[tuple[Linear, list[str]]]:
+    """Each stacked projection, with the published names of its parts."""
+    for index, layer in model.layers.items():
+        for path, module in layer.named_modules():
+            if isinstance(module, Linear):
+                yield module, _projection_names(model, index, path)
 
 
 def _entries(model: Model) -> Iterator[Entry]:
@@ -83,10 +112,9 @@ def _entries(model: Model) -> Iterator[Entry]:
     yield Entry(f"{family.text_prefix}embed_tokens.weight", model.embedding.weight)
     for index, layer in model.layers.items():
         prefix = f"{family.text_prefix}layers.{index}."
-        mixer = "linear_attn.out_proj" if int(index) in model.spec.delta_layers else "self_attn.o_proj"
         for path, module in layer.named_modules():
             if isinstance(module, Linear):
-                yield from _parts(module, [prefix + name.format(mixer=mixer) for name in _PROJECTIONS[path]])
+                yield from _parts(module, _projection_names(model, index, path))
             elif not isinstance(module, Lora):
                 for name, weight in module.named_parameters(path, recurse=False):
                     yield Entry(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from tapetum.model.adapter import AdaptedSource, Adapter
 from tapetum.model.source import Source, find_model
 from tapetum.model.spec import read_spec
 from tapetum.model.vocabulary import banned_ids, load_processor, stop_ids
@@ -13,13 +14,14 @@ from tapetum.model.vocabulary import banned_ids, load_processor, stop_ids
 class Pretrained:
     """A model's config, processor and special ids. The weight files are opened when `source` is first asked for."""
 
-    def __init__(self, name: str, processor_settings: dict[str, Any]) -> None:
+    def __init__(self, name: str, processor_settings: dict[str, Any], adapter: str | None = None) -> None:
         self.name = name
         folder = find_model(name, weights=False)
         self.spec = read_spec(folder)
         self.processor = load_processor(folder, self.spec, processor_settings)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.stops = stop_ids(folder, self.processor, self.spec)
+        self.adapter = None if adapter is None else Adapter(adapter, self.spec)
 
     @cached_property
     def banned(self) -> list[int]:
@@ -27,7 +29,8 @@ class Pretrained:
 
     @cached_property
     def source(self) -> Source:
-        return Source(find_model(self.name), self.spec)
+        folder = find_model(self.name)
+        return Source(folder, self.spec) if self.adapter is None else AdaptedSource(folder, self.spec, self.adapter)
 
     @cached_property
     def control_tokens(self) -> set[str]:

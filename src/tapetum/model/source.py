@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tapetum.errors import UserError
-from tapetum.model.names import HEAD
+from tapetum.model.names import HEAD, published_name
 from tapetum.model.spec import Spec
 from tapetum.utils.files import read_json
 
@@ -20,17 +20,17 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _PER_EXPERT = re.compile(r"(?!mtp\.)(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
 
 
-def find_model(path: str, weights: bool = True) -> Path:
+def find_model(path: str, weights: bool = True, key: str = "model.path") -> Path:
     """The folder itself, or the local copy of a hub model."""
     if Path(path).is_dir():
         return Path(path)
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) or Path(path).exists():
-        raise UserError(f"model.path: {path} is not a folder")
+        raise UserError(f"{key}: {path} is not a folder")
     try:
-        patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
+        patterns = [*_SMALL_FILES, "model*.safetensors", "adapter_model.safetensors"] if weights else _SMALL_FILES
         return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        raise UserError(f"model.path: {path} is not a folder, and the hub did not give it: {error}") from error
+        raise UserError(f"{key}: {path} is not a folder, and the hub did not give it: {error}") from error
 
 
 class Source:
@@ -48,19 +48,11 @@ class Source:
             try:
                 with safe_open(path, "pt") as file:
                     for stored in file.keys():  # noqa: SIM118 - not a dict
-                        name = self._published_name(stored)
+                        name = published_name(stored, spec.family)
                         self._places[name] = (path, stored)
                         self._shapes[name] = file.get_slice(stored).get_shape()
             except (OSError, SafetensorError) as error:
                 raise UserError(f"model.path: cannot read the weights in {path}: {error}") from error
-
-    def _published_name(self, stored: str) -> str:
-        """transformers 4.52 to 4.57 saved Qwen2-VL and 2.5-VL under the names that Qwen3-VL is published with."""
-        family = self.spec.family
-        if family.tower is None or family.tiled:
-            return stored
-        stored = re.sub(r"^model\.language_model\.", family.text_prefix, stored)
-        return re.sub(r"^model\.visual\.", family.vision_prefix, stored)
 
     @property
     def names(self) -> set[str]:

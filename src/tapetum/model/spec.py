@@ -81,6 +81,8 @@ class Spec:
 
 def read_spec(folder: Path) -> Spec:
     path = folder / "config.json"
+    if not path.exists() and (folder / "adapter_config.json").exists():
+        raise UserError(f"model.path: {folder} holds an adapter. Give it as model.lora.path, and its base here.")
     try:
         kind = str(read_json(path).get("model_type"))
         config = AutoConfig.from_pretrained(folder) if kind in FAMILIES else None

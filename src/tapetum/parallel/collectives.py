@@ -73,6 +73,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.set_materialize_grads(False)
         dist.all_reduce(total := x.clone(), group=group)
         return total
 

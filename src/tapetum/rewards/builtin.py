@@ -1,6 +1,6 @@
 """Built-in rewards, in verl's convention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tapetum.errors import brief
@@ -8,6 +8,7 @@ from tapetum.rewards.graders.answers import accepted_answers, final_answer, last
 from tapetum.rewards.graders.boxes import given_boxes, matched_iou, true_boxes
 from tapetum.rewards.graders.choices import chosen_letter
 from tapetum.rewards.graders.maths import is_equal
+from tapetum.types import Size
 
 
 def math(solution_str: str, ground_truth: Any) -> float:
@@ -38,10 +39,20 @@ def think_format(solution_str: str) -> float:
     return float(bool(closed) and "<think>" not in thinking and "think>" not in rest and last_boxed(rest) is not None)
 
 
-def box_iou(solution_str: str, ground_truth: Any) -> float:
-    """Intersection over union of the response's boxes with the row's."""
+def box_iou(
+    solution_str: str,
+    ground_truth: Any,
+    image_sizes: Sequence[Size] = (),
+    box_extents: Sequence[Size] = (),
+    boxes: str = "model",
+) -> float:
+    """Intersection over union of the response's boxes with the row's, which may be in the first image's pixels."""
     truth = true_boxes(ground_truth)
-    return matched_iou(given_boxes(solution_str, len(truth)), truth)
+    given = given_boxes(solution_str, len(truth))
+    if boxes == "pixels" and image_sizes:
+        scales = [size / extent for size, extent in zip(image_sizes[0], box_extents[0], strict=True)] * 2
+        given = [[value * scale for value, scale in zip(box, scales, strict=True)] for box in given]
+    return matched_iou(given, truth)
 
 
 BUILT_IN: dict[str, Callable[..., float]] = {

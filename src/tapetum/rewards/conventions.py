@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from tapetum.errors import brief
+from tapetum.rewards.images import image_facts
 from tapetum.types import Task, Transcript
 
 # What a function may call the response and the row's answer. With an s, each is a list for a whole group.
@@ -123,6 +124,7 @@ def build_calls(
         return [_trl_call(signature, task, answers, as_messages, state)]
     if signature.convention.startswith("easyr1"):
         inputs = [{"response": a.text, "response_length": len(a.ids), "ground_truth": task.answer} for a in answers]
+        inputs = [one | image_facts(task) for one in inputs] if task.images else inputs
         return [{"reward_input": one} for one in inputs] if signature.one_at_a_time else [{"reward_inputs": inputs}]
     calls = [_verl_call(signature, task, answer) for answer in answers]
     if signature.one_at_a_time:
@@ -149,6 +151,7 @@ def _verl_call(signature: Signature, task: Task, answer: Answer) -> dict[str, An
         "ground_truth": task.answer,
         "extra_info": columns.get("extra_info") or {},
     }
+    facts = image_facts(task)
     call = {}
     used = set()
     unknown = []
@@ -161,6 +164,8 @@ def _verl_call(signature: Signature, task: Task, answer: Answer) -> dict[str, An
             used.add(meaning)
         elif meaning == "conversation" and meaning not in columns:
             call[name] = _conversation(task, answer)
+        elif name in facts and name not in columns:
+            call[name] = facts[name]
         elif name in signature.required:
             unknown.append((place, name))
     for place, name in unknown:
@@ -186,8 +191,9 @@ def _trl_call(
         columns["answer"] = task.answer
     if task.answer is not None:
         columns |= dict.fromkeys(signature.required & (_TRUTH | _plural(_TRUTH)) - columns.keys(), task.answer)
+    facts = {name: value for name, value in image_facts(task).items() if task.images or name in signature.names}
     offered = {
-        **{name: [value] * len(answers) for name, value in {**columns, "prompts": task.prompt}.items()},
+        **{name: [value] * len(answers) for name, value in {**facts, **columns, "prompts": task.prompt}.items()},
         "completions": [Messages(answer) if as_messages else answer.text for answer in answers],
         "completion_ids": [answer.ids for answer in answers],
         "trainer_state": state,

@@ -8,22 +8,30 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
+from tapetum.config.data import RewardTerm
 from tapetum.config.load import require, suggestion
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
 from tapetum.rewards.builtin import BUILT_IN
 from tapetum.rewards.conventions import Answer, Signature, Verdict, build_calls
+from tapetum.rewards.images import with_image_files
+from tapetum.rewards.judge import Judge
 from tapetum.rewards.process import RewardProcess
 from tapetum.types import Task
 from tapetum.utils.log import WarnOnce
 
+_KEYS = ("data.train", "data.eval")
 _RETRY_NOTE = (
     "Its completions were scored again one by one, and are counted in `retried`. If this reward compares the "
     "completions of a group, set scoring.retry=false."
+)
+_BOXES_NOTE = (
+    "box_iou compares the model's boxes with the row's as they stand. If the row's are in the original image's pixels, "
+    "set data.boxes=pixels; if they are in the model's own coordinates, data.boxes=model."
 )
 # What Python says when code that expects messages gets text, and the other way round.
 _WANTS_MESSAGES = re.compile(r"string indices must be|'str' object has no attribute 'get'|string index out of range")
@@ -46,36 +54,84 @@ def _name(function: Any) -> str:
     if not isinstance(function, str):
         return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
     file, _, name = function.rpartition(":")
-    if function not in BUILT_IN and not file.endswith(".py"):
+    known = [*BUILT_IN, "judge"]
+    if function not in known and not file.endswith(".py"):
         raise UserError(
-            f"reward: {function} is neither file.py:function nor built in ({', '.join(BUILT_IN)})."
-            + suggestion(function, list(BUILT_IN), 0.5)
+            f"reward: {function} is neither file.py:function nor built in ({', '.join(known)})."
+            + suggestion(function, known, 0.5)
         )
     if file and not Path(file).is_file():
         raise UserError(f"reward: there is no file {file}")
     return name
 
 
+class _Term(NamedTuple):
+    name: str  # in the metrics
+    settings: RewardTerm
+    scorer: int | Judge  # its number in the reward processes, unless it is the judge
+
+
+def _require_rewards(config: Config) -> None:
+    if config.environment is not None or config.method == "sft":
+        return
+    unscored = {key: [name for name, terms in config.rewards(key).items() if not terms] for key in _KEYS}
+    if config.teacher.path and unscored["data.eval"]:
+        raise UserError("eval.reward is not set, and data.eval has no other reward to be scored with")
+    if not config.teacher.path and (any(unscored.values()) or not any(map(config.rewards, _KEYS))):
+        require(config, "reward")
+
+
 class Scorer:
+    """Each set of rows has its own terms."""
+
     def __init__(self, config: Config) -> None:
-        if config.environment is None:
-            require(config, "reward")
+        _require_rewards(config)
         self.config = config
         self._warn = WarnOnce()
-        names = [_name(term.function) for term in config.reward]
-        self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
+        self._functions: list[tuple[Any, dict[str, Any], str]] = []
+        self._judges: list[tuple[dict[str, Any], Judge]] = []
+        self._usual = self._load(config.reward)
+        self._terms = {(key, name): self._load(own) for key in _KEYS for name, own in config.rewards(key).items()}
         try:
-            terms = cloudpickle.dumps(
-                [(term.function, term.kwargs, term.convention or config.scoring.convention) for term in config.reward]
-            )
+            terms = cloudpickle.dumps(self._functions)
         except Exception as error:
             raise UserError(f"reward: it cannot be sent to another process ({error}). Put it in a file.") from error
         workers = config.scoring.workers or min(8, os.cpu_count() or 1)
-        self._processes = [RewardProcess(terms, config.scoring.timeout) for _ in range(workers if names else 0)]
+        self._processes = [
+            RewardProcess(terms, config.scoring.timeout) for _ in range(workers if self._functions else 0)
+        ]
         self._idle: queue.SimpleQueue[RewardProcess] = queue.SimpleQueue()
         for process in self._processes:
             self._idle.put(process)
-        self._threads = ThreadPoolExecutor(workers, "tapetum-reward")
+        groups = max([workers, *(judge.settings.max_in_flight for _, judge in self._judges)])
+        self._threads = ThreadPoolExecutor(groups, "tapetum-reward")
+
+    def _load(self, terms: list[RewardTerm]) -> list[_Term]:
+        """Terms that differ only in weight share one function."""
+        names = [_name(term.function) for term in terms]
+        loaded = []
+        for index, (name, term) in enumerate(zip(names, terms, strict=True)):
+            scorer = self._judge(term.kwargs) if term.function == "judge" else self._function(term)
+            loaded.append(_Term(name if names.count(name) == 1 else f"{name}_{index}", term, scorer))
+        return loaded
+
+    def _judge(self, kwargs: dict[str, Any]) -> Judge:
+        found = next((judge for settings, judge in self._judges if settings == kwargs), None)
+        if found is None:
+            self._judges.append((kwargs, found := Judge(kwargs)))
+        return found
+
+    def _function(self, term: RewardTerm) -> int:
+        kwargs = term.kwargs
+        if term.function == "box_iou" and self.config.data.boxes:
+            kwargs = {"boxes": self.config.data.boxes, **kwargs}
+        convention = term.convention or self.config.scoring.convention
+        for number, (function, known, known_convention) in enumerate(self._functions):
+            same_kwargs = known.keys() == kwargs.keys() and all(known[name] is kwargs[name] for name in known)
+            if function == term.function and same_kwargs and known_convention == convention:
+                return number
+        self._functions.append((term.function, kwargs, convention))
+        return len(self._functions) - 1
 
     def wait_until_loaded(self) -> None:
         """Raises what went wrong in loading. Call it before the first `submit`."""
@@ -94,31 +150,44 @@ class Scorer:
         return self._threads.submit(self._score, task, answers, step)
 
     def _score(self, task: Task, answers: Sequence[Answer], step: int) -> list[Verdict]:
-        if not self.names or not answers:
-            return [self._combine([], answer) for answer in answers]
-        process = self._idle.get()
-        try:
-            by_term = [self._score_term(process, term, task, answers, step) for term in range(len(self.names))]
-        finally:
-            self._idle.put(process)
-        return [self._combine(verdicts, answer) for answer, *verdicts in zip(answers, *by_term, strict=True)]
+        terms = self._terms.get((task.key, task.set_name), self._usual)
+        by_term = [self._score_term(term, task, answers, step) for term in terms] if answers else []
+        return [self._combine(terms, verdicts, answer) for answer, *verdicts in zip(answers, *by_term, strict=True)]
 
-    def _score_term(
-        self, process: RewardProcess, term: int, task: Task, answers: Sequence[Answer], step: int
+    def _score_term(self, term: _Term, task: Task, answers: Sequence[Answer], step: int) -> list[Verdict]:
+        if isinstance(term.scorer, Judge):
+            verdicts = term.scorer(task, answers)
+        else:
+            process = self._idle.get()
+            try:
+                signature = process.signatures()[term.scorer]
+                reads_any = signature.takes_any or signature.convention.startswith("easyr1")
+                with with_image_files(task, reads_any or "image_paths" in signature.names) as with_files:
+                    verdicts = self._call(process, term, term.scorer, with_files, answers, step)
+            finally:
+                self._idle.put(process)
+        for verdict in verdicts:
+            if verdict.error:
+                self._warn.about_error(f"reward {term.name} failed: {verdict.error}")
+        return verdicts
+
+    def _call(
+        self, process: RewardProcess, term: _Term, number: int, task: Task, answers: Sequence[Answer], step: int
     ) -> list[Verdict]:
-        signature = process.signatures()[term]
-        form = self.config.reward[term].completions or self.config.scoring.completions
+        signature = process.signatures()[number]
+        form = term.settings.completions or self.config.scoring.completions
         as_messages = isinstance(task.prompt, list) and not signature.is_swift if form == "auto" else form == "messages"
         state = SimpleNamespace(global_step=step, max_steps=self.config.steps)
 
         def call(some: Sequence[Answer]) -> list[Verdict]:
-            verdicts = process.call(term, build_calls(signature, task, some, as_messages, state), len(some))
+            verdicts = process.call(number, build_calls(signature, task, some, as_messages, state), len(some))
             if signature.convention == "trl":
                 verdicts = [_with_advice(verdict, as_messages) for verdict in verdicts]
             return verdicts
 
-        name = self.names[term]
-        if self.config.reward[term].function == "exact_match":  # several turns together are never the answer
+        if term.settings.function == "box_iou" and task.images and "boxes" not in self._functions[number][1]:
+            self._warn("boxes", _BOXES_NOTE)
+        if term.settings.function == "exact_match":  # several turns together are never the answer
             answers = [_last_turn(answer) for answer in answers]
         if len(answers) == 1 or (signature.one_at_a_time and not signature.is_async):
             verdicts = [call([answer])[0] for answer in answers]
@@ -129,13 +198,10 @@ class Scorer:
                 # So that a completion that hangs or crashes the function does not fail its whole group.
                 verdicts = [replace(call([answer])[0], retried=True) for answer in answers]
                 if not all(verdict.error for verdict in verdicts):
-                    self._warn.about_error(f"reward {name} failed on a group: {error}\n{_RETRY_NOTE}")
-        for verdict in verdicts:
-            if verdict.error:
-                self._warn.about_error(f"reward {name} failed: {verdict.error}")
+                    self._warn.about_error(f"reward {term.name} failed on a group: {error}\n{_RETRY_NOTE}")
         return verdicts
 
-    def _combine(self, verdicts: Sequence[Verdict], answer: Answer) -> Verdict:
+    def _combine(self, terms: list[_Term], verdicts: Sequence[Verdict], answer: Answer) -> Verdict:
         """As in TRL, a function that gives None does not apply and adds nothing."""
         retried = any(verdict.retried for verdict in verdicts)
         total = Verdict(retried=retried)
@@ -144,7 +210,7 @@ class Scorer:
         if own is not None or not verdicts:
             total.score = own or 0.0
             total.extras = {"environment": total.score} if several else {}
-        for name, term, verdict in zip(self.names, self.config.reward, verdicts, strict=True):
+        for (name, term, _), verdict in zip(terms, verdicts, strict=True):
             if verdict.error:
                 return Verdict(error=f"{name}: {verdict.error}", retried=retried)
             total.extras |= {f"{name}/{key}" if several else key: value for key, value in verdict.extras.items()}
@@ -152,9 +218,13 @@ class Scorer:
                 total.score = (total.score or 0.0) + term.weight * verdict.score
                 if several:
                     total.extras[name] = verdict.score
-        return total if total.score is not None else Verdict(error=f"{', '.join(self.names)}: it returned None")
+        if total.score is None:
+            return Verdict(error=f"{', '.join(term.name for term in terms)}: it returned None")
+        return total
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for process in self._processes:
             process.close()
+        for _, judge in self._judges:
+            judge.close()

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from tapetum.data.chat import text_part
 from tapetum.data.messages import text_of
 from tapetum.data.processing import Processed
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
-from tapetum.data.references import MediaRef, locate, unwrap
+from tapetum.data.references import MediaRef, stored_form, unwrap
 from tapetum.envs.observations import Part
 from tapetum.envs.pool import EnvironmentPool, EnvironmentProcess, EpisodeFailed
 from tapetum.envs.session import Reply
@@ -34,6 +33,19 @@ class Restart(NamedTuple):
 
     problem: Problem
     limit: int
+
+
+class Opening(NamedTuple):
+    """A prompt before any model's template and processor."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+    media: list[MediaRef]
+
+
+class Observation(NamedTuple):
+    messages: list[dict[str, Any]]
+    media: list[MediaRef]
 
 
 class LiveEpisode:
@@ -82,6 +94,7 @@ class LiveEpisode:
             self._context = like._context[:1]
             self._dropped = like._dropped
             self._thinking = like._thinking
+            self.transcript.shown = like.transcript.shown[:1]
         elif self.episode.error is None:
             with self._failing_alone():
                 self.run_preparation(self._render_prompt)
@@ -95,6 +108,7 @@ class LiveEpisode:
         else:
             messages = [*row.messages, added] if added["content"] else row.messages
         text = self.builder.template.render(messages, self.pool.tool_schemas() or row.tools)
+        self._keep_for_teacher(Opening(messages, self.pool.tool_schemas() or row.tools, [*row.media, *media]))
         self._context = [rendered := self.builder.with_media(text, [*processed, *media], math.inf)]
         self._dropped = self._images_to_drop()
         prompt = self.builder.tokenize(rendered, self._dropped)
@@ -114,8 +128,9 @@ class LiveEpisode:
             return None
         with self._failing_alone():
             ids = turn.segment.ids.tolist()
+            prefix = self.builder.template.response_prefix
             spoken = ids[:-1] if ids[-1] in self.builder.pretrained.stops else ids
-            reply: Reply = self._call("step", self.builder.pretrained.spell(spoken), self._thinking)
+            reply: Reply = self._call("step", prefix + self.builder.pretrained.spell(spoken), self._thinking)
             self._note(reply)
             following = None if reply.done else self.run_preparation(self._observe, reply, turn.segment)
             if following is not None:
@@ -132,6 +147,7 @@ class LiveEpisode:
 
     def _record(self, turn: Turn) -> None:
         (text,) = self.builder.pretrained.decode([turn.segment.ids.tolist()])
+        text = self.builder.template.response_prefix + text
         self.episode.text = f"{self.episode.text}\n{text}" if self.episode.segments else text
         self.transcript.turns.append({"role": "assistant", "text": text, "images": [], "reward": None})
         self.episode.segments.append(turn.segment)
@@ -160,11 +176,9 @@ class LiveEpisode:
         context = self.builder.spec.context
         room = (self.limits.max_episode_tokens or math.inf) - len(self.episode)
         messages, media = self._as_template_takes(reply.messages)
-        text = self.builder.template.continuation(messages)
+        text = self.builder.continuation(messages, sampled)
         if len(text) > CHARACTERS_PER_TOKEN * min(room, context):
             return None
-        if sampled.ids[-1] in self.builder.pretrained.stops:  # the model may have ended its turn itself
-            text = text.removeprefix(self.builder.pretrained.spell(sampled.ids[-1:].tolist()))
         rendered = self.builder.with_media(text, media, min(room, context))
         if len(rendered.processed) < len(media):
             return None
@@ -179,6 +193,7 @@ class LiveEpisode:
             return None
         self._thinking = _opens_a_thought(text)
         self.episode.segments.append(observation)
+        self._keep_for_teacher(Observation(messages, media))
         self._show(reply.messages, messages, rendered.processed)
         if rewritten is None:
             self.window.episode.segments.append(observation)
@@ -187,6 +202,10 @@ class LiveEpisode:
         problem = replace(self.problem, prompt=rewritten, table="")
         self.window = Window(problem, Episode([]))
         return Restart(problem, limit)
+
+    def _keep_for_teacher(self, shown: Opening | Observation) -> None:
+        if self.builder.config.teacher.path:
+            self.transcript.shown.append(shown)
 
     def _images_to_drop(self) -> int:
         images = sum(len(part.processed) for part in self._context if isinstance(part, Rendered))
@@ -268,16 +287,13 @@ def _opens_a_thought(text: str) -> bool:
 
 def _with_found_paths(row: Any) -> dict[str, Any]:
     """So that an environment can open the row's images from any folder."""
-    named = {item.cell: item for item in row.media if isinstance(item.cell, str)}
-
-    def found(cell: Any) -> Any:
-        if isinstance(cell, list):
-            return list(map(found, cell))
-        if isinstance(cell, str) and cell in named and os.path.exists(path := locate(cell, named[cell].folders)):
-            return str(path.absolute())
-        return cell
-
-    return {
-        name: found(cell) if str(name).lower() in ("image", "images") else cell
-        for name, cell in row.task.columns.items()
-    }
+    paths = {item.cell: path for item in row.media if isinstance(item.cell, str) and (path := stored_form(item))}
+    columns = dict(row.task.columns)
+    for name, cell in columns.items():
+        if str(name).lower() in ("image", "images"):
+            found = [
+                paths.get(one, one) if isinstance(one, str) else one
+                for one in (cell if isinstance(cell, list) else [cell])
+            ]
+            columns[name] = found if isinstance(cell, list) else found[0]
+    return columns

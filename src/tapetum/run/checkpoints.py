@@ -5,11 +5,8 @@ In format 1, which one process writes, a tensor is whole (`weights/NAME`) or in 
 Either is read by region, so any layout resumes from any other.
 """
 
-import json
-import logging
 import math
 import re
-import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,15 +20,14 @@ from torch import Tensor
 
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
-from tapetum.run.folder import check_format, staged
+from tapetum.run.folder import check_format
 from tapetum.utils.files import checksum, read_json
 from tapetum.utils.regions import Box
 
 WHOLE = 1
 IN_PIECES = 2
 _BLOCK = re.compile(r"(optimizer/.+)/(\d+)(/\w+)")
-_CHECKSUMS = "checksums.json"
-log = logging.getLogger("tapetum")
+CHECKSUMS = "checksums.json"
 
 
 class _Cursor(BaseModel):
@@ -39,6 +35,7 @@ class _Cursor(BaseModel):
     drawn: NonNegativeInt
     bad: list[int]
     overlong: int
+    passed_over: list[NonNegativeInt] = []
 
 
 class _State(BaseModel):
@@ -109,9 +106,9 @@ class Checkpoint:
             _State.model_validate(self.state)
         except ValidationError as error:
             raise Damaged(self.folder, f"its state.json lacks a valid {error.errors()[0]['loc'][0]}") from error
-        if not (self.folder / _CHECKSUMS).exists():
+        if not (self.folder / CHECKSUMS).exists():
             return
-        expected = self._read_json(_CHECKSUMS)
+        expected = self._read_json(CHECKSUMS)
         for name, found in checksums(self.folder, ["state.json", *self.state["files"]]).items():
             if found != expected.get(name):
                 raise Damaged(self.folder, f"{name} does not match its checksum")
@@ -157,7 +154,7 @@ class Checkpoint:
             raise Damaged(self.folder, f"it does not hold all of {key}")
 
     def require_same(self, identity: Mapping[str, Any]) -> None:
-        saved = self.state["identity"]
+        saved = {"method": "grpo", **self.state["identity"]}  # the first release had no other
         changes = [
             f"  {key}: was {saved[key]!r}, now {now!r}" for key, now in identity.items() if saved.get(key, now) != now
         ]
@@ -166,50 +163,3 @@ class Checkpoint:
             raise UserError(
                 "\n".join([f"The run in {run} had another model or data. Undo this, or set another output:", *changes])
             )
-
-
-def _saved(run: Path) -> list[Path]:
-    folders = (run / "checkpoints").glob("step-*")
-    return sorted(
-        (f for f in folders if f.name.removeprefix("step-").isdigit()), key=lambda f: int(f.name.removeprefix("step-"))
-    )
-
-
-def newest_checkpoint(run: Path) -> Checkpoint | None:
-    """The newest that is whole. If all are damaged, that is an error."""
-    faults: list[Damaged] = []
-    for folder in reversed(_saved(run)):
-        try:
-            checkpoint = Checkpoint(folder)
-            checkpoint.verify()
-        except Damaged as fault:
-            faults.append(fault)
-            continue
-        for skipped in faults:
-            log.warning("%s Falling back to %s.", skipped, folder.name)
-        return checkpoint
-    if faults:
-        raise UserError("\n".join([*map(str, faults), "No earlier one is left. Restore one, or set another output."]))
-    return None
-
-
-def set_aside_later(run: Path, step: int) -> None:
-    """Checkpoints after the one that a run resumes from are damaged, and must not count among those kept."""
-    for folder in _saved(run):
-        if int(folder.name.removeprefix("step-")) > step:
-            shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
-            folder.rename(aside)
-
-
-def save_checkpoint(
-    run: Path, state: dict[str, Any], write: Callable[[Path], dict[str, str]], kind: int, keep: int
-) -> None:
-    """`write` fills a folder with tensor files, and gives their checksums. Older ones go once the new one is whole."""
-    for leftover in (run / "checkpoints").glob(".step-*"):
-        shutil.rmtree(leftover)
-    with staged(run / "checkpoints" / f"step-{state['step']:06}") as folder:
-        files = write(folder)
-        (folder / "state.json").write_text(json.dumps({"format": kind, **state, "files": list(files)}, indent=1))
-        (folder / _CHECKSUMS).write_text(json.dumps(files | checksums(folder, ["state.json"]), indent=1))
-    for old in _saved(run)[:-keep]:
-        shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))  # never half there under its own name

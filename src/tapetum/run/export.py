@@ -20,4 +20,4 @@ def write_model(model: Model, base: Pretrained, folder: Path, value: Value = Ten
 
 def write_adapter(model: Model, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:
     with staged(folder) as partial:
-        export_adapter(model, base.name, partial, value)
+        export_adapter(model, base, partial, value)

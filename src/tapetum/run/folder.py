@@ -14,12 +14,23 @@ from filelock import FileLock, Timeout
 from pydantic_core import to_json
 
 from tapetum.errors import UserError
+from tapetum.run.records import group_record, unicode
 from tapetum.run.settings import saved_settings
-from tapetum.types import Episode, Group, Transcript
+from tapetum.types import Group
 from tapetum.utils.files import read_json
 
 FORMAT = 1
-_OURS = ("config.yaml", "metrics.jsonl", "eval.jsonl", "rollouts", "checkpoints", "final", "adapter", "report.html")
+_OURS = (
+    "config.yaml",
+    "metrics.jsonl",
+    "eval.jsonl",
+    "rollouts",
+    "evaluations",
+    "checkpoints",
+    "final",
+    "adapter",
+    "report.html",
+)
 
 
 def sync(path: Path) -> None:
@@ -90,13 +101,20 @@ def open_run(path: str | Path) -> Path:
     return Path(path)
 
 
-def _json_line(value: dict[str, Any]) -> bytes:
+def final_step(run: Path) -> int | None:
+    """The step of the model in `final/`, if there is one. The first release did not record it."""
+    if not (run / "final").exists():
+        return None
+    recorded = read_json(run / "run.json").get("final_step")
+    if isinstance(recorded, int):
+        return recorded
+    logged = read_lines(run / "metrics.jsonl")
+    steps = saved_settings(run).get("steps")
+    return steps if logged and logged[-1]["step"] == steps else 0
+
+
+def json_line(value: dict[str, Any]) -> bytes:
     return to_json(value, inf_nan_mode="null") + b"\n"
-
-
-def _unicode(text: Any) -> str | None:
-    """JSON in UTF-8 cannot hold half of a surrogate pair."""
-    return None if text is None else str(text).encode(errors="replace").decode()
 
 
 class RunFolder:
@@ -125,20 +143,9 @@ class RunFolder:
             kept = [line for line in read_lines(self.path / name) if step and line["step"] <= step]
             write_atomically(self.path / name, b"".join(json.dumps(line).encode() + b"\n" for line in kept))
         (self.path / "rollouts" / "images").mkdir(parents=True, exist_ok=True)
-        for file in (self.path / "rollouts").glob("step-*.jsonl"):
+        for file in chain(*((self.path / name).glob("step-*.jsonl") for name in ("rollouts", "evaluations"))):
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
-
-    def final_step(self) -> int | None:
-        """The step of the model in `final/`, if there is one. The first release did not record it."""
-        if not (self.path / "final").exists():
-            return None
-        recorded = read_json(self.path / "run.json").get("final_step")
-        if isinstance(recorded, int):
-            return recorded
-        logged = read_lines(self.path / "metrics.jsonl")
-        steps = saved_settings(self.path).get("steps")
-        return steps if logged and logged[-1]["step"] == steps else 0
 
     def mark_final(self, step: int) -> None:
         write_atomically(self.path / "run.json", to_json({"format": FORMAT, "final_step": step}))
@@ -153,7 +160,7 @@ class RunFolder:
 
     def append(self, name: str, line: dict[str, Any]) -> None:
         with (self.path / name).open("ab") as file:
-            file.write(_json_line({str(_unicode(key)): value for key, value in line.items()}))
+            file.write(json_line({str(unicode(key)): value for key, value in line.items()}))
 
     def flush(self) -> None:
         for name in ("metrics.jsonl", "eval.jsonl"):
@@ -161,41 +168,15 @@ class RunFolder:
 
     def write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         if groups:
-            lines = b"".join(_json_line(self._group_record(group)) for group in groups)
+            lines = b"".join(json_line(group_record(group, self.write_image)) for group in groups)
             (self.path / "rollouts" / f"step-{step:06}.jsonl").write_bytes(lines)
 
-    def _group_record(self, group: Group) -> dict[str, Any]:
-        problem = group.problem
-        return {
-            "row": problem.row,
-            "prompt": problem.text,
-            "answer": _unicode(problem.task.answer),
-            "images": list(map(self._write_image, problem.thumbnails)),
-            "prompt_ids": problem.prompt.ids.tolist(),
-            "completions": list(map(self._episode_record, group.episodes)),
-        }
+    def write_evaluation(self, step: int, records: Sequence[dict[str, Any]]) -> None:
+        if records:
+            (self.path / "evaluations").mkdir(exist_ok=True)
+            write_atomically(self.path / "evaluations" / f"step-{step:06}.jsonl", b"".join(map(json_line, records)))
 
-    def _episode_record(self, episode: Episode) -> dict[str, Any]:
-        return {
-            "ids": episode.ids.tolist(),
-            "logprobs": episode.logprobs.tolist(),
-            "text": episode.text,
-            "reward": episode.reward,
-            "advantage": episode.advantage,
-            "truncated": episode.truncated,
-            "version": episode.version,
-            "error": _unicode(episode.error),
-            **({} if episode.transcript is None else self._turns_record(episode, episode.transcript)),
-        }
-
-    def _turns_record(self, episode: Episode, transcript: Transcript) -> dict[str, Any]:
-        turns = [{**turn, "images": list(map(self._write_image, turn["images"]))} for turn in transcript.turns]
-        record: dict[str, Any] = {"mask": episode.mask.astype(int).tolist(), "turns": turns}
-        if episode.windows and (own := episode.windows[0].problem) is not None:  # its reset differed from the others'
-            record["prompt_ids"] = own.prompt.ids.tolist()
-        return record
-
-    def _write_image(self, thumbnail: bytes) -> str:
+    def write_image(self, thumbnail: bytes) -> str:
         name = f"images/{hashlib.sha256(thumbnail).hexdigest()[:20]}.jpg"
         (self.path / "rollouts" / name).write_bytes(thumbnail)
         return name

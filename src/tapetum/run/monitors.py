@@ -57,7 +57,9 @@ class Monitors:
         seconds = fmean(recent["step_seconds"] for recent in self._recent)
         left = timedelta(seconds=round(seconds * (self.steps - line["step"])))
         speed = f"{line['step_seconds']:.1f} s/step, {line['tokens_per_second']:,.0f} tokens/s"
-        text = f"reward {line['reward']:.3f} | {speed} | {left} left"
+        shown: list[str] = [key for key in ("reward", "teacher_kl") if key in line] or ["loss"]
+        figures = ", ".join(f"{key} {line[key]:.3f}" for key in shown if line[key] is not None)
+        text = f"{figures} | {speed} | {left} left"
         if self._bar is None:
             log.info("step %d/%d | %s", line["step"], self.steps, text)
         else:
@@ -65,7 +67,8 @@ class Monitors:
 
     def evaluation(self, line: dict[str, Any]) -> None:
         self._track("eval", line)
-        scores = ", ".join(f"{key} {value:.3f}" for key, value in line.items() if key == "reward" or "@" in key)
+        shown = [key for key in line if key.rpartition("/")[2] in ("reward", "loss") or key.startswith("pass@")]
+        scores = ", ".join(f"{key} {line[key]:.3f}" for key in shown)
         log.info("evaluation at step %d | %s on %d rows", line["step"], scores, line["rows"])
 
     def _track(self, section: str, line: dict[str, Any]) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 
 import yaml
 
+from tapetum.config.data import RewardTerm
 from tapetum.config.load import flatten, read_file
-from tapetum.config.schema import Config, RewardTerm
+from tapetum.config.schema import Config
 from tapetum.errors import UserError, brief
 
 Changes = dict[str, dict[str, Any]]  # for each key, what it `was` and is `now`

@@ -44,11 +44,14 @@ class PendingGroup(NamedTuple):
 class Collector:
     """With a `player`, groups are played turn by turn. Without one, each is a single turn."""
 
-    def __init__(self, engine: Engine, scorer: Scorer, pretrained: Pretrained, player: Player | None) -> None:
+    def __init__(
+        self, engine: Engine, scorer: Scorer, pretrained: Pretrained, player: Player | None, prefix: str = ""
+    ) -> None:
         self.engine = engine
         self.scorer = scorer
         self.decode = pretrained.decode
         self.player = player
+        self.prefix = prefix  # of every response
         self._sampling = threading.Lock()  # an evaluation takes its turn between two batches
         self._cancelled = False
 
@@ -70,7 +73,7 @@ class Collector:
         if self.player is None:
             texts = self.decode([episode.ids.tolist() for episode in group.episodes])
             for episode, text in zip(group.episodes, texts, strict=True):
-                episode.text = text
+                episode.text = self.prefix + text
         played = [episode for episode in group.episodes if episode.error is None]
         answers = [Answer(episode.text, episode.sampled_ids.tolist(), episode.transcript) for episode in played]
         return PendingGroup(group, played, self.scorer.submit(group.problem.task, answers, step))
@@ -87,7 +90,7 @@ def open_collector(
     engine: Engine, scorer: Scorer, environments: EnvironmentPool | None, builder: PromptBuilder
 ) -> Collector:
     player = None if environments is None else Player(engine, environments, builder, scorer.wants_environments())
-    return Collector(engine, scorer, builder.pretrained, player)
+    return Collector(engine, scorer, builder.pretrained, player, builder.template.response_prefix)
 
 
 def sampling_params(config: Config, n: int) -> SamplingParams:

@@ -11,7 +11,6 @@ from tapetum.config.schema import Config, RolloutConfig
 from tapetum.data.dataset import PromptDataset
 from tapetum.learn.backends.base import Backend
 from tapetum.model.decoder import Model
-from tapetum.model.load import ModelLoader
 from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.engine import Engine
 from tapetum.rollout.native.engine import NativeEngine
@@ -47,11 +46,9 @@ def engine_beside(config: Config, backend: Backend) -> Engine:
     return native_engine(config.rollout, backend.loader.pretrained, backend.model)
 
 
-def evaluation_engine(config: Config, loader: ModelLoader, dataset: PromptDataset, cleanup: ExitStack) -> Engine:
-    if config.rollout.engine == "native":
-        device = sampling_device(config)
-        return native_engine(config.rollout, loader.pretrained, loader.load(device), spare_memory(device) * 3 // 4)
-    pool = find_servers(config, loader.pretrained, pick_device(config.device), 0)
+def served_engine(config: Config, pretrained: Pretrained, dataset: PromptDataset, cleanup: ExitStack) -> Engine:
+    """vLLM on the weights that it starts with."""
+    pool = find_servers(config, pretrained, pick_device(config.device), 0)
     _start_servers(pool, [dataset], Path(cleanup.enter_context(tempfile.TemporaryDirectory())), cleanup)
     return cleanup.enter_context(closing(VllmEngine(ServedWeights(pool))))
 

@@ -5,26 +5,32 @@ from pathlib import Path
 from torch import Tensor
 
 from tapetum.config.load import load_config
-from tapetum.errors import UserError
-from tapetum.model.load import frozen_values
-from tapetum.run.checkpoints import newest_checkpoint
+from tapetum.model.load import ModelLoader, frozen_values
+from tapetum.run.checkpoints import Checkpoint
 from tapetum.run.export import write_model
+from tapetum.run.kept import chosen_checkpoint
 from tapetum.trainer.build import identity
 from tapetum.trainer.setup import open_model, resolve
 
 
-def export_run(run: Path, folder: Path) -> None:
-    checkpoint = newest_checkpoint(run)
-    if checkpoint is None:
-        raise UserError(f"{run} has no checkpoint yet")
-    config = resolve(load_config(run / "config.yaml", {"device": "cpu", "rollout.device": None}))
+def export_run(run: Path, folder: Path, step: int | str | None) -> None:
+    config = load_config(run / "config.yaml", {"device": "cpu", "rollout.device": None})
+    checkpoint = chosen_checkpoint(run, step, config.checkpoint.best)
+    config = resolve(config)
     loader = open_model(config)
-    checkpoint.require_same(identity(config, loader.pretrained.source))
+    checkpoint.require_same(identity(config, loader.pretrained))
+    export_weights(loader, checkpoint, folder)
+
+
+def export_weights(loader: ModelLoader, checkpoint: Checkpoint | None, folder: Path) -> None:
+    """Without a checkpoint, the model as it is before training."""
     model = loader.skeleton()
-    saved = checkpoint.weights_of(model)
+    saved = None if checkpoint is None else checkpoint.weights_of(model)
     published = frozen_values(model, loader.pretrained.source)
 
     def value(weight: Tensor) -> Tensor:
-        return saved(weight) if weight.requires_grad else published(weight)
+        if saved is not None and weight.requires_grad:
+            return saved(weight)
+        return published(weight) if weight.is_meta else weight.detach()  # a skeleton holds its LoRA
 
     write_model(model, loader.pretrained, folder, value)

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from tapetum.config.schema import Config
-from tapetum.data.loader import Cursor
+from tapetum.data.order import Cursor
 from tapetum.errors import Diverged
 from tapetum.learn.learner import Learner
 from tapetum.learn.optimizer import learning_rate
 from tapetum.rollout.engine import Engine
 from tapetum.run.signals import Signals
-from tapetum.trainer.evaluation import Evaluator
+from tapetum.trainer.callbacks import Callbacks
+from tapetum.trainer.evaluation import Evaluation
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.trainer.recorder import Recorder
 from tapetum.trainer.source import Batch, BatchSource
@@ -30,23 +31,25 @@ class Trainer:
         self,
         config: Config,
         learner: Learner,
-        engine: Engine,
+        engine: Engine | None,
         source: BatchSource,
-        evaluator: Evaluator | None,
+        evaluations: list[Evaluation],
         metrics: StepMetrics,
         recorder: Recorder,
         signals: Signals,
         cursor: Cursor,
+        callbacks: Callbacks,
     ) -> None:
         self.config = config
         self.learner = learner
         self.engine = engine
         self.source = source
-        self.evaluator = evaluator
+        self.evaluations = evaluations
         self.metrics = metrics
         self.recorder = recorder
         self.signals = signals
         self.cursor = cursor
+        self.callbacks = callbacks
         self.step = learner.version
         self.saved = self.step
         self._probe: Group | None = None  # the last step's shortest episode
@@ -56,8 +59,8 @@ class Trainer:
         with self.signals.caught():
             try:
                 self.evaluate_if_due()
-                while self.step < config.steps:
-                    self.train_step()
+                while self.step < config.steps and not self.callbacks.stopping:
+                    self.callbacks("step", self.train_step())
                     if config.checkpoint.every and self.step % config.checkpoint.every == 0:
                         self.save()
                     self.evaluate_if_due()
@@ -76,9 +79,10 @@ class Trainer:
         lr = learning_rate(self.step + 1, self.config.steps, self.config.optim)
         learned = None
         try:
-            with self.engine.resting(), self.signals.held():
+            with nullcontext() if self.engine is None else self.engine.resting(), self.signals.held():
                 learned = self.learner.update(batch.trained, lr)
-            self.engine.refresh(self.learner.version)
+            if self.engine is not None and self.config.method == "grpo":
+                self.engine.refresh(self.learner.version)
         finally:
             if learned is not None:  # the step stands even if the engine never got its weights
                 line = self._record(batch, {**learned, "lr": lr}, start, sampled)
@@ -97,10 +101,22 @@ class Trainer:
         return line
 
     def evaluate_if_due(self) -> None:
-        every = self.config.eval.every
-        due = self.step in (0, self.config.steps) or (every and self.step % every == 0)
-        if self.evaluator is not None and due and not self.recorder.has_evaluation(self.step):
-            self.recorder.evaluation(self.evaluator.evaluate(self.step))
+        config = self.config
+        every = config.eval.every or (config.checkpoint.every if config.checkpoint.best else 0)
+        due = self.step in (0, config.steps) or (every and self.step % every == 0) or self.callbacks.stopping
+        if not self.evaluations or not due or self.recorder.has_evaluation(self.step):
+            return
+        if self.engine is not None and config.method == "sft" and self.step:  # only now does it need the weights
+            self.engine.refresh(self.step)
+        line: dict[str, Any] = {"step": self.step}
+        records: list[dict[str, Any]] = []
+        for evaluation in self.evaluations:
+            line |= evaluation.evaluate(self.step, lambda group: records.append(self.recorder.evaluation_record(group)))
+        self.recorder.evaluation(line, records)
+        if self.step and self.recorder.is_best(self.step):
+            self.save()
+            self.recorder.remove_old()
+        self.callbacks("eval", line)
 
     def save(self) -> None:
         if self.saved != self.step:

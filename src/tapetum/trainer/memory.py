@@ -13,6 +13,7 @@ from tapetum.parallel.layout import Layout
 from tapetum.parallel.memory import gathered_bytes, keeps_gathered
 from tapetum.parallel.sharding import ShardingPlan
 from tapetum.rollout.native.cache import page_bytes, pages_for, slot_bytes
+from tapetum.trainer.teaching import open_teacher
 from tapetum.utils.device import GIB, capacity
 
 _RUNTIME = 2 * GIB  # CUDA's context, NCCL's buffers and the decode graphs: not the trainer's to use
@@ -24,7 +25,7 @@ def _model_bytes(config: Config, plan: ShardingPlan, stage: int, distributed: bo
     names = plan.names(stage)
     megatron = config.parallel.backend == "megatron"
     sizes = dict.fromkeys(("weights", "gradients", "optimizer"), 0)
-    replica = config.rollout.engine == "native" and (distributed or config.rollout.max_staleness)
+    replica = config.samples and config.rollout.engine == "native" and (distributed or config.rollout.max_staleness)
     for name in names:
         weight = plan.parameters[name]
         count = sum(math.prod(piece.whole.shape) for piece in plan.pieces(name, rank))
@@ -33,7 +34,7 @@ def _model_bytes(config: Config, plan: ShardingPlan, stage: int, distributed: bo
             sizes["weights"] += 0 if distributed and replica and name.startswith("tower.") else stored
             continue
         moments = 0 if config.optim.offload or config.optim.name == "adafactor" else 8 * count
-        has_frozen_copy = config.algorithm.kl and not config.model.lora.rank
+        has_frozen_copy = config.algorithm.kl and not config.model.lora.enabled
         sizes["weights"] += 2 * stored if has_frozen_copy else stored
         sizes["gradients"] += 4 * count
         if megatron:  # whole float32 masters, shared with the moments among the ranks that hold the same cut
@@ -62,6 +63,9 @@ def estimate(
         _model_bytes(config, plan, stage, layout is not None, capacity(device)) for stage in range(ranks.pipeline)
     )
     sizes = max(stages, key=lambda sizes: sum(sizes.values()))
+    if teacher := open_teacher(config, loader.pretrained):
+        tied = getattr(teacher.pretrained.spec.config, "tie_word_embeddings", False)
+        sizes["teacher"] = sum(weight.nbytes for weight in teacher.skeleton(tied).parameters()) // ranks.ranks
     if not prompts:
         return sizes
     rollout = config.rollout
@@ -69,7 +73,7 @@ def estimate(
     def spare() -> int:
         return max(capacity(device) * 19 // 20 - _RUNTIME - sum(sizes.values()), GIB // 4)
 
-    if rollout.engine == "native" and not rollout.device:
+    if config.samples and rollout.engine == "native" and not rollout.device:
         groups = -(-rollout.prompts // ranks.ranks)
         slots = min(rollout.max_batch, groups * rollout.group)
         pages = groups * pages_for(max(prompts)) + slots * pages_for(
@@ -79,8 +83,10 @@ def estimate(
         sizes["sampling cache"] = min(needed, int(rollout.cache_gib * GIB) if rollout.cache_gib else spare() * 3 // 5)
     budget = choose_budget(spec, config, torch.device("cuda"), spare(), ranks.ways)
     branches = rollout.group * (rollout.max_episode_tokens or config.longest_episode)
+    if config.method == "sft":  # a row's length includes its replies
+        branches = 0
     typical = round(fmean(prompts))
-    trees = min(max(1, budget.target // (typical + branches)), -(-rollout.prompts // ranks.data))
+    trees = min(max(1, budget.target // (typical + branches)), -(-config.rows_per_step // ranks.data))
     tokens = min(max(prompts) + branches, max(budget.limit, max(prompts)))
     if trees > 1:
         tokens = max(tokens, trees * (typical + branches))

@@ -80,48 +80,82 @@ class StepMetrics:
     def line(self, step: int, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:
         end = perf_counter()
         episodes = episodes_of(batch.sampled)
-        flops = learned.pop("flops") + self._sampling_flops(batch.sampled)
-        line = {
-            "step": step,
-            **reward_metrics(episodes),
-            **learned,
-            "staleness": step - 1 - min(episode.version for episode in episodes_of(batch.trained)),
-            "tied": fmean(group.tied for group in batch.sampled),
-            "groups": len(batch.sampled),
+        flops = learned.pop("flops")
+        if self.config.method == "sft":
+            del learned["logprob_gap"]
+            learned.pop("rerouted", None)
+            flops += 0 if self.config.model.train_vision else self._tower_flops(batch.sampled)
+            line = {"step": step, **learned, "length": fmean(e.length for e in episodes), "groups": len(batch.sampled)}
+        else:
+            flops += self._sampling_flops(batch.sampled)
+            line = {
+                "step": step,
+                **reward_metrics(episodes),
+                **learned,
+                "staleness": step - 1 - min(episode.version for episode in episodes_of(batch.trained)),
+                "tied": fmean(group.tied for group in batch.sampled),
+                "groups": len(batch.sampled),
+            }
+            if not self.config.scores_training:
+                del line["reward"], line["tied"]
+        line |= {
+            **self._by_set(batch.sampled),
             "bad_rows": len(batch.cursor.bad),
             "overlong_rows": batch.cursor.overlong,
             "step_seconds": end - start,
             **batch.seconds,
             "update_seconds": end - sampled,
             "tokens_per_second": sum(episode.length for episode in episodes) / (end - start),
-            "mfu": flops / max(end - start, batch.seconds["sample_seconds"]) / self.peak,
+            "mfu": flops / max(end - start, batch.seconds.get("sample_seconds", 0)) / self.peak,
         }
         self._warn_about(line, episodes)
         return line
+
+    def _by_set(self, groups: list[Group]) -> dict[str, float | None]:
+        figures: dict[str, float | None] = {}
+        for name in filter(None, (source.name for source in self.config.data.sources("data.train"))):
+            own = [group for group in groups if group.problem.task.set_name == name]
+            episodes = episodes_of(own)
+            figures[f"{name}/groups"] = len(own)
+            figures[f"{name}/length"] = fmean(episode.length for episode in episodes) if own else None
+            if self.config.method == "grpo" and self.config.scores_training:
+                scored = any(episode.reward is not None for episode in episodes)
+                rewards: dict[str, Any] = reward_metrics(episodes) if scored else {"reward": None}
+                figures |= {f"{name}/{key}": value for key, value in rewards.items()}
+                figures[f"{name}/tied"] = fmean(group.tied for group in own) if own else None
+        return figures
+
+    def _tower_flops(self, groups: list[Group]) -> int:
+        media = [item for group in groups for item in Tree.of(group.problem.prompt, group.episodes).media]
+        if (
+            self.device.type != "cuda" and not self.config.model.train_vision
+        ):  # features may be kept from an earlier step
+            media = [item for item in media if item.key not in self._encoded]
+            self._encoded.update(item.key for item in media)
+        return tower_flops(self.spec, media)
 
     def _sampling_flops(self, groups: list[Group]) -> int:
         """Only what the learners' devices really compute."""
         rollout = self.config.rollout
         if rollout.engine != "native" or sampling_device(self.config) != self.device:
             return 0
-        trees = [Tree.of(group.problem.prompt, group.episodes) for group in groups]
-        media = [item for tree in trees for item in tree.media]
         if self.device.type == "cuda":
-            return decoder_flops(self.spec, trees, 1, 1) + tower_flops(self.spec, media)
-        if not self.config.model.train_vision:  # a frozen tower's features may be kept from an earlier step
-            media = [item for item in media if item.key not in self._encoded]
-            self._encoded.update(item.key for item in media)
-        return decoder_flops(self.spec, list(map(_distinct_prefixes, groups)), 1, 1) + tower_flops(self.spec, media)
+            trees = [Tree.of(group.problem.prompt, group.episodes) for group in groups]
+        else:
+            trees = list(map(_distinct_prefixes, groups))
+        return decoder_flops(self.spec, trees, 1, 1) + self._tower_flops(groups)
 
     def _warn_about(self, line: dict[str, Any], episodes: list[Episode]) -> None:
         warnings = {}
-        if line["failed"]:
+        if line.get("failed"):
             warnings["failed"] = f"{line['failed']} completions could not be scored and are left out."
-        if not any(counts_in_loss(episode, self.config.algorithm) for episode in episodes):
+        if self.config.method == "grpo" and not any(
+            counts_in_loss(episode, self.config.algorithm) for episode in episodes
+        ):
             warnings["masked"] = "every completion was truncated and masked. Raise rollout.max_new_tokens."
-        elif line["tied"] == 1:
+        elif line.get("tied") == 1 and not self.config.teacher.path:
             warnings["tied"] = "within every group the rewards are tied, so there is no advantage to learn from."
-        if (line["logprob_gap"] or 0) > _SUSPECT_GAP:
+        if (line.get("logprob_gap") or 0) > _SUSPECT_GAP:
             warnings["gap"] = (
                 f"sampler and trainer differ by {line['logprob_gap']:.2f} in log-probability: too much for rounding."
             )

@@ -7,14 +7,16 @@ from dataclasses import asdict
 from typing import Any
 
 from tapetum.config.schema import Config
-from tapetum.data.loader import Cursor
+from tapetum.data.order import Cursor
+from tapetum.errors import UserError
 from tapetum.learn.learner import Learner
 from tapetum.model.pretrained import Pretrained
-from tapetum.run.checkpoints import save_checkpoint, set_aside_later
+from tapetum.reporting.write import write_report
 from tapetum.run.export import write_adapter, write_model
-from tapetum.run.folder import RunFolder, read_lines, write_atomically
+from tapetum.run.folder import RunFolder, final_step, read_lines, write_atomically
+from tapetum.run.kept import best_step, remove_old, save_checkpoint, set_aside_later
 from tapetum.run.monitors import Monitors
-from tapetum.run.report import write_report
+from tapetum.run.records import evaluation_record
 from tapetum.run.settings import changed_settings, config_text
 from tapetum.types import Group
 
@@ -49,11 +51,11 @@ class Recorder:
             return
         self._begun = True
         path = self.folder.path
-        if (final_step := self.folder.final_step()) is not None and final_step > self.first_step:
-            log.warning("The finished model of step %d is kept as final-step-%06d.", final_step, final_step)
-            self.folder.set_final_aside(final_step)
-        elif final_step is not None:
-            self.folder.mark_final(final_step)
+        if (finished_at := final_step(path)) is not None and finished_at > self.first_step:
+            log.warning("The finished model of step %d is kept as final-step-%06d.", finished_at, finished_at)
+            self.folder.set_final_aside(finished_at)
+        elif finished_at is not None:
+            self.folder.mark_final(finished_at)
         set_aside_later(path, self.first_step)
         self.folder.rewind(self.first_step)
         if self.first_step and (changes := changed_settings(path, self.config)):
@@ -69,7 +71,19 @@ class Recorder:
     def has_evaluation(self, step: int) -> bool:
         return any(line["step"] == step for line in read_lines(self.folder.path / "eval.jsonl"))
 
-    def evaluation(self, line: dict[str, Any]) -> None:
+    def evaluation_record(self, group: Group) -> dict[str, Any]:
+        return evaluation_record(group, self.folder.write_image)
+
+    def is_best(self, step: int) -> bool:
+        metric = self.config.checkpoint.best
+        return metric is not None and best_step(self.folder.path, metric, also=step) == step
+
+    def evaluation(self, line: dict[str, Any], records: Sequence[dict[str, Any]]) -> None:
+        if (metric := self.config.checkpoint.best) and metric not in line and line["step"] == 0:
+            raise UserError(f"checkpoint.best: an evaluation has no {metric}. It has {', '.join(list(line)[1:])}.")
+        if metric and metric not in line:
+            log.warning("checkpoint.best: this evaluation has no %s", metric)
+        self.folder.write_evaluation(line["step"], records)
         if not self._begun:  # a crash may have cut the last line short
             lines = sorted([*read_lines(self.folder.path / "eval.jsonl"), line], key=lambda line: line["step"])
             write_atomically(
@@ -83,14 +97,18 @@ class Recorder:
         self.begin()
         self.folder.flush()
         state = {"step": step, "cursor": asdict(cursor), "identity": self.identity}
-        save_checkpoint(self.folder.path, state, learner.save, self.checkpoint_format, self.config.checkpoint.keep)
+        save_checkpoint(self.folder.path, state, learner.save, self.checkpoint_format)
+        self.remove_old()
         log.info("Saved step %d", step)
+
+    def remove_old(self) -> None:
+        remove_old(self.folder.path, self.config.checkpoint.keep, self.config.checkpoint.best)
 
     def finish(self, learner: Learner) -> None:
         path = self.folder.path
-        final_step = self.folder.final_step()
+        finished_at = final_step(path)
         lacks_adapter = learner.model.has_lora and not (path / "adapter").exists()
-        if final_step is None or final_step < learner.version or (final_step == learner.version and lacks_adapter):
+        if finished_at is None or finished_at < learner.version or (finished_at == learner.version and lacks_adapter):
             write_model(learner.model, self.base, path / "final", learner.value)
             if learner.model.has_lora:
                 write_adapter(learner.model, self.base, path / "adapter", learner.value)

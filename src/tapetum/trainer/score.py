@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from tapetum.config.schema import Config
-from tapetum.data.cells import find
+from tapetum.data.cells import cell_named
 from tapetum.data.rows import read_task
 from tapetum.data.tables import open_table
 from tapetum.errors import RowError, UserError, brief
@@ -21,11 +21,12 @@ def score(path: str, config: Config, show: Callable[[str], None]) -> None:
     for index in range(len(table)):
         try:
             row, _ = table.read(index)
-            response = find(row, "response", config.data)
-            if response is None and "response" in {str(name).strip().lower() for name in row}:
+            column = config.data.columns.response or "response"
+            response = cell_named(row, column)
+            if response is None and column.lower() in {str(name).strip().lower() for name in row}:
                 response = ""
             if not isinstance(response, str):
-                raise RowError(f"no text under response; the columns are {brief(list(row))}")
+                raise RowError(f"no text under {column}; the columns are {brief(list(row))}")
             task = read_task(row, config.data)
         except RowError as error:
             raise UserError(f"{table.where(index)}: {error}") from None

@@ -1,28 +1,67 @@
 """The first steps of every command: finish the config, and open the model's and the data's files."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from tapetum.config.load import lookup, require
+from tapetum.config.data import DataSource
+from tapetum.config.load import require
 from tapetum.config.schema import Config
-from tapetum.data.dataset import PromptDataset
+from tapetum.data.dataset import WITH_REPLIES, PromptDataset
 from tapetum.data.prompts import PromptBuilder
+from tapetum.data.tables import open_table
 from tapetum.envs.pool import EnvironmentPool
 from tapetum.errors import UserError
 from tapetum.kernels.delta_rule import use_tuned_scan
 from tapetum.model.load import ModelLoader
 from tapetum.model.pretrained import Pretrained
+from tapetum.model.source import find_model
 from tapetum.utils.device import default_dtype, pick_device
+from tapetum.utils.files import read_json
 
 
 def resolve(config: Config) -> Config:
-    """Fill in what depends on the machine that will run it."""
+    """Fill in what depends on the machine that will run it, and on an adapter's files."""
     require(config, "model.path")
     device = pick_device(config.device)
     sampling_device(config)
-    return config.with_values({"model.dtype": config.model.dtype or default_dtype(device)})
+    values = {"model.dtype": config.model.dtype or default_dtype(device)}
+    return config.with_values(values | _adapter_settings(config))
+
+
+def _adapter_settings(config: Config) -> dict[str, Any]:
+    lora = config.model.lora
+    if lora.path is None:
+        return {}
+    folder = find_model(lora.path, weights=False, key="model.lora.path")
+    if Path(str(config.model.path)) == folder.with_name("final"):
+        raise UserError(
+            "model.path already has the adapter at model.lora.path merged in. Give its base, or no adapter."
+        )
+    stored = read_json(folder / "adapter_config.json")
+    rank = max([stored.get("r", 8), *(stored.get("rank_pattern") or {}).values()])
+    for key, given, own in (("rank", lora.rank, rank), ("alpha", lora.alpha, stored.get("lora_alpha", 8))):
+        if given and given != own:
+            raise UserError(f"model.lora.{key} is {given:g}, and that of the adapter at model.lora.path is {own:g}")
+    return {"model.lora.rank": rank}
+
+
+def with_steps(config: Config) -> Config:
+    """`epochs` as a number of steps. An epoch is as many rows as all the training sets have together."""
+    if config.epochs is None:
+        return config
+    require(config, "data.train")
+    rows = sum(len(open_table(source.path, "data.train")) for source in config.data.sources("data.train"))
+    steps = math.ceil(round(config.epochs * rows / config.rows_per_step, 6))
+    if "steps" in config.model_fields_set and config.steps != steps:
+        raise UserError(
+            f"Give steps or epochs, not both: epochs={config.epochs:g} is {steps} steps, not {config.steps}"
+        )
+    return config.with_values({"steps": steps})
 
 
 def sampling_device(config: Config) -> torch.device:
@@ -31,20 +70,25 @@ def sampling_device(config: Config) -> torch.device:
 
 def open_model(config: Config) -> ModelLoader:
     """Reads the model's small files only."""
-    pretrained = Pretrained(str(config.model.path), config.model.processor)
+    pretrained = Pretrained(str(config.model.path), config.model.processor, config.model.lora.path)
+    if pretrained.adapter and pretrained.adapter.fixed and config.rollout.vllm.lora == "adapter":
+        name = min(pretrained.adapter.fixed)
+        raise UserError(f"rollout.vllm.lora=adapter cannot carry {name}, which model.lora.path changes. Use merged.")
     if delta := pretrained.spec.delta:
         use_tuned_scan(pick_device(config.device), delta.key_size, delta.value_size)
     return ModelLoader(pretrained, config.model, config.seed)
 
 
-def open_dataset(config: Config, pretrained: Pretrained, key: str) -> PromptDataset:
-    rows = lookup(config, key)
-    if rows is None and key == "data.train" and config.environment is not None:
-        rows = [{}]  # the environment sets each problem from its seed
+def open_dataset(config: Config, pretrained: Pretrained, table: str) -> PromptDataset:
+    """`table` is a config key, and may end with `WITH_REPLIES`."""
+    key = table.removesuffix(WITH_REPLIES)
+    if config.data.train is None and key == "data.train" and config.environment is not None:
+        sources = [DataSource(path=[{}])]  # the environment sets each problem from its seed
     else:
         require(config, key)
+        sources = config.data.sources(key)
     builder = PromptBuilder(pretrained, config, pin=pick_device(config.device).type == "cuda")
-    return PromptDataset(rows, key, builder)
+    return PromptDataset(sources, key, builder, replies=key != table)
 
 
 def open_environments(config: Config, pretrained: Pretrained, cleanup: ExitStack) -> EnvironmentPool | None:
@@ -56,8 +100,17 @@ def open_environments(config: Config, pretrained: Pretrained, cleanup: ExitStack
 
 def require_a_task(config: Config) -> None:
     require(config, "model.path")
-    if config.environment is None:
-        require(config, "data.train", "reward")
+    if config.method == "sft":
+        require(config, "data.train")
+        unused = {"teacher.path": config.teacher.path, "environment": config.environment, "tools": config.tools}
+        if key := next(
+            (key for key, value in unused.items() if value and (key == "teacher.path" or not config.samples)), None
+        ):
+            raise UserError(f"{key} has no use in supervised training, which learns the replies in data.train")
+    elif config.environment is None:
+        require(config, "data.train")
+        if not config.teacher.path and not all(config.rewards("data.train").values()):
+            require(config, "reward")
 
 
 def data_threads(device: torch.device, ranks: int = 1) -> int:

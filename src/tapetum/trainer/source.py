@@ -9,9 +9,10 @@ from functools import partial
 from time import perf_counter
 from typing import Protocol
 
-from tapetum.algorithm.advantages import counts_in_loss, set_advantages
+from tapetum.algorithm.advantages import counts_in_loss, custom_advantage, set_advantages
 from tapetum.config.schema import Config
-from tapetum.data.loader import Cursor, PromptLoader
+from tapetum.data.loader import PromptLoader
+from tapetum.data.order import Cursor
 from tapetum.errors import UserError
 from tapetum.rollout.engine import Request
 from tapetum.trainer.collector import (
@@ -22,7 +23,8 @@ from tapetum.trainer.collector import (
     require_a_reward,
     sampling_params,
 )
-from tapetum.types import Group
+from tapetum.trainer.teaching import TeacherViews
+from tapetum.types import Group, Problem
 
 Seconds = dict[str, float]
 
@@ -40,11 +42,36 @@ class BatchSource(Protocol):
         """The batch for weights of version `step`. Steps are asked for in order."""
 
 
+class ReplySource(BatchSource):
+    """Rows with their own replies, for supervised training."""
+
+    def __init__(self, prompts: PromptLoader, rows: int) -> None:
+        self.prompts = prompts
+        self.rows = rows
+
+    def batch(self, step: int) -> Batch:
+        seconds: Seconds = defaultdict(float)
+        with _timed(seconds, "data_seconds"):
+            groups = [with_reply(problem) for _, problem in self.prompts.take(self.rows)]
+        self.prompts.prepare()
+        return Batch(groups, groups, self.prompts.cursor, dict(seconds))
+
+
+def with_reply(problem: Problem) -> Group:
+    assert problem.reply is not None
+    return Group(problem, [problem.reply])
+
+
 class RolloutSource(BatchSource):
     """Sampled and scored groups. With `rollout.max_staleness`, later ones are collected while the learner updates."""
 
-    def __init__(self, collector: Collector, prompts: PromptLoader, config: Config) -> None:
+    def __init__(
+        self, collector: Collector, prompts: PromptLoader, config: Config, teacher: TeacherViews | None
+    ) -> None:
         self.collector = collector
+        self.teacher = teacher
+        self.advantage = custom_advantage(config.algorithm)
+        self.refills = 0 if teacher else config.algorithm.max_refills  # with a teacher, a tied group still teaches
         self.prompts = prompts
         self.config = config
         self._thread = ThreadPoolExecutor(1, "tapetum-sampler")
@@ -73,7 +100,7 @@ class RolloutSource(BatchSource):
         seconds: Seconds = defaultdict(float)
         pending = self._sample(step, seconds)
         finish = partial(self._finish, pending, self.prompts.cursor, step, seconds)
-        if not self.config.algorithm.max_refills:
+        if not self.refills:
             return finish
         batch = finish()  # now, since the rewards decide how many rows this step takes
         return lambda: batch
@@ -93,12 +120,12 @@ class RolloutSource(BatchSource):
         wanted = self.config.rollout.prompts
         sampled: list[Group] = []
         useful: list[Group] = []
-        for refills_left in range(algorithm.max_refills, -1, -1):
+        for refills_left in range(self.refills, -1, -1):
             with _timed(seconds, "reward_seconds"):
                 groups = [one.result() for one in pending]
             require_a_reward(episodes_of(groups))
             for group in groups:
-                set_advantages(group, algorithm, self.config.longest_episode)
+                set_advantages(group, algorithm, self.config.longest_episode, self.advantage)
                 if not group.tied and any(counts_in_loss(episode, algorithm) for episode in group.episodes):
                     useful.append(group)
             sampled += groups
@@ -106,7 +133,10 @@ class RolloutSource(BatchSource):
                 break
             pending = self._sample(step, seconds)
             cursor = self.prompts.cursor
-        trained = useful if algorithm.max_refills and useful else sampled
+        trained = useful if self.refills and useful else sampled
+        if self.teacher is not None:
+            with _timed(seconds, "data_seconds"):
+                self.teacher.add_to(trained)
         return Batch(sampled, trained[:wanted], cursor, dict(seconds))
 
     def close(self) -> None:

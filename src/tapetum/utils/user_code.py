@@ -7,12 +7,14 @@ import re
 import sys
 import traceback
 import zlib
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tapetum.errors import brief
+from tapetum.errors import UserError, brief
 
 _folders: list[str] = []  # of the files loaded so far
 
@@ -56,6 +58,22 @@ def load_file(path: Path) -> ModuleType:
         return _execute(name, path)
 
 
+def load_function(function: str | Callable[..., Any], key: str) -> Callable[..., Any]:
+    """For code that runs in this process. `key` is its config key."""
+    if not isinstance(function, str):
+        return function
+    file, _, name = function.rpartition(":")
+    if not Path(file).is_file():
+        raise UserError(f"{key}: {function} must be file.py:function, and there is no such file")
+    try:
+        found = attrgetter(name)(load_file(Path(file)))
+    except Exception as error:
+        raise UserError(f"{key}: cannot load {function}. {describe_error(error)}") from error
+    if not callable(found):
+        raise UserError(f"{key}: {function} is not a function")
+    return found
+
+
 def _search_beside(folder: Path, above: Path) -> None:
     """Another file's neighbours are forgotten, since they may have the same names as this one's."""
     for name, module in list(sys.modules.items()):
@@ -87,7 +105,7 @@ def describe_error(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not re.search(r"^<frozen|/tapetum/(utils|rewards|envs)/|/asyncio/", frame.filename)
+        if not re.search(r"^<frozen|/tapetum/(utils|rewards|envs|algorithm)/|/asyncio/", frame.filename)
     ]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {brief(str(error), 400)}{place}"

@@ -39,7 +39,7 @@ class Backend(ABC):
     def run(self, model: ScoringModel, batches: list[MicroBatch], temperature: float, finish: Finish) -> None:
         """Score each micro-batch and hand it to `finish`. With gradients enabled, run backward from what that gives."""
         if batches:
-            with nullcontext() if model.lora else model.stage.model.without_lora():
+            with nullcontext() if model.lora else model.stage.model.lora_at_start():
                 self._run(model.stage, [StageInput(model, batch, temperature) for batch in batches], finish)
 
     @abstractmethod
@@ -56,7 +56,9 @@ class Backend(ABC):
     def _step(self, lr: float) -> float: ...
 
     def frozen_model(self, name: FrozenName) -> ScoringModel:
-        """The model as it was before training. It shares with the policy what training leaves alone."""
+        """The model as it is before training, so before a checkpoint is restored. It shares what stays frozen."""
+        if self.loader.pretrained.adapter is not None:
+            self.policy.stage.model.keep_lora_start()
         stage = self.policy.stage if self.model.has_lora else self._load_frozen_stage()
         features = self.policy.features
         if features is not None and features.trained:

@@ -38,7 +38,8 @@ class FsdpBackend(DistributedBackend):
     ) -> None:
         super().__init__(ShardingPlan(loader.skeleton(), layout, sharded=True), loader, config, device, fetch_pixels)
         self.meshes = Meshes(layout, device)
-        self._gathered = keeps_gathered(self.plan, capacity(device) if device.type == "cuda" else 0)
+        room = capacity(device) if device.type == "cuda" and not loader.frozen else 0
+        self._gathered = keeps_gathered(self.plan, room)
         if device.type == "cuda":
             self.gathered_bytes = gathered_bytes(self.plan, self.place.stage, self._gathered)
         self.stage, self.tensors = self._build(self.plan, self._gathered)

@@ -85,10 +85,12 @@ class SyncedWeights(ServedWeights):
         for server in asleep:
             server.call("/wake_up?tags=weights")
         on_each(servers, lambda server: server.call("/pause?mode=keep&clear_cache=false"))
-        if foreign:  # another run may have trained what this one leaves frozen
+        adapter = self.pretrained.adapter
+        # Another run may have trained what this one leaves frozen, and an adapter may have changed it.
+        if foreign or (adapter is not None and adapter.fixed and UNTOUCHED in before):
             value = None if self.adapters else learner.value
             self.transport.send(published_tensors(learner.model, self.pretrained.source, value, carried=False), servers)
-        elif learner.version and not self.adapters:
+        elif (learner.version or adapter is not None) and not self.adapters:
             self.transport.send(trained_tensors(learner.model, learner.value), servers)
         for server in servers:
             if server in asleep:
@@ -98,7 +100,7 @@ class SyncedWeights(ServedWeights):
             server.call("/update_weight_version", {"new_version": label})
             server.call("/resume")
         if self.adapters:
-            write = partial(export_adapter, learner.model, self.pretrained.name, value=learner.value)
+            write = partial(export_adapter, learner.model, self.pretrained, value=learner.value)
             self.adapters.send(label, write, servers)
             self.adapter |= dict.fromkeys(servers, label)
             self.adapters.drop_old(self.pool.servers)

@@ -1,0 +1,150 @@
+"""A conversation from the data as an episode to train on, with the ids that sampling it would have given."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from tapetum.data.chat import text_part
+from tapetum.data.messages import Message, text_of
+from tapetum.data.objects import declared_objects
+from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
+from tapetum.data.rows import Row, Warn
+from tapetum.errors import PromptTooLong, RowError
+from tapetum.types import Episode, Problem, RowImage, Segment
+
+_QUESTION = {"role": "user", "content": [text_part("a")]}
+_OPENED_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?$")
+_BOX = re.compile(r"[\[(]\s*\d+(\.\d+)?\s*,\s*\d+(\.\d+)?[\s)]*,[\s(]*\d+(\.\d+)?\s*,\s*\d+(\.\d+)?\s*[\])]")
+
+
+def _media_count(messages: list[Message]) -> int:
+    return sum(part["type"] != "text" for message in messages for part in message["content"])
+
+
+def _reply_places(messages: list[Message]) -> list[int]:
+    """Up to the last that is trained on. A greeting before any question is a part of the prompt."""
+    asked = next((place for place, message in enumerate(messages) if message["role"] == "user"), 0)
+    places = [place for place, message in enumerate(messages) if message["role"] == "assistant" and place > asked]
+    while places and not _is_target(messages[places[-1]]):
+        places.pop()
+    return places
+
+
+def _is_target(reply: Message) -> bool:
+    says_something = text_of(reply).strip() or reply.get("tool_calls") or reply.get("reasoning_content")
+    return reply.get("loss") is not False and bool(says_something)
+
+
+class ReplyBuilder:
+    """Each reply is rendered as if it were the last, since templates drop the thinking of earlier ones."""
+
+    def __init__(self, builder: PromptBuilder, warn: Warn) -> None:
+        self.builder = builder
+        self.template = builder.template
+        self.warn = warn
+        stops = builder.tokenizer.convert_ids_to_tokens(sorted(builder.pretrained.stops))
+        self._stop = re.compile("|".join(re.escape(token) for token in stops if token))
+
+    def __call__(self, index: int, row: Row) -> Problem:
+        builder = self.builder
+        limit = builder.config.data.max_prompt_tokens
+        builder.vet(row)
+        messages = row.messages
+        places = _reply_places(messages)
+        if not places:
+            raise RowError("it has no reply to train on: no assistant message or response. See data.columns.response")
+        if _media_count([messages[place] for place in places]):
+            raise RowError("a reply holds an image or a clip, which a model cannot write")
+        texts = [self.template.render(messages[: places[0]], row.tools)]  # context and replies, in turn
+        for place, following in zip(places, [*places[1:], None], strict=True):
+            after = self.template.continuation([_QUESTION] if following is None else messages[place + 1 : following])
+            if (stop := self._stop.search(after)) is None:
+                raise RowError("the chat template ends a reply with none of the model's end tokens")
+            texts += [self._reply_text(messages[place]) + after[: stop.end()], after[stop.end() :]]
+        texts.pop()
+        if sum(map(len, texts)) > CHARACTERS_PER_TOKEN * limit:
+            raise PromptTooLong(f"{sum(map(len, texts))} characters cannot fit data.max_prompt_tokens={limit}")
+
+        media = row.media[: _media_count(messages[: places[-1]])]
+        parts = self._with_media(texts, row, places, limit)
+        processed = [item for part in parts for item in part.processed]
+        images = builder.row_images(media, processed)
+        if (objects := declared_objects(row.task.columns, images)) is not None:
+            parts = [part._replace(texts=list(map(objects.fill, part.texts))) for part in parts]
+        else:
+            self._warn_of_boxes(texts[1::2], images)
+        prompt, *segments = map(builder.tokenize, parts)
+        for number, place in enumerate(places):
+            if _is_target(messages[place]):
+                segments[2 * number] = Segment.written(self._checked(segments[2 * number]).ids)
+        episode = Episode(segments, text="\n".join(part.texts[0] for part in parts[1::2]))
+        if len(prompt) + len(episode) > limit:
+            raise PromptTooLong(f"its {len(prompt) + len(episode)} tokens are more than data.max_prompt_tokens={limit}")
+        thumbnails = tuple(item.thumbnail for item in processed)
+        return Problem(index, prompt, replace(row.task, images=images), texts[0], thumbnails, reply=episode)
+
+    def _with_media(self, texts: list[str], row: Row, places: list[int], limit: int) -> list[Rendered]:
+        parts = []
+        room = limit
+        start = 0
+        for place, context, reply in zip(places, texts[::2], texts[1::2], strict=True):
+            media = row.media[start : _media_count(row.messages[:place])]
+            parts += [self.builder.with_media(context, media, room), Rendered([reply], [])]
+            room -= sum(item.tokens for item in parts[-2].processed)
+            start += len(media)
+            if room < 0:
+                raise PromptTooLong(f"its images take more than data.max_prompt_tokens={limit}")
+        return parts
+
+    def _checked(self, reply: Segment) -> Segment:
+        if np.isin(reply.ids, self.builder.pretrained.banned).any():
+            raise RowError("a reply holds a token that the model may never write")
+        return reply
+
+    def _reply_text(self, reply: Message) -> str:
+        """What the model has to write after the opening that it is given."""
+        template = self.template
+        opened = template.render([_QUESTION])
+        whole = template.render([_QUESTION, reply], reply=False).removesuffix(template.closing)
+        written, closed, _ = text_of(reply).partition("</think>")
+        thought = (
+            (reply.get("reasoning_content") or (written if closed else "")).strip().removeprefix("<think>").strip()
+        )
+        if whole.startswith(opened):
+            text = whole.removeprefix(opened)
+        else:
+            text = self._after_other_opening(opened, whole, thought)
+        if thought not in text:
+            self.warn("thinking", "the chat template leaves a reply's thinking out, so it is not trained on")
+        return text
+
+    def _after_other_opening(self, opened: str, whole: str, thought: str) -> str:
+        """The opening ends with a response prefix or a thinking tag, and the reply is rendered without it."""
+        tag = _OPENED_THOUGHT.search(opened)
+        header = opened[: tag.start()] if tag else opened.removesuffix(self.template.added_prefix)
+        header = header.rstrip(" ")
+        if not whole.startswith(header):
+            raise RowError("the chat template opens a reply otherwise than it renders one")
+        text = whole.removeprefix(header)
+        if tag is None:
+            return text.lstrip().removeprefix(self.template.added_prefix.strip())
+        answer = text.rpartition("</think>")[2].lstrip()
+        if tag[1]:
+            return answer
+        if thought and thought in text:
+            return text.lstrip().removeprefix("<think>").lstrip("\n" if opened.endswith("\n") else "")
+        return f"{thought}\n</think>\n\n{answer}"
+
+    def _warn_of_boxes(self, replies: list[str], images: tuple[RowImage, ...]) -> None:
+        if not self.builder.spec.family.boxes_in_pixels or not any(map(_BOX.search, replies)):
+            return
+        for image in images:
+            if not np.allclose(image.resized, image.size, rtol=0.05):
+                self.warn(
+                    "boxes",
+                    "a reply holds a box, and its image is resized from {} x {} to {} x {}, in whose pixels this model "
+                    "writes boxes. Declare them under `objects`, to have them rescaled.".format(
+                        *image.size, *image.resized
+                    ),
+                )

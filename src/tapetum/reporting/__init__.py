@@ -1,0 +1,1 @@
+"""The report: one offline page with a run's curves, settings and completions."""

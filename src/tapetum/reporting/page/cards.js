@@ -1,0 +1,81 @@
+// One group: a row with its completions. `look` holds the search text, and `verdict(completion)`.
+
+function marked(text, search) {
+  if (!search) return [text];
+  // Splitting at a captured pattern puts the matches at the odd places.
+  return text.split(search).map((piece, index) => index % 2 ? make("mark", {}, piece) : piece);
+}
+
+const block = (text, look) => make("pre", {}, ...marked(text, look.search));
+
+function drawBoxes(boxes, kind) {
+  return (boxes ?? []).map(([x1, y1, x2, y2]) =>
+    make("rect", {class: kind, x: Math.min(x1, x2), y: Math.min(y1, y2), width: Math.abs(x2 - x1), height: Math.abs(y2 - y1)}));
+}
+
+function picture(name, alt, truth, given) {
+  if (!data(name)) return "";
+  const image = make("img", {src: `data:image/jpeg;base64,${data(name)}`, alt});
+  const boxes = [...drawBoxes(truth, "truth"), ...drawBoxes(given, "given")];
+  const button = make("button", {class: "picture", title: "Enlarge"}, image,
+    boxes.length ? make("svg", {viewBox: "0 0 1 1", preserveAspectRatio: "none"}, ...boxes) : "");
+  button.onclick = () => {
+    const large = button.cloneNode(true);
+    large.title = "Close";
+    large.style.setProperty("--aspect", image.naturalWidth / image.naturalHeight);
+    byId("enlarged").replaceChildren(large);
+    byId("enlarged").showModal();
+  };
+  return button;
+}
+
+function turnBlock(turn, look) {
+  return make("div", {class: `turn ${turn.role === "assistant" ? "said" : "seen"}`},
+    make("div", {class: "soft"}, turn.reward ? `${turn.role}, reward ${short(turn.reward)}` : turn.role),
+    ...turn.images.map(name => picture(name, "an observation")),
+    block(turn.text, look));
+}
+
+function completionBlock(completion, copies, group, look) {
+  const verdict = look.verdict(completion);
+  const scores = Object.entries(completion.scores ?? {});
+  const facts = [
+    completion.greedy && "greedy",
+    copies > 1 && `${copies} times`,
+    ...(scores.length > 1 ? scores.map(([name, value]) => `${name} ${value === null ? "none" : short(value)}`) : []),
+    verdict !== "" && Number.isFinite(completion.advantage) && `advantage ${short(completion.advantage)}`,
+    counted(completion.tokens, "token"),
+    completion.truncated && "truncated",
+    completion.error,
+  ];
+  const reward = verdict === "right" || verdict === "wrong" ? short(completion.reward) : "";
+  return make("div", {class: "completion"},
+    make("div", {class: verdict}, make("b", {}, reward), make("div", {}, verdict)),
+    make("div", {},
+      ...(completion.turns ? completion.turns.map(turn => turnBlock(turn, look)) : [block(completion.text, look)]),
+      completion.boxes?.length ? picture(group.images[0], "this completion's boxes", group.boxes, completion.boxes) : "",
+      make("div", {class: "soft"}, facts.filter(Boolean).join(" · "))));
+}
+
+// Equal completions are shown once. The greedy one comes first, and then the best.
+function ranked(completions) {
+  const equal = Map.groupBy(completions, completion => JSON.stringify(completion));
+  const rank = ([completion]) => completion.greedy ? Number.MAX_VALUE : completion.reward ?? -Number.MAX_VALUE;
+  return [...equal.values()].sort((a, b) => Math.sign(rank(b) - rank(a)));
+}
+
+function card(group, look) {
+  const verdicts = group.completions.map(look.verdict);
+  const tally = verdicts.includes("") ? "" : `, ${verdicts.filter(verdict => verdict === "right").length} of ${verdicts.length} right`;
+  const follow = address({row: group.row, set: group.set ?? "", every: 1, show: "", search: ""});
+  const boxed = group.completions.some(completion => completion.boxes?.length) || group.boxes?.length;
+  return make("article", {},
+    make("div", {},
+      make("div", {class: "soft"}, `step ${group.step}, `,
+        make("a", {href: follow, title: "Follow this row across steps"}, `${group.set ?? ""} row ${group.row}`.trim()), tally),
+      ...group.images.map((name, index) => picture(name, `image of row ${group.row}`, index ? [] : group.boxes)),
+      block(group.prompt, look),
+      group.answer === null ? "" : make("p", {}, make("span", {class: "soft"}, "answer "), ...marked(group.answer, look.search)),
+      boxed ? make("p", {class: "soft"}, "The answer's boxes are dashed, and a completion's solid.") : ""),
+    make("div", {}, ...ranked(group.completions).map(equal => completionBlock(equal[0], equal.length, group, look))));
+}

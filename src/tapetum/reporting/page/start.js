@@ -1,0 +1,5 @@
+drawOverview();
+drawCurves();
+listenToControls();
+browse();
+if (location.hash.length > 1) byId("completions").scrollIntoView();

@@ -1,0 +1,40 @@
+"""What a reward function is told of a row's images."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tapetum.types import Task
+
+
+def image_facts(task: Task) -> dict[str, list[Any]]:
+    """A column of the same name goes before these."""
+    images = task.images
+    return {
+        "image_paths": [image.stored for image in images],
+        "image_sizes": [image.size for image in images],
+        "resized_sizes": [image.resized for image in images],
+        "box_extents": [image.extent for image in images],
+    }
+
+
+@contextmanager
+def with_image_files(task: Task, wanted: bool) -> Iterator[Task]:
+    """Images that are stored inside the row get a file for as long as it is scored."""
+    if not wanted or all(isinstance(image.stored, str) for image in task.images):
+        yield task
+        return
+    with tempfile.TemporaryDirectory(prefix="tapetum-") as folder:
+        images = []
+        for number, image in enumerate(task.images):
+            path = Path(folder, f"{number}.png")
+            if isinstance(image.stored, bytes):
+                path = path.with_suffix(".jpg" if image.stored.startswith(b"\xff\xd8") else ".png")
+                path.write_bytes(image.stored)
+            elif image.stored is None:
+                image.open().save(path, compress_level=0)
+            images.append(image if isinstance(image.stored, str) else replace(image, stored=str(path)))
+        yield replace(task, images=tuple(images))

@@ -1,0 +1,116 @@
+"""On-policy distillation against plain transformers."""
+
+import json
+import shutil
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+from oracle import Oracle
+from support import ROOT, VARIED, assemble, mixed_rows, noise, quick_train, sample
+
+import tapetum
+from tapetum.config.load import load_config
+from tapetum.launch.run import open_trainer
+from tapetum.run.folder import read_lines
+from tools.make_checkpoint import FAMILIES, TEXT_ONLY
+
+TEACHERS = {"qwen3_vl": "qwen2_5_vl", "qwen2_vl": "qwen3_5", "qwen2": "qwen3"}  # with other patch sizes
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_equal_transformers(checkpoint, family):
+    rows = mixed_rows(family)
+    teacher = checkpoint(TEACHERS[family]) if family in TEACHERS else checkpoint(family, seed=1)
+    keys = {"teacher.path": teacher, "teacher.weight": 0.5, "rollout.temperature": 0.7}
+    parts = assemble(checkpoint(family), rows, **keys, **{"model.train_vision": family not in TEXT_ONLY})
+    learner, engine = parts.learner_and_engine(model := parts.model())
+    groups = sample(parts, engine, limits=(4, 1, 6))
+    episodes = [(rows[group.problem.row], episode) for group in groups for episode in group.episodes]
+    learner.teacher.score([episode for _, episode in episodes])
+    learner.accumulate(groups, learner.micro_batches(groups))
+    student, master = Oracle(checkpoint(family)), Oracle(teacher)
+    for row, episode in episodes:
+        with torch.no_grad():
+            taught = master.logprobs(row, episode.ids, 0.7)
+        assert np.abs(episode.teacher_logprobs - taught.numpy()).max() < 1e-4
+        logprobs = student.logprobs(row, episode.ids, 0.7)
+        advantages = episode.advantage + 0.5 * (taught - logprobs.detach())
+        (-(advantages * logprobs).sum() / sum(one.length for _, one in episodes)).backward()
+    student.assert_gradients(model)
+
+
+def test_a_teacher_sees_an_episodes_images_in_its_own_way(checkpoint, tmp_path):
+    class Game:
+        def reset(self, **row):
+            return [noise(5)]
+
+        def step(self, text):
+            return [noise(6, (128, 64)), "Again"], 0.0, False
+
+    row = {"problem": "Play"}
+    keys = {
+        "model.path": checkpoint(),
+        "teacher.path": checkpoint("qwen2_5_vl"),
+        "data.train": [row],
+        "environment": Game,
+    }
+    keys |= {"rollout": {"prompts": 1, "group": 2, "max_new_tokens": 3, "max_turns": 2, "keep_images": 1}}
+    with ExitStack() as cleanup:
+        trainer = open_trainer(load_config(None, {**keys, "output": tmp_path, "model.dtype": "float32"}), cleanup)
+        (group,) = trainer.source.batch(0).trained
+        assert trainer.learner.update([group], 0.0)["grad_norm"] > 0
+    oracle = Oracle(checkpoint("qwen2_5_vl"))
+    for episode in group.episodes:
+        seen = episode.for_teacher.episode
+        assert len(seen) != len(episode) and (seen.sampled_ids == episode.sampled_ids).all()
+        opening = {"problem": "Play<image>", "images": [noise(5)]}
+        expected = oracle.logprobs(opening, seen.ids, observed=[{"images": [noise(6, (128, 64))]}])[seen.mask]
+        assert episode.teacher_logprobs == pytest.approx(expected.detach().numpy(), abs=1e-4)
+
+
+def test_alone_it_brings_the_student_closer_and_a_reward_only_evaluates(checkpoint, tmp_path):
+    keys = {"teacher.path": checkpoint("qwen2", seed=1), "rollout.group": 1, "rollout.prompts": 16, "steps": 12}
+    rows = mixed_rows("qwen2")
+    with pytest.raises(tapetum.UserError, match=r"eval\.reward is not set"):
+        quick_train(checkpoint("qwen2"), {"train": rows, "eval": rows}, tmp_path, None, **keys)
+    run = quick_train(
+        checkpoint("qwen2"), {"train": rows, "eval": rows}, tmp_path, None, **keys, **{"eval.reward": VARIED}
+    )
+    assert "reward" not in run.metrics[0] and run.evaluations[0]["reward"] > 0
+    first, last = (np.mean([line["teacher_kl"] for line in lines]) for lines in (run.metrics[:3], run.metrics[-3:]))
+    assert last < first
+    completion = read_lines(tmp_path / "rollouts/step-000001.jsonl")[0]["completions"][0]
+    assert len(completion["teacher_logprobs"]) == len(completion["ids"]) and completion["advantage"] == 0
+
+
+def test_tied_groups_all_train_and_are_not_refilled(checkpoint, tmp_path, caplog):
+    keys = {"teacher": {"path": checkpoint(seed=1), "processor": {"max_pixels": 4096}}, "algorithm.max_refills": 3}
+    run = quick_train(checkpoint(), mixed_rows(), tmp_path, lambda completions: [1.0] * len(completions), **keys)
+    assert all(line["tied"] == 1 and line["groups"] == 2 and line["grad_norm"] > 0 for line in run.metrics)
+    assert "no advantage" not in caplog.text
+
+
+def test_spare_rows_of_a_wider_head_are_banned(checkpoint, tmp_path):
+    wide = Oracle(checkpoint("qwen3"))
+    wide.model.resize_token_embeddings(384, mean_resizing=False)
+    wide.model.save_pretrained(shutil.copytree(checkpoint("qwen3"), tmp_path / "wide"))
+    parts = assemble(checkpoint("qwen3"), mixed_rows("qwen3"), **{"teacher.path": tmp_path / "wide"})
+    learner, engine = parts.learner_and_engine(parts.model())
+    assert abs(learner.update(sample(parts, engine), 0.0)["teacher_kl"]) < 1e-6
+
+
+def test_other_tokens_or_end_tokens_are_refused_with_the_difference(checkpoint, tmp_path):
+    def refusal(student, teacher, rows=None):
+        with pytest.raises(tapetum.UserError, match=r"^teacher\.path") as caught:
+            quick_train(student, rows or mixed_rows("qwen2"), tmp_path / "run", **{"teacher.path": teacher})
+        return str(caught.value)
+
+    assert "'<end_of_utterance>' to the student and None to it" in refusal(checkpoint("idefics3"), checkpoint())
+    base = shutil.copytree(checkpoint("qwen2"), tmp_path / "base")
+    settings = json.loads((base / "tokenizer_config.json").read_text())
+    (base / "tokenizer_config.json").write_text(json.dumps({**settings, "eos_token": "<|endoftext|>"}))
+    assert "student's end token is <|endoftext|>" in refusal(base, checkpoint("qwen2"))
+    assert "a qwen2 model cannot take" in refusal(checkpoint(), checkpoint("qwen2"), mixed_rows())
+    assert "is not a folder" in refusal(checkpoint(), ROOT / "no such folder")
