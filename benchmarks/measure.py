@@ -39,6 +39,8 @@ def configure(workload, model, rows, output):
         "rollout": {"prompts": workload.prompts, "group": workload.group, "max_new_tokens": workload.new_tokens},
         **workload.keys,
     }
+    if workload.supervised:
+        keys |= {"method": "sft", "sft.rows": workload.prompts, "rollout": {}, "reward": []}
     if workload.turns > 1:
         keys["environment"] = f"{Path(__file__).with_name('environment.py')}:Screens"
         keys |= {"environment_kwargs.median": workload.wait, "rollout.max_turns": workload.turns}
@@ -78,6 +80,25 @@ def compiled_kernels():
     return len(list(Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")))
 
 
+def peak_gib():
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def measure_supervised(trainer, workload):
+    lines = []
+    for _ in range(workload.steps):
+        start = time.perf_counter()
+        line = trainer.train_step()
+        floor.wait()
+        seconds = time.perf_counter() - start
+        flops = line["mfu"] * line["step_seconds"] * trainer.metrics.peak
+        lines.append({**line, "step_seconds": seconds, "flops": flops, "mfu": flops / seconds / trainer.metrics.peak})
+    result = {key: median(line[key] for line in lines[1:]) for key in lines[0]}
+    return {**result, "bytes": 0, "peak_gib": peak_gib(), "step_mfu": result["mfu"]}
+
+
 def measure(trainer, workload):
     engine, sampled, lines = native_engine(trainer), [], []
     model = engine.model
@@ -101,8 +122,7 @@ def measure(trainer, workload):
         )
     result = {key: median(line[key] for line in lines[1:]) for key in lines[0] if lines[0][key] is not None}
     cuda = model.device.type == "cuda"
-    peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    result |= {"peak_gib": peak / 2**30, "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}
+    result |= {"peak_gib": peak_gib(), "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}
     result |= {"prompt_tokens": len(sampled[0].problem.prompt), "tied": max(line["tied"] for line in lines)}
     layout = None if engine is trainer.engine else Layout()
     prompts = [len(group.problem.prompt) for group in sampled]
@@ -119,7 +139,7 @@ def main(name, model, rows, output):
         os.environ.update(local_only())
         world = World(0, 1, 0, 1, torch.distributed.HashStore) if ALL[name].one_rank else None
         trainer = open_trainer(configure(ALL[name], model, rows, output), cleanup, world)
-        result = measure(trainer, ALL[name])
+        result = (measure_supervised if ALL[name].supervised else measure)(trainer, ALL[name])
     rate, bandwidth = floor.ceilings(pick_device(), trainer.learner.model.dtype)
     result |= {"tflops": rate / 1e12, "tb_per_second": bandwidth / 1e12}
     print(json.dumps({**result, "floor_seconds": result["flops"] / rate + result["bytes"] / bandwidth}))

@@ -76,6 +76,8 @@ def show(results):
         if result and "longest_wait_seconds" in result:
             ratio = result["sample_seconds"] / result["longest_wait_seconds"]
             notes.append(f"{name}: sampling takes {ratio:.2f}x the waits alone of its slowest episode")
+        if result and "step_mfu" in result:
+            notes.append(f"{name}: MFU {result['step_mfu']:.1%} over the whole step")
         if result and "layer_mfu" in result:
             notes.append(f"{name}: update MFU {result['layer_mfu']:.1%} with the head left out")
     if (once := results.get("long-prompt")) and (repeated := results.get("long-prompt-repeated")):
@@ -106,7 +108,8 @@ def main():
                 results[f"{name}, cold"] = measure("benchmarks.measure", name, inputs, scratch, kernels)
             results[name] = measure("benchmarks.measure", name, inputs, scratch, kernels)
             if ALL[name].trl and not arguments.no_trl:
-                results[f"{name}, TRL"] = measure("benchmarks.trl_baseline", name, inputs, scratch, kernels)
+                baseline = "benchmarks.trl_sft" if ALL[name].supervised else "benchmarks.trl_baseline"
+                results[f"{name}, TRL"] = measure(baseline, name, inputs, scratch, kernels)
     show(results)
     return None in results.values()
 

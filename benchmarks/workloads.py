@@ -29,6 +29,7 @@ class Workload:
     long_tail: bool = False
     turns: int = 1  # with a new image between any two
     wait: float = 0.0  # the environment's median, in seconds
+    supervised: bool = False  # `prompts` rows a step, each with a reply of `new_tokens` tokens
     trl: bool = False
     steps: int = 5  # the first is warm-up
     one_rank: bool = False  # through FSDP2, which a run takes only with several
@@ -55,12 +56,14 @@ GPU = {
     "megatron": Workload("qwen3_vl", "2b", keys={"parallel.backend": "megatron"}),
     "agent": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, trl=True, steps=6),
     "agent-waiting": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, wait=0.5, steps=4),
+    "sft": Workload("qwen3_vl", "2b", 64, 1, 512, 448, supervised=True, trl=True),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
 }
 CPU = {
     "demo": Workload("demo", "", 4, 16, 3, trl=True, epoch=1, steps=7),
     "demo-new-images": Workload("demo", "", 4, 16, 3, steps=7),
     "tiny": Workload("qwen3_vl", "tiny", 4, 8, 64, 448, trl=True),
+    "tiny-sft": Workload("qwen3_vl", "tiny", 16, 1, 64, 448, supervised=True, trl=True),
     "tiny-agent": Workload("qwen3_vl", "tiny", 2, 4, 8, 448, turns=4, trl=True, steps=3),
 }
 ALL = {**GPU, **CPU}
@@ -89,4 +92,6 @@ def write_rows(workload: Workload, path: Path):
         media = [noise() for _ in range(workload.frames)] if workload.frames else noise()
         text = "".join(rng.choices(string.ascii_lowercase, k=100))
         rows.append({f"{kind}s": [media], "problem": f"<{kind}>{text}", "answer": str(rng.randrange(100))})
+        if workload.supervised:  # the random checkpoints' tokenizer gives each letter a token; one more ends the turn
+            rows[-1]["response"] = "".join(rng.choices(string.ascii_lowercase, k=workload.new_tokens - 1))
     pq.write_table(pa.Table.from_pylist(rows), path)

@@ -10,20 +10,25 @@ import pytest
 import torch
 import trl
 from oracle import Oracle
-from support import assemble, build_problems, final_weights, mixed_rows, noise, relative_error, write_lines
+from support import (
+    answered_rows,
+    assemble,
+    build_problems,
+    final_weights,
+    mixed_rows,
+    noise,
+    relative_error,
+    replies,
+    write_lines,
+)
 
 import tapetum
 from tapetum.cli import main
 from tapetum.run.folder import read_lines
-from tapetum.trainer.source import with_reply
 from tools.make_checkpoint import FAMILIES, TEXT_ONLY
 
 REPLIES = "data.train/replies"
 SMALL = {"steps": 3, "sft.rows": 2, "model.dtype": "float32", "optim.lr": 1e-3, "scoring.workers": 1}
-
-
-def answered(family="qwen3_vl"):
-    return [{**row, "response": "It is" + " so" * number} for number, row in enumerate(mixed_rows(family))]
 
 
 def chat(*turns):
@@ -50,14 +55,14 @@ def targets(model, row, **keys):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients_equal_transformers(checkpoint, family):
-    rows = answered(family)
+    rows = answered_rows(family)
     parts = assemble(checkpoint(family), rows, method="sft", **{"model.train_vision": family not in TEXT_ONLY})
     learner, _ = parts.learner_and_engine(model := parts.model())
-    groups = list(map(with_reply, build_problems(parts, REPLIES)))
+    groups = replies(parts)
     loss = learner.accumulate(groups, learner.micro_batches(groups))
     oracle = Oracle(checkpoint(family))
-    replies = [oracle.tokenizer(row["response"] + "<|im_end|>")["input_ids"] for row in rows]
-    expected = -torch.cat([oracle.logprobs(row, ids) for row, ids in zip(rows, replies, strict=True)]).mean()
+    written = [oracle.tokenizer(row["response"] + "<|im_end|>")["input_ids"] for row in rows]
+    expected = -torch.cat([oracle.logprobs(row, ids) for row, ids in zip(rows, written, strict=True)]).mean()
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
     oracle.assert_gradients(model)
@@ -67,7 +72,7 @@ def test_several_turns_with_images_equal_one_pass_over_the_whole_chat(checkpoint
     row = {"messages": chat("<image>One?", "Yes", "And <image>?", "No"), "images": [noise(1), noise(2, (96, 64))]}
     parts = assemble(checkpoint(), [row], method="sft", **{"model.train_vision": True})
     learner, _ = parts.learner_and_engine(model := parts.model())
-    (group,) = map(with_reply, build_problems(parts, REPLIES))
+    (group,) = replies(parts)
     learner.accumulate([group], learner.micro_batches([group]))
     (episode,) = group.episodes
     assert parts.pretrained.spell(episode.sampled_ids.tolist()) == "Yes<|im_end|>No<|im_end|>"
@@ -159,7 +164,7 @@ def test_boxes_are_rescaled_where_declared_and_else_check_warns(checkpoint, tmp_
 
 
 def test_a_run_learns_resumes_exports_and_starts_grpo(checkpoint, tmp_path):
-    rows = [*answered(), {"messages": chat("Q", {"role": "assistant", "content": "A", "loss": False})}]
+    rows = [*answered_rows(), {"messages": chat("Q", {"role": "assistant", "content": "A", "loss": False})}]
     keys = {**SMALL, "data.eval": {"text": rows[:1], "rest": rows[1:]}, "model.lora.rank": 4, "checkpoint.best": "loss"}
     run = tapetum.sft(checkpoint(), rows, output=tmp_path / "whole", **keys)
     before, after = run.evaluations

@@ -115,7 +115,7 @@ def test_the_device_is_found(monkeypatch, cuda, mps, expected):
             pick_device("cuda")
 
 
-@pytest.mark.parametrize("key", ["rollout.n", "optim.momentum", "data.batch_size", "model.quantization", "epochz"])
+@pytest.mark.parametrize("key", ["rollout.n", "optim.momentum", "data.batch_size", "model.quantization", "deepspeed"])
 def test_an_unrelated_key_is_not_suggested(key):
     with pytest.raises(UserError, match=rf"^Unknown key {key}\.$"):
         load(f"{key}=1")

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from episodes import play
-from support import assemble, mixed_rows, relative_error, sample
+from support import answered_rows, assemble, mixed_rows, relative_error, replies, sample
 
 from tapetum.cli import main
 from tapetum.launch.worker import Worker
@@ -105,10 +105,9 @@ def on_ranks(size, function, *arguments, device="cpu"):
 
 
 def learner_on_ranks(model, keys):
-    parts = assemble(model, mixed_rows(), **keys)
-    return Worker(
-        parts.config, parts.loader, choose_layout(parts.config, parts.spec, torch.distributed.get_world_size())
-    ).learner
+    parts = assemble(model, answered_rows(), **keys)
+    layout = choose_layout(parts.config, parts.spec, torch.distributed.get_world_size())
+    return Worker(parts.config, parts.loader, layout, parts.teacher).learner
 
 
 def save(learner, folder):
@@ -135,15 +134,21 @@ def read(folder, model, kind):
 @functools.cache
 def one_process(model, settings, turns):
     """One update to leave the start, where LoRA's first factor has no gradient. Then the update to compare with."""
-    parts = assemble(model, mixed_rows(), **dict(settings))
+    parts = assemble(model, answered_rows(), **dict(settings))
     learner, engine = parts.learner_and_engine(parts.model())
     engine.stops, folder = frozenset(), Path(tempfile.mkdtemp(dir=model.parent))
-    learner.update(sample(parts, engine), 3e-3)
+    supervised = parts.config.method == "sft"
+    learner.update(replies(parts) if supervised else sample(parts, engine), 3e-3)
     engine.refresh(1)
     save(learner, folder / "before")
-    groups = play(parts, engine)[0] if turns else sample(parts, engine, LIMITS, seed=1)
-    if not turns and dict(settings)["optim.tokens_per_microbatch"] <= BUDGET:
-        assert len(learner.micro_batches(groups)[-1].branches) == 1
+    if supervised:
+        groups = replies(parts)
+    elif turns:
+        groups = play(parts, engine)[0]
+    else:
+        groups = sample(parts, engine, LIMITS, seed=1)
+        if dict(settings)["optim.tokens_per_microbatch"] <= BUDGET:
+            assert len(learner.micro_batches(groups)[-1].branches) == 1
     metrics = learner.update(groups, 1e-4)
     save(learner, folder / "after")
     return learner.model, groups, metrics, folder
@@ -155,7 +160,7 @@ def _train_on_rank(model, keys, groups, before, after, prepare):
     learner.restore(Checkpoint(before))
 
     def compare(batch, scored):
-        if batch.groups:
+        if batch.groups and keys.get("method") != "sft":
             sampled = np.concatenate([branch.episode.logprobs for branch in batch.branches])
             errors.append(float(np.abs(scored.logprobs.cpu().numpy() - sampled).max()))
 
@@ -169,7 +174,8 @@ def _train_on_rank(model, keys, groups, before, after, prepare):
         torch.save((metrics, stream), after / "results.pt")
     for completion in groups[1].episodes:  # one tied group: nothing to learn, and most ranks get nothing at all
         completion.advantage = 0.0
-    assert learner.update(groups[1:2], 0.0)["grad_norm"] == 0 or learner.backend.config.algorithm.kl
+    needs_no_advantage = bool(keys.keys() & {"algorithm.kl", "algorithm.entropy", "teacher.path", "method"})
+    assert learner.update(groups[1:2], 0.0)["grad_norm"] == 0 or needs_no_advantage
 
 
 def assert_matches_one_process(model, size, layout, folder, prepare=nothing, device="cpu", turns=False, **settings):

@@ -21,6 +21,7 @@ from tapetum.run.export import write_model
 from tapetum.trainer.build import build_learner, open_teacher_views
 from tapetum.trainer.engines import engine_beside, native_engine
 from tapetum.trainer.setup import open_dataset, open_model, resolve
+from tapetum.trainer.source import with_reply
 from tapetum.trainer.teaching import open_teacher
 from tapetum.utils.device import pick_device
 
@@ -56,6 +57,10 @@ def mixed_rows(family="qwen3_vl", video=True):
         frames = [noise(10 + frame, (128, 96)) for frame in range(4)]
         rows.append({"problem": "See <video> and <image>", "videos": [frames], "images": [noise(3)], "answer": "3"})
     return rows
+
+
+def answered_rows(family="qwen3_vl"):
+    return [{**row, "response": "It is" + " so" * number} for number, row in enumerate(mixed_rows(family))]
 
 
 def image_rows_file(folder, count=6):
@@ -110,6 +115,10 @@ def build_problems(parts, table="data.train"):
     built = [problems.build(index) for index in range(len(problems))]
     assert not [error for error in built if isinstance(error, Exception)]
     return built
+
+
+def replies(parts):
+    return list(map(with_reply, build_problems(parts, "data.train/replies")))
 
 
 def sample(parts, engine, limits=(1, 9, 2, 5), seed=0, **sampling):

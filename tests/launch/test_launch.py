@@ -12,7 +12,17 @@ import psutil
 import pytest
 import torch
 from ranks import ForkedCommand
-from support import ROOT, arguments, exhaustive, final_weights, image_rows_file, quick_train
+from support import (
+    QUICK,
+    ROOT,
+    answered_rows,
+    arguments,
+    exhaustive,
+    final_weights,
+    image_rows_file,
+    noise,
+    quick_train,
+)
 
 import tapetum
 from tapetum.run.checkpoints import Checkpoint
@@ -71,6 +81,24 @@ def test_one_process_then_two_ranks_then_one_again(checkpoint, tmp_path):
     for run in ("moved", "plain"):
         quick_train(model, rows, tmp_path / run, reward, **keys, steps=4)
     assert_same_run(tmp_path / "moved", tmp_path / "plain")
+
+
+@slow
+def test_a_supervised_start_and_its_distillation_on_two_ranks(checkpoint, tmp_path):
+    """The second rank builds the pixels of later turns, and the teacher's, for itself."""
+    turns = [("user", "<image>One?"), ("assistant", "Yes"), ("user", "And <image>?"), ("assistant", "No")]
+    chat = {"messages": [{"role": role, "content": text} for role, text in turns], "images": [noise(1), noise(2)]}
+    rows = [*answered_rows(), chat]
+    for name, processes in (("one", 1), ("two", 2)):
+        keys = {**QUICK, **STEADY, "parallel.processes": processes, "model.train_vision": True}
+        data = {"train": rows, "eval": rows}
+        tapetum.sft(checkpoint(), data, output=tmp_path / name, **keys, **{"sft.rows": 5})
+        keys |= {"teacher.path": checkpoint("qwen2_5_vl")}
+        quick_train(tmp_path / "one/final", rows[:4], tmp_path / f"taught-{name}", **keys)
+    losses = [[line["loss"] for line in read_lines(tmp_path / name / "eval.jsonl")] for name in ("one", "two")]
+    assert losses[1] == pytest.approx(losses[0], abs=1e-4) and losses[0][1] < losses[0][0]
+    torch.testing.assert_close(final_weights(tmp_path / "two"), final_weights(tmp_path / "one"), rtol=0, atol=1e-5)
+    assert_same_run(tmp_path / "taught-two", tmp_path / "taught-one")
 
 
 @slow

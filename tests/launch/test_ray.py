@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from support import arguments, image_rows_file, quick_train
+from support import answered_rows, arguments, image_rows_file, quick_train, write_lines
 from test_launch import STEADY, TRAIN, assert_same_run, gated_reward, wait_for_step
 from vllm_support import ENVIRONMENT, managed
 
@@ -96,3 +96,13 @@ def test_a_vllm_server_is_placed_beside_the_learner(checkpoint, tmp_path, cluste
     ran = subprocess.run([*command, "rollout.engine=native"], env=environment, capture_output=True, text=True)
     assert ran.returncode == 2 and "rows.jsonl" in ran.stderr and "Traceback" not in ran.stderr
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(checkpoint("qwen3")) in (p.info["cmdline"] or [])]
+
+
+@pytest.mark.exhaustive
+def test_supervised_training(checkpoint, tmp_path, cluster):
+    address, environment, _ = cluster
+    rows = write_lines(tmp_path / "rows.jsonl", answered_rows("qwen3"))
+    words = [f"model.path={checkpoint('qwen3')}", f"data.train={rows}", f"output={tmp_path / 'run'}", "epochs=2"]
+    command = [*TRAIN[:-1], "sft", *words, "sft.rows=2", f"parallel.ray={address}", "parallel.processes=2"]
+    subprocess.run(command, env=environment, check=True)
+    assert len(read_lines(tmp_path / "run/metrics.jsonl")) == 3 and (tmp_path / "run/final").exists()

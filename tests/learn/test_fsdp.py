@@ -4,6 +4,7 @@ from itertools import combinations
 
 import pytest
 from ranks import assert_matches_one_process
+from support import exhaustive, mixed_rows, quick_train
 
 from tapetum.learn.backends import fsdp
 
@@ -70,3 +71,21 @@ def with_room_to_spare():
 )
 def test_weights_that_stay_gathered_through_a_step(checkpoint, tmp_path, layout):
     assert_matches_one_process(checkpoint("qwen3_vl_moe"), 4, layout, tmp_path, with_room_to_spare, **TOWER)
+
+
+@pytest.mark.parametrize("layout", [{}, exhaustive({"tensor": 2}), exhaustive({"pipeline": 2})], ids=str)
+@pytest.mark.parametrize("objective", ["supervised", "distillation"])
+@slow
+def test_other_objectives_on_two_ranks(checkpoint, tmp_path, objective, layout):
+    taught = {"teacher.path": checkpoint("qwen2_5_vl"), "algorithm.entropy": 0.1}
+    settings = {"method": "sft"} if objective == "supervised" else taught
+    assert_matches_one_process(checkpoint("qwen3_5_moe"), 2, layout, tmp_path, **settings, **TOWER)
+
+
+@slow
+def test_an_adapter_is_the_kl_reference_on_two_ranks(checkpoint, tmp_path):
+    start = quick_train(
+        checkpoint(), mixed_rows(), tmp_path / "start", **LORA, **{"model.lora.targets": "v_proj,up_proj"}
+    )
+    settings = {"model.lora.path": start.path / "adapter", "algorithm.kl": 0.1}
+    assert_matches_one_process(checkpoint(), 2, {"tensor": 2}, tmp_path / "ranks", **settings)

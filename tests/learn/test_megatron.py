@@ -50,6 +50,17 @@ def test_episodes_of_several_turns(checkpoint, tmp_path):
     assert_matches_one_process(model, 2, layout, tmp_path, stand_in_for_cuda, turns=True, **TOWER)
 
 
+@pytest.mark.parametrize(
+    ("objective", "layout"),
+    [exhaustive("supervised", "pipeline"), ("distillation", "tensor"), exhaustive("distillation", "pipeline")],
+)
+def test_other_objectives(checkpoint, tmp_path, objective, layout):
+    taught = {"teacher.path": checkpoint("qwen2_5_vl"), "algorithm.entropy": 0.1}
+    settings = {"method": "sft"} if objective == "supervised" else taught
+    layout = {layout: 2, "backend": "megatron"}
+    assert_matches_one_process(checkpoint(), 2, layout, tmp_path, stand_in_for_cuda, **settings)
+
+
 def in_bf16(model, folder):
     stand_in_for_cuda()
     follow_the_plain_learner(

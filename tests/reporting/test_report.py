@@ -212,7 +212,7 @@ def test_a_long_run_stays_small_and_says_what_it_leaves_out(page, tmp_path, monk
     assert f"holds {len(steps)} of 1000 steps" in page.text_content("#count")
     curve = figure(page, "reward")
     assert curve.locator(".faint").get_attribute("d").count(",") == 1000
-    curve.locator("svg").click()
+    curve.locator("svg").click(position={"x": 150, "y": 40})
     pointed = int(curve.locator(".readout").text_content().split()[-1])
     opened = min(steps, key=lambda step: abs(step - pointed))
     assert opened != pointed and page.text_content("#step-name") == str(opened)

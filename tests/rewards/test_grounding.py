@@ -3,7 +3,7 @@
 from contextlib import closing
 
 import pytest
-from support import assemble, build_problems, encoded, noise, write_lines
+from support import ROOT, assemble, build_problems, encoded, noise, quick_train, write_lines
 
 from tapetum.rewards.conventions import Answer
 from tapetum.rewards.scorer import Scorer
@@ -55,3 +55,10 @@ def test_rewards_get_sizes_and_paths_that_open_from_anywhere(checkpoint, tmp_pat
     for rows in (file, inline):
         verdict = score(assemble(checkpoint("qwen2_5_vl"), rows, reward=[trl, verl, easyr1], **SMALL), "")
         assert (verdict.error, verdict.extras) == (None, {"trl": 224, "verl": 224, "easyr1": 224})
+
+
+def test_the_recipe_scores_the_models_scale_against_pixels(checkpoint, tmp_path):
+    rows = [{"problem": "the cup", "image": noise(0, (200, 100)), "answer": [50, 25, 100, 100]}] * 2
+    keys = {"config": ROOT / "recipes/grounding-qwen3-vl-8b-lora.yaml", "steps": 1}
+    run = quick_train(checkpoint(), rows, tmp_path, None, **keys, **{"data.response_prefix": "[250, 250, 500, 1000]"})
+    assert run.metrics[0]["reward"] == pytest.approx(1)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from episodes import assert_turns_match_transformers
-from support import QUICK, ROOT, VARIED, assemble, exhaustive, mixed_rows, quick_train, score_batch
+from support import QUICK, ROOT, VARIED, answered_rows, assemble, exhaustive, mixed_rows, quick_train, score_batch
 from vllm_support import ENVIRONMENT, managed, proxy, serving
 
 import tapetum
@@ -121,6 +121,30 @@ def test_ways_to_sync(checkpoint, tmp_path, server, monkeypatch, keys):
     if "rollout.vllm.folder" in keys:
         assert len(folders[-1]) > 10 and tmp_path / "elsewhere" in folders[-1][0].parents
         assert not list((tmp_path / "elsewhere").iterdir())
+
+
+@shared
+def test_a_supervised_start_is_evaluated_and_its_adapter_trained_further(checkpoint, tmp_path, server):
+    keys = {**QUICK, "model.lora.rank": 4, "model.lora.targets": "v_proj,up_proj", "optim.lr": 1e-2, "reward": VARIED}
+    data = {"train": answered_rows(), "eval": answered_rows()}
+    served = tapetum.sft(checkpoint(), data, output=tmp_path / "served", **keys, **{"rollout.url": server.url})
+    native = tapetum.sft(checkpoint(), data, output=tmp_path / "native", **keys)
+    assert (
+        served.evaluations == native.evaluations and served.evaluations[0]["reward"] != served.evaluations[1]["reward"]
+    )
+    for way in ("merged", "adapter"):
+        keys = {"model.lora.path": native.path / "adapter", "rollout.vllm.lora": way}
+        assert largest_gap(train(checkpoint(), tmp_path / way, server.url, **keys)) < 1e-4
+
+
+@pytest.mark.exhaustive
+def test_a_checkpoint_is_evaluated_on_a_server_of_its_own(checkpoint, tmp_path, monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    rows = mixed_rows("qwen3")
+    run = quick_train(checkpoint("qwen3"), rows, tmp_path, **{"model.lora.rank": 4, "optim.lr": 1e-2})
+    served = tapetum.evaluate(run.path, rows, **managed())
+    assert served == tapetum.evaluate(run.path, rows) != tapetum.evaluate(checkpoint("qwen3"), rows, VARIED, **QUICK)
 
 
 @shared

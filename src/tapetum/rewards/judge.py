@@ -116,7 +116,7 @@ class Judge:
             )
             reply = (completion.choices[0].message.content or "").rpartition("</think>")[2].strip()
         except Exception as error:  # the client's, the template's, or a reply of another shape
-            return self._failure(f"{type(error).__name__}: {error}")
+            return self._failure(f"{type(error).__name__}: {error} {getattr(error, 'body', None) or ''}".strip())
         scores = _STATED_SCORE.findall(reply) or re.findall(rf"\A{_NUMBER}\.?\Z", reply)
         if not scores or not 0 <= float(scores[-1]) <= settings.max_score:
             return self._failure(f"its reply has no score from 0 to {settings.max_score:g}: {reply!r}")

@@ -1,0 +1,56 @@
+"""Time a supervised workload in TRL's SFTTrainer, and print one JSON line. `benchmarks.run` starts this.
+
+TRL gets bf16 weights on a GPU, a frozen vision tower, no activation checkpointing, and workers that prepare its
+batches ahead. The first step is warm-up.
+"""
+
+import io
+import json
+import sys
+from itertools import pairwise
+from statistics import median
+
+import pyarrow.parquet as pq
+import torch
+import transformers as tf
+from datasets import Dataset
+from PIL import Image
+from trl import SFTConfig, SFTTrainer
+
+from benchmarks.measure import peak_gib
+from benchmarks.trl_baseline import CUDA, StepTimer
+from benchmarks.workloads import ALL
+from tapetum.model.pretrained import Pretrained
+
+MICRO_BATCH = 16
+
+
+def example(row):
+    return {
+        "prompt": [{"role": "user", "content": row["problem"].removeprefix("<image>")}],
+        "completion": [{"role": "assistant", "content": row["response"]}],
+        "image": Image.open(io.BytesIO(row["images"][0]["bytes"])).convert("RGB"),
+    }
+
+
+def main(name, path, rows, output):
+    workload = ALL[name]
+    model = tf.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.bfloat16 if CUDA else torch.float32)
+    model.model.visual.requires_grad_(False)
+    config = SFTConfig(
+        output, max_steps=workload.steps, max_length=None, per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=workload.prompts // MICRO_BATCH, dataloader_num_workers=4 if CUDA else 0,
+        gradient_checkpointing=False, bf16=CUDA, use_cpu=not CUDA, report_to="none", save_strategy="no",
+        disable_tqdm=True,
+    )  # fmt: skip
+    data = Dataset.from_list(list(map(example, pq.read_table(rows).to_pylist())))
+    timer = StepTimer()
+    SFTTrainer(
+        model, config, train_dataset=data, processing_class=Pretrained(path, {}).processor, callbacks=[timer]
+    ).train()
+    step = median(b - a for a, b in pairwise(timer.ends))
+    print(json.dumps({"step_seconds": step, "update_seconds": step, "peak_gib": peak_gib()}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
