@@ -170,7 +170,7 @@ def test_eval_greedy_and_pass_at_k(checkpoint, tmp_path, capsys):
     assert main(["eval", *arguments(checkpoint(), rows, tmp_path / "run", **keys)]) == 0
     line = json.loads(capsys.readouterr().out)
     assert [line[key] for key in ("reward", "pass@1", "pass@2", "pass@4", "rows")] == [0.8, 0.25, 0.5, 1, 2]
-    assert not (tmp_path / "run").exists()
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["completions-1.jsonl"]
     oracle, ids = Oracle(checkpoint()), []
     for _ in range(4):
         ids.append(int(oracle.distributions(mixed_rows()[1], [*ids, 0])[-1].argmax()))

@@ -78,8 +78,11 @@ def check(given: Config, show: Callable[[str], None]) -> None:
             datasets = list(open_datasets(config, pretrained).values())
             open_teacher_views(config, teacher, 0)
         for dataset in datasets:
+            before = len(lengths)
             for number in range(len(dataset.sets)):
                 bad += _check_rows(dataset, number, scorer, environments, show, lengths)
+            if len(dataset.sets) > 1:
+                show(f"\n{dataset.key}, all sets: {len(dataset)} rows, {len(lengths) - before} usable")
         if config.epochs:
             show(f"\nepochs={config.epochs:g} is {config.steps} steps")
     if bad:
