@@ -20,6 +20,7 @@ from trl import SFTConfig, SFTTrainer
 from benchmarks.measure import peak_gib
 from benchmarks.trl_baseline import CUDA, StepTimer
 from benchmarks.workloads import ALL
+from tapetum.config.schema import ModelConfig
 from tapetum.model.pretrained import Pretrained
 
 MICRO_BATCH = 16
@@ -46,7 +47,11 @@ def main(name, path, rows, output):
     data = Dataset.from_list(list(map(example, pq.read_table(rows).to_pylist())))
     timer = StepTimer()
     SFTTrainer(
-        model, config, train_dataset=data, processing_class=Pretrained(path, {}).processor, callbacks=[timer]
+        model,
+        config,
+        train_dataset=data,
+        processing_class=Pretrained(ModelConfig(path=path)).processor,
+        callbacks=[timer],
     ).train()
     step = median(b - a for a, b in pairwise(timer.ends))
     print(json.dumps({"step_seconds": step, "update_seconds": step, "peak_gib": peak_gib()}))

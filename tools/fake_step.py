@@ -30,7 +30,7 @@ from tapetum.learn.backends.fsdp import FsdpBackend
 from tapetum.learn.budget import choose_budget
 from tapetum.model import head
 from tapetum.model.features import FeatureCache
-from tapetum.model.vision import Tower
+from tapetum.model.vision import build_tower
 from tapetum.parallel.fsdp import Meshes
 from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.memory import keeps_gathered
@@ -88,7 +88,7 @@ def stand_ins(memory, loader, budget, gathered):
         return torch.empty(sum(item.tokens for item in media), 4, loader.pretrained.spec.hidden, dtype=loader.dtype)
 
     def frozen_tower(*_):
-        return FeatureCache(Tower(loader.pretrained.spec, loader.dtype).requires_grad_(False), 0)
+        return FeatureCache(build_tower(loader.pretrained.spec, loader.dtype).requires_grad_(False), 0)
 
     backend = "tapetum.learn.backends.distributed.DistributedBackend"
     return {

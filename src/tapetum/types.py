@@ -1,8 +1,8 @@
 """The few types that travel between data, engine, rewards and learner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -22,10 +22,19 @@ class Media:
     tokens: int
     key: str  # a digest of the pixels, since equal placeholder ids hide different images
     seconds: float = 1.0  # between a clip's patches in time
+    clip: bool = False  # it goes through the tower's call for videos
+    inputs: Mapping[str, "Tensor"] = field(default_factory=dict)  # the processor's other outputs, where they are opaque
 
 
 def text_positions(tokens: int) -> Array:
     return np.tile(np.arange(tokens), (3, 1))
+
+
+class Unprocessed(NamedTuple):
+    """For a server that runs the processor itself."""
+
+    ids: Array  # with one placeholder for each image
+    images: tuple[bytes, ...] = ()  # as PNG
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +46,7 @@ class Segment:
     media: tuple[Media, ...] = ()  # in the order of their placeholders
     logprobs: Array | None = None  # the sampler's, if it was sampled
     versions: Array | None = None  # of the weights that sampled each token
+    unprocessed: Unprocessed | None = None
 
     @classmethod
     def text(cls, ids: npt.ArrayLike) -> "Segment":
@@ -66,7 +76,12 @@ class Segment:
             start += segment.next_position
         ids = np.concatenate([segment.ids for segment in segments])
         media = tuple(item for segment in segments for item in segment.media)
-        return cls(ids, np.concatenate(positions, 1), media)
+        unprocessed = None
+        if any(segment.unprocessed for segment in segments):
+            parts = [segment.unprocessed or Unprocessed(segment.ids) for segment in segments]
+            images = tuple(image for part in parts for image in part.images)
+            unprocessed = Unprocessed(np.concatenate([part.ids for part in parts]), images)
+        return cls(ids, np.concatenate(positions, 1), media, unprocessed=unprocessed)
 
     def __len__(self) -> int:
         return len(self.ids)

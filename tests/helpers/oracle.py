@@ -11,9 +11,12 @@ from transformers.video_utils import VideoMetadata
 from tapetum.model.names import name_table
 
 BANNED = r"<\|(image_pad|video_pad|vision_start|vision_end)\|>|<image>|<fake_token.*|<global-img>|<row_.*"
+TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
 class Oracle:
+    banned = BANNED
+
     def __init__(self, folder, device="cpu"):
         self.visual = hasattr(tf.AutoConfig.from_pretrained(folder), "vision_config")
         loader = tf.AutoModelForImageTextToText if self.visual else tf.AutoModelForCausalLM
@@ -45,16 +48,18 @@ class Oracle:
             inputs["input_ids"][0, 0], completion = int(completion[0]), completion[1:]
         ids = torch.as_tensor(completion, device=self.model.device)[None]
         is_image = (ids == getattr(self.model.config, "image_token_id", -1)).long()
+        if hasattr(self.model.base_model, "rope_deltas"):
+            self.model.base_model.rope_deltas = None
         if images := [image for seen in observed for image in seen.get("images", [])]:
             every = [*row.get("images", []), *images]
             pixels = self.inputs({"problem": "<image>" * len(every), "images": every})
             inputs |= {key: value for key, value in pixels.items() if key.startswith(("pixel", "image"))}
-        for key, more in (("input_ids", ids), ("attention_mask", ids * 0 + 1), ("mm_token_type_ids", is_image)):
+        for key, more in (("input_ids", ids), ("attention_mask", ids * 0 + 1), *((k, is_image) for k in TOKEN_TYPES)):
             if key in inputs:
                 inputs[key] = torch.cat([inputs[key], more], 1)
         logits = self.model(**inputs, use_cache=False).logits[0, -len(completion) - 1 : -1] / temperature
         banned = torch.arange(logits.shape[1], device=logits.device) >= len(self.tokenizer)
-        banned[[i for token, i in self.tokenizer.get_added_vocab().items() if re.fullmatch(BANNED, token)]] = True
+        banned[[i for token, i in self.tokenizer.get_added_vocab().items() if re.fullmatch(self.banned, token)]] = True
         return logits.masked_fill(banned, -torch.inf).log_softmax(-1)
 
     def logprobs(self, row, completion, temperature=1.0, observed=(), bare=False):

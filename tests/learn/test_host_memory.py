@@ -60,11 +60,11 @@ class Reader:
 
 def sync_to_disk(folder, rank, scratch):
     model = assemble(folder, **{"model.dtype": "bfloat16", "model.lora.rank": rank}).model()
-    largest = max(tensor.nbytes for _, tensor in trained_tensors(model, torch.Tensor.detach))
+    largest = max(tensor.nbytes for _, tensor in trained_tensors(model, None, torch.Tensor.detach))
     before, server = held(), Reader()
     start = resident("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # starts the high-water mark anew
-    DiskTransport(scratch / "weights", 32 * MIB).send(trained_tensors(model, torch.Tensor.detach), [server])
+    DiskTransport(scratch / "weights", 32 * MIB).send(trained_tensors(model, None, torch.Tensor.detach), [server])
     added = resident("VmHWM") - start
     print(f"LoRA {rank}: {len(server.files)} buckets, largest tensor {largest / MIB:.1f} MiB, added {added / MIB:.1f}")
     assert len(server.files) >= 10 and added <= 32 * MIB + largest and held() - before < 8 * MIB

@@ -56,6 +56,22 @@ def test_each_family_loads_from_final_and_trains(checkpoint, tmp_path, family):
             assert gap < (BF16_GAP if hybrid else 1e-4)
 
 
+@pytest.mark.parametrize(
+    "family",
+    ["mistral3", *map(exhaustive, ("smolvlm", "idefics3", "internvl", "llava_onevision", "gemma3", "gemma4", "glm4v"))],
+)
+def test_families_whose_images_the_server_processes(checkpoint, tmp_path, monkeypatch, family):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    keys = {**managed(), "steps": 3, "rollout.prompts": 3, "model.train_vision": True, "optim.lr": 3e-3}
+    if family == "smolvlm":
+        keys["model.processor.do_image_splitting"] = False
+    rows = mixed_rows(video=False)[: 2 if family == "llava_onevision" else 3]
+    with pytest.raises(tapetum.UserError, match="it has videos"):
+        quick_train(checkpoint(family), mixed_rows(), tmp_path / "clips", **keys)
+    assert largest_gap(quick_train(checkpoint(family), rows, tmp_path / "run", **keys)) < 1e-4
+
+
 def test_our_own_servers_are_started_restarted_and_stopped(checkpoint, tmp_path, monkeypatch, caplog):
     def servers():
         return [p for p in psutil.Process().children(recursive=True) if str(model) in p.cmdline()]

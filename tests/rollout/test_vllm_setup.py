@@ -44,7 +44,6 @@ def test_addresses_as_people_write_them(word, urls):
         ("qwen3_vl", {"rollout.vllm.gpus": [0, 1, 2], "rollout.vllm.tensor": 2}, "must hold"),
         ("qwen3_vl", {"rollout.vllm.lora": "adapter"}, "needs model.lora.rank"),
         ("qwen3_5", {"rollout.vllm.lora": "adapter", "model.lora.rank": 4}, "needs merged weights"),
-        ("idefics3", {}, "for the Qwen families"),
         ("qwen3_vl", {"rollout.vllm.command": "no-such-vllm"}, "there is no program no-such-vllm"),
     ],
 )

@@ -59,6 +59,8 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     path: Text | None = None
     dtype: Literal["float32", "bfloat16"] | None = None
+    implementation: Literal["auto", "native", "transformers"] = "auto"
+    trust_remote_code: bool = False
     train_vision: bool = False
     text_only: bool = False
     processor: dict[str, Any] = {}

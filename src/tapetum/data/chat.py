@@ -1,5 +1,6 @@
 """Messages into text, by the model's own chat template."""
 
+import inspect
 import json
 import re
 from functools import cached_property
@@ -18,6 +19,7 @@ To call one, write its name and its arguments as JSON, like this:
 <tool_call>
 {{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
 </tool_call>"""
+_READABLE_CALL = re.compile(r'<tool_call>\s*(<function=|\{[^<]*")called|\{"name": "called", "parameters"')
 _REPLY = "tapetum-reply"
 
 
@@ -36,6 +38,13 @@ class ChatTemplate:
         self.variables = variables
         source = pretrained.processor.chat_template
         self._source = source if isinstance(source, str) else None
+        # SmolVLM2's files have no template for clips. Its processor's code has one.
+        self._video_source = getattr(
+            inspect.getmodule(type(pretrained.processor)), "DEFAULT_CHAT_TEMPLATE", self._source
+        )
+        # A processor, unlike a tokenizer, adds its first token where the template leaves that out.
+        adds_bos = pretrained.spec.family.opaque and self.tokenizer("a")["input_ids"][0] == self.tokenizer.bos_token_id
+        self._bos = self.tokenizer.bos_token if adds_bos else ""
         probe = self._try([{"role": "user", "content": [text_part("probe")]}])
         self.takes_parts = bool(pretrained.spec.family.tower) and "probe" in probe and "'text'" not in probe
         self.response_prefix = response_prefix
@@ -45,6 +54,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_tools(self) -> bool:
+        """And writes their calls in a form that is read."""
         function = {"name": "listed", "description": "", "parameters": {"type": "object", "properties": {}}}
         call = {"type": "function", "function": {"name": "called", "arguments": {}}}
         messages = [
@@ -53,7 +63,7 @@ class ChatTemplate:
             {"role": "tool", "content": [text_part("returned")]},
         ]
         text = self._try(self._as_taken(messages), [{"type": "function", "function": function}])
-        return all(word in text for word in ("listed", "called", "returned"))
+        return all(word in text for word in ("listed", "returned")) and bool(_READABLE_CALL.search(text))
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, reply: bool = True) -> str:
         """With `reply`, it ends by opening the assistant's turn."""
@@ -104,7 +114,10 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], tools: list[dict[str, Any]] | None, reply: bool) -> str:
         options = {"tools": tools or None, "add_generation_prompt": reply, **self.variables}
-        return self.tokenizer.apply_chat_template(messages, chat_template=self._source, tokenize=False, **options)
+        parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+        source = self._video_source if any(part["type"] == "video" for part in parts) else self._source
+        text = self.tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
+        return self._bos + text.removeprefix(self._bos)
 
     def special_tokens(self) -> set[str]:
         """Those that it marks turns with."""
@@ -144,7 +157,8 @@ def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) ->
     if tools:
         listing = _TOOL_PROMPT.format("\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools))
         if result[0]["role"] == "system":
-            result[0]["content"].append(text_part(f"\n\n{listing}"))
+            others = [part for part in result[0]["content"] if part["type"] != "text"]
+            result[0]["content"] = [*others, text_part(f"{text_of(result[0])}\n\n{listing}")]  # Gemma reads one part
         else:
             result.insert(0, {"role": "system", "content": [text_part(listing)]})
     return result

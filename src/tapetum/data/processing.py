@@ -1,7 +1,9 @@
 """One image or clip through the model's processor. One at a time bounds the memory, and lets each have its options."""
 
 import hashlib
+import io
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from tapetum.errors import RowError, UserError, brief
 from tapetum.model.pretrained import Pretrained
 from tapetum.types import Media, Size
 
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _FRAME_TOKENS = 128, 768  # qwen-vl-utils' bounds for a frame, where a row's options give only some
 
 
@@ -30,19 +33,26 @@ class Processed(NamedTuple):
     thumbnail: bytes
     size: Size
     seen_size: Size  # as the model sees it
+    placeholder: str = ""
+    png: bytes | None = None  # the processor's input, where a server runs the processor again
 
 
 class MediaProcessor:
-    def __init__(self, pretrained: Pretrained, config: DataConfig, dtype: torch.dtype, pin: bool) -> None:
+    def __init__(
+        self, pretrained: Pretrained, config: DataConfig, dtype: torch.dtype, pin: bool, keep_png: bool
+    ) -> None:
         self.processor = pretrained.processor
         self.spell = pretrained.spell
         self.spec = pretrained.spec
         self.config = config
         self.dtype = dtype
         self.pin = pin
+        self.keep_png = keep_png
         self._expansions: dict[object, tuple[str, int]] = {}  # of an image's placeholder, by its size
 
-    def __call__(self, item: MediaRef, placeholder: str) -> Processed:
+    def __call__(self, item: MediaRef, placeholder: str, several: bool = False) -> Processed:
+        """`several` says that its turn has other images too."""
+        family = self.spec.family
         if item.kind == "image":
             image = load_image(item.cell, item.folders, self.config.max_image_pixels)
             inputs = self._image_inputs(image, item.options)
@@ -51,20 +61,42 @@ class MediaProcessor:
             image = Image.fromarray(clip.frames[len(clip.frames) // 2])
             inputs = self._clip_inputs(clip, item.options)
         try:
-            if item.kind == "image" and not self.spec.family.tiled:
+            if item.kind == "image" and family.gridded:
                 return self._gridded_image(image, inputs, placeholder)
-            encoded, ids = self._process(inputs, placeholder)
+            if (
+                item.kind == "image"
+                and several
+                and "batch_num_images" in self.processor.image_processor.model_input_names
+            ):
+                encoded, ids = self._process_among_others(inputs["images"][0], placeholder)
+            else:
+                encoded, ids = self._process(inputs, placeholder)
         except (ValueError, TypeError) as error:
             raise RowError(f"the processor refuses it: {brief(str(error), 300)}") from None
-        media, grids = (self._tiles(encoded, ids), []) if self.spec.family.tiled else self._gridded(encoded, item.kind)
-        seen = self._tiled_size(encoded) if self.spec.family.tiled else image.size
-        return Processed(self.spell(ids), len(ids), media, grids, thumbnail(image), image.size, seen)
+        grids: list[Grid] = []
+        if family.opaque:
+            media = [self._opaque(encoded, ids)]
+        elif family.tiled:
+            media = self._tiles(encoded, ids)
+        else:
+            media, grids = self._gridded(encoded, item.kind)
+        seen = self._seen_size(encoded) or image.size
+        png = None
+        if self.keep_png:
+            inputs["images"][0].save(file := io.BytesIO(), "PNG", compress_level=1)
+            png = file.getvalue()
+        return Processed(self.spell(ids), len(ids), media, grids, thumbnail(image), image.size, seen, placeholder, png)
 
     def _process(self, inputs: dict[str, Any], placeholder: str) -> tuple[Any, list[int]]:
         encoded = self.processor(
             text=[placeholder], **inputs, text_kwargs={"add_special_tokens": False}, return_tensors="pt"
         )
         return encoded, encoded["input_ids"][0].tolist()
+
+    def _process_among_others(self, image: Image.Image, placeholder: str) -> tuple[Any, list[int]]:
+        """LLaVA-OneVision tiles only a lone image, so it is shown this one twice."""
+        encoded, ids = self._process({"images": [[image, image]]}, 2 * placeholder)
+        return {name: values[:1] for name, values in encoded.items()}, ids[: len(ids) // 2]
 
     def _gridded_image(self, image: Image.Image, inputs: dict[str, Any], placeholder: str) -> Processed:
         """The whole processor costs more than its image part, and its text depends on the size alone."""
@@ -88,7 +120,7 @@ class MediaProcessor:
     def _image_inputs(self, image: Image.Image, options: Mapping[str, float]) -> dict[str, Any]:
         if not options:
             return {"images": [image]}
-        if self.spec.family.tiled:  # its processor then fits whatever is left into its tiles
+        if not self.spec.family.mrope:  # its processor then fits whatever is left to its own sizes
             return {"images": [image.resize(asked_size(*image.size, options, 1, 1, self.config.max_image_pixels))]}
         bounds = self.processor.image_processor.size
         size = asked_size(*image.size, options, self._factor, bounds["shortest_edge"], bounds["longest_edge"])
@@ -96,13 +128,23 @@ class MediaProcessor:
 
     def _clip_inputs(self, clip: Clip, options: Mapping[str, float]) -> dict[str, Any]:
         videos = self.processor.video_processor
-        metadata = VideoMetadata(clip.length, clip.fps, frames_indices=list(clip.indices))
+        metadata = VideoMetadata(
+            clip.length, clip.fps, duration=clip.length / clip.fps, frames_indices=list(clip.indices)
+        )
         settings = {"do_sample_frames": False, "video_metadata": [metadata], "input_data_format": "channels_last"}
         frames = clip.frames
         limit = self.config.video.max_pixels
         if "cap_pixels_per_frame" in videos.valid_kwargs.__annotations__:
             settings["cap_pixels_per_frame"] = True  # as Qwen's own tools do
-        if options.keys() & {*KNOWN_OPTIONS["image"], "total_pixels"}:
+        sized = options.keys() & {*KNOWN_OPTIONS["image"], "total_pixels"}
+        if not self.spec.family.mrope:
+            if sized or limit:
+                most = min(
+                    limit or np.inf, options.get("total_pixels", np.inf) / len(frames), self.config.max_image_pixels
+                )
+                size = asked_size(frames.shape[2], frames.shape[1], options, 1, 1, most)
+                frames = np.stack([Image.fromarray(frame).resize(size) for frame in frames])  # type: ignore[misc]
+        elif sized:
             size = self._frame_size(frames, options)
             frames = np.stack([Image.fromarray(frame).resize(size) for frame in frames])  # type: ignore[misc]
             settings["do_resize"] = False
@@ -126,12 +168,30 @@ class MediaProcessor:
         digest = hashlib.sha256(pixels.view(torch.uint8).numpy().data)
         return Media(pixels, grid, tokens, f"{digest.hexdigest()[:32]}{grid}", seconds)
 
-    def _tiled_size(self, encoded: Any) -> Size:
-        side = encoded["pixel_values"].shape[-1]
-        return side, side
+    def _seen_size(self, encoded: Any) -> Size | None:
+        """Where the processor's outputs tell. Of a tiled image, that of one tile."""
+        if "image_grid_thw" in encoded:
+            _, height, width = (encoded["image_grid_thw"][0] * self.processor.image_processor.patch_size).tolist()
+            return width, height
+        shape = list(encoded["pixel_values"].shape) if "pixel_values" in encoded else []
+        return (shape[-1], shape[-2]) if len(shape) > 3 else None
+
+    def _opaque(self, encoded: Any, ids: list[int]) -> Media:
+        clip = "pixel_values_videos" in encoded
+        inputs = {name: value for name, value in encoded.items() if isinstance(value, Tensor)}
+        pixels = inputs.pop("pixel_values_videos" if clip else "pixel_values")
+        inputs = {name: value for name, value in inputs.items() if name not in _PER_TOKEN}
+        tokens = int(np.isin(ids, self.spec.placeholders).sum())
+        grid = 1, 1, pixels.shape[:-1].numel()  # for counting FLOPs
+        if pixels.dim() > 3:
+            patch = np.max(getattr(self.spec.config.vision_config, "patch_size", 14))
+            grid = pixels.shape[:-3].numel(), int(pixels.shape[-2] // patch), int(pixels.shape[-1] // patch)
+        media = self._media(pixels, grid, tokens)
+        others = hashlib.sha256(b"".join(value.numpy().tobytes() for value in inputs.values())).hexdigest()[:16]
+        return replace(media, key=media.key + others, clip=clip, inputs=inputs)
 
     def _tiles(self, encoded: Any, ids: list[int]) -> list[Media]:
-        tiles = encoded["pixel_values"][0]
+        tiles = encoded["pixel_values"][0]  # or a clip's frames
         config = self.spec.config
         side = tiles.shape[-1] // config.vision_config.patch_size
         tokens = (side // config.scale_factor) ** 2

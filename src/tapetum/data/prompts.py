@@ -19,7 +19,7 @@ from tapetum.data.references import MediaRef, stored_form
 from tapetum.data.rows import Row
 from tapetum.errors import PromptTooLong, RowError, UserError
 from tapetum.model.pretrained import Pretrained
-from tapetum.types import Problem, RowImage, Segment, text_positions
+from tapetum.types import Array, Problem, RowImage, Segment, Unprocessed, text_positions
 
 CHARACTERS_PER_TOKEN = 64  # more than any tokenizer reaches, so longer text is refused without tokenizing it
 
@@ -31,6 +31,18 @@ class Rendered(NamedTuple):
     processed: list[Processed]
 
 
+def _placeholder_pattern(pretrained: Pretrained) -> re.Pattern[str]:
+    """With the markers around it, which some processors replace or read too."""
+    config = pretrained.spec.config
+    tokens = "|".join(map(re.escape, sorted(pretrained.media_tokens))) or "(?!)"
+    forms = []
+    for kind in ("vision", "image", "video"):
+        ends = [getattr(config, f"{kind}_{end}_token_id", None) for end in ("start", "end")]
+        if None not in ends and all(markers := pretrained.tokenizer.convert_ids_to_tokens(ends)):
+            forms.append(f"{re.escape(markers[0])}(?:{tokens}){re.escape(markers[1])}")
+    return re.compile("({})".format("|".join([*forms, tokens])))
+
+
 class PromptBuilder:
     def __init__(self, pretrained: Pretrained, config: Config, pin: bool = False) -> None:
         self.tokenizer = pretrained.tokenizer
@@ -38,14 +50,15 @@ class PromptBuilder:
         self.spec = pretrained.spec
         self.config = config
         self.template = ChatTemplate(pretrained, config.model.template_kwargs, config.data.response_prefix)
-        self.process = MediaProcessor(pretrained, config.data, getattr(torch, str(config.model.dtype)), pin)
+        server_processes = config.samples and config.rollout.engine == "vllm" and not self.spec.family.gridded
+        self.process = MediaProcessor(
+            pretrained, config.data, getattr(torch, str(config.model.dtype)), pin, server_processes
+        )
         control = pretrained.control_tokens | self.template.special_tokens()
         self.control_token = re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
-        # With the markers around it, which some processors replace too.
-        placeholders = "|".join(map(re.escape, self.tokenizer.convert_ids_to_tokens(self.spec.placeholders))) or "(?!)"
         if typed := self.control_token.search(config.data.response_prefix):
             raise UserError(f"data.response_prefix holds {typed[0]}, which the model would read as a control token")
-        self._placeholder = re.compile(rf"(<\|vision_start\|>(?:{placeholders})<\|vision_end\|>|{placeholders})")
+        self._placeholder = _placeholder_pattern(pretrained)
         self.tokenizer("")  # the first call sets truncation, which is not safe from several threads
 
     def vet(self, row: Row) -> None:
@@ -62,8 +75,10 @@ class PromptBuilder:
         for item in media:
             if self.config.model.text_only:
                 raise RowError(f"it has {item.kind}s, and model.text_only leaves out the vision tower")
-            if not self.spec.family.tower or (item.kind == "video" and not self.spec.family.video_time):
+            if not self.spec.family.tower or (item.kind == "video" and not self.pretrained.takes_video):
                 raise RowError(f"it has {item.kind}s, which a {self.spec.config.model_type} model cannot take")
+            if item.kind == "video" and self.process.keep_png:
+                raise RowError("it has videos, whose frames vLLM would choose anew. Use rollout.engine=native")
             if not self.template.takes_parts:
                 raise RowError(f"it has {item.kind}s, and this model's chat template takes no images, only text")
 
@@ -112,8 +127,9 @@ class PromptBuilder:
         if len(pieces) // 2 != len(media):
             raise RowError(f"the chat template shows {len(pieces) // 2} of its {len(media)} images and clips")
         processed: list[Processed] = []
+        several = sum(isinstance(item, MediaRef) and item.kind == "image" for item in media) > 1
         for item, placeholder in zip(media, pieces[1::2], strict=True):
-            processed.append(item if isinstance(item, Processed) else self.process(item, placeholder))
+            processed.append(item if isinstance(item, Processed) else self.process(item, placeholder, several))
             limit -= processed[-1].tokens
             if limit < 0:
                 break
@@ -122,12 +138,18 @@ class PromptBuilder:
     def tokenize(self, rendered: Rendered, dropped: int = 0) -> Segment:
         """Without the first `dropped` of its images."""
         kept = rendered.processed[dropped:]
-        between = [""] * dropped + [item.text for item in kept] + [""]
-        text = "".join(piece + media for piece, media in zip(rendered.texts, between, strict=True))
-        ids = np.asarray(self.tokenizer(text, add_special_tokens=False)["input_ids"], np.int64)
+
+        def ids_with(expansions: list[str]) -> Array:
+            between = [""] * dropped + expansions + [""]
+            text = "".join(piece + media for piece, media in zip(rendered.texts, between, strict=True))
+            return np.asarray(self.tokenizer(text, add_special_tokens=False)["input_ids"], np.int64)
+
+        ids = ids_with([item.text for item in kept])
+        pngs = tuple(item.png for item in kept if item.png is not None)
+        unprocessed = Unprocessed(ids_with([item.placeholder for item in kept]), pngs) if pngs else None
         grids = [grid for item in kept for grid in item.grids]
         positions = mrope_positions(np.isin(ids, self.spec.placeholders), grids) if grids else text_positions(len(ids))
-        return Segment(ids, positions, tuple(part for item in kept for part in item.media))
+        return Segment(ids, positions, tuple(part for item in kept for part in item.media), unprocessed=unprocessed)
 
 
 def _require_unicode(text: str) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tapetum.launch.pixels import group_without_pixels
 from tapetum.launch.rpc import CollectiveRpc
 from tapetum.learn.learner import Learner
-from tapetum.model.decoder import Model
+from tapetum.model.base import TrainableModel
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.run.signals import Signals
 from tapetum.types import Group
@@ -19,7 +19,7 @@ from tapetum.types import Group
 class DistributedLearner(Learner):
     """On the first rank. A signal waits until a call has ended, since it would leave the ranks out of step."""
 
-    def __init__(self, model: Model, rpc: CollectiveRpc, signals: Signals) -> None:
+    def __init__(self, model: TrainableModel, rpc: CollectiveRpc, signals: Signals) -> None:
         self.model = model
         self.version = 0
         self.whole = True

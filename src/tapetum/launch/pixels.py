@@ -25,7 +25,8 @@ def _missing(item: Media) -> bool:
 
 
 def _stripped(segment: Segment) -> Segment:
-    return replace(segment, media=tuple(replace(item, pixels=torch.empty(0)) for item in segment.media))
+    media = tuple(replace(item, pixels=torch.empty(0)) for item in segment.media)
+    return replace(segment, media=media, unprocessed=None)
 
 
 def _filled(segment: Segment, pixels: Mapping[str, Tensor]) -> Segment:

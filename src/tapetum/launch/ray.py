@@ -87,7 +87,9 @@ class _Worker:
 
 def train_on_ray(config: Config) -> None:
     require_a_task(config)
-    choose_layout(config, read_spec(find_model(str(config.model.path), weights=False)), config.parallel.processes)
+    model = config.model
+    folder = find_model(str(model.path), weights=False, code=model.trust_remote_code)
+    choose_layout(config, read_spec(folder, model.implementation, model.trust_remote_code), config.parallel.processes)
     with ExitStack() as cleanup:
         if not ray.is_initialized():
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

@@ -29,14 +29,15 @@ from tapetum.utils.device import pick_device, selected
 from tapetum.utils.threads import together
 
 
-def _backend_class(config: Config) -> Callable[..., DistributedBackend]:
-    if config.parallel.backend == "megatron":
+def _backend_class(name: str, loader: ModelLoader) -> Callable[..., DistributedBackend]:
+    if name == "megatron":
         from tapetum.learn.backends.megatron.backend import MegatronBackend
 
         return MegatronBackend
     from tapetum.learn.backends.fsdp import FsdpBackend
+    from tapetum.learn.backends.plain_fsdp import PlainFsdpBackend
 
-    return FsdpBackend
+    return PlainFsdpBackend if loader.plain else FsdpBackend
 
 
 class Worker:
@@ -50,7 +51,8 @@ class Worker:
         replica = loader.load(self.device) if config.samples and config.rollout.engine == "native" else None
         # A sampler in another thread may share it too, since nothing changes it.
         frozen_tower = None if replica is None or replica.trains_tower else replica.features
-        self.backend = _backend_class(config)(layout, loader, config, self.device, self.pixels.fetch, frozen_tower)
+        backend = _backend_class(config.parallel.backend, loader)
+        self.backend = backend(layout, loader, config, self.device, self.pixels.fetch, frozen_tower)
         frozen = (
             None if teacher is None else self._teacher_backend(teacher_config(config), teacher, Layout(layout.ranks))
         )
@@ -64,9 +66,8 @@ class Worker:
 
     def _teacher_backend(self, config: Config, teacher: ModelLoader, layout: Layout) -> DistributedBackend:
         """Sharded over all ranks, whatever the student's layout and back end."""
-        from tapetum.learn.backends.fsdp import FsdpBackend
-
-        return FsdpBackend(layout, teacher, config, self.device, self._pixel_store(config, teacher, layout).fetch, None)
+        pixels = self._pixel_store(config, teacher, layout)
+        return _backend_class("torch", teacher)(layout, teacher, config, self.device, pixels.fetch, None)
 
     def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
         return self.learner.update(groups, lr)

@@ -1,4 +1,4 @@
-"""The one forward path of training: a micro-batch in, log-probabilities out. A single device runs one whole stage."""
+"""The forward path of training: a micro-batch in, log-probabilities out. A single device runs one whole stage."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tapetum.learn.packing import MicroBatch
+from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model, Visual
 from tapetum.model.features import FeatureCache
 from tapetum.model.trees import TreeRow, filler
@@ -29,7 +30,7 @@ class Scored(NamedTuple):
 class ScoringModel:
     """The policy or a frozen model. Two of them may share a stage, or a tower."""
 
-    stage: "Stage"
+    stage: "BaseStage"
     features: FeatureCache | None
     replay: bool  # take the experts that the sampler chose
     lora: bool  # as trained, and not as it started
@@ -44,11 +45,27 @@ class StageInput:
         self.temperature = temperature
 
 
-class Stage(nn.Module):
+class BaseStage(nn.Module):
+    """Its `forward` takes a `StageInput`, and gives `Scored` unless a later stage follows."""
+
+    model: TrainableModel
+    first = True
+
+
+def touching_tower(x: Tensor, features: FeatureCache | None) -> Tensor:
+    """Ranks reduce the gradients that exist, so all of a trained tower needs them, whatever was run."""
+    if features is None or not features.trained or not torch.is_grad_enabled():
+        return x
+    return x + 0 * sum(weight.flatten()[0] for weight in features.tower.parameters())
+
+
+class Stage(BaseStage):
     """A rank's layers, on its share of a row's tokens. `model` may be a part of the whole.
 
     `deepstack` counts the levels of image features that are added after the first layers.
     """
+
+    model: Model
 
     def __init__(self, model: Model, split: TokenSplit = _UNSPLIT, deepstack: int = 0) -> None:
         super().__init__()
@@ -102,9 +119,8 @@ class Stage(nn.Module):
         self, row: TreeRow, features: FeatureCache | None, own: slice, recompute: bool
     ) -> tuple[Tensor, Visual | None]:
         x, visual = self.model.embed(row.ids, row.media, features, own, recompute)
-        if visual is None and features is not None and features.trained and torch.is_grad_enabled():
-            # Ranks reduce the gradients that exist, so the tower needs them here too.
-            x = x + 0 * sum(weight.flatten()[0] for weight in features.tower.parameters())
+        if visual is None or self.model.spec.family.opaque:  # which may not use its last layers
+            x = touching_tower(x, features)
         return x, visual
 
     def _unpack(self, incoming: Tensor) -> tuple[Tensor, Visual | None]:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tapetum.errors import UserError
-from tapetum.model.names import HEAD, published_name
+from tapetum.model.names import published_name
 from tapetum.model.source import Source, find_model
 from tapetum.model.spec import Spec
 from tapetum.utils.files import read_json
@@ -63,7 +63,7 @@ class Adapter:
             published_name(f"{module}.weight", spec.family): self._pair(module, halves, is_embedding)
             for (module, is_embedding), halves in factors.items()
         }
-        self.trained = {name for name in self.pairs if name.startswith(f"{spec.family.text_prefix}layers.")}
+        self.trained = {name for name in self.pairs if name.startswith(spec.family.layer_prefix)}
         if not self.trained:
             raise UserError(f"{_KEY}: {self.folder} adapts no layer of the language model")
         self.rank = max(len(pair.down) for pair in self.pairs.values())
@@ -123,7 +123,8 @@ class AdaptedSource(Source):
         super().__init__(folder, spec)
         self.adapter = adapter
         self._embedding = f"{spec.family.text_prefix}embed_tokens.weight"
-        self._untied = bool(adapter.fixed & {HEAD, self._embedding})
+        self._head = spec.family.head
+        self._untied = bool(adapter.fixed & {self._head, self._embedding})
         names = self.names
         for name in sorted(adapter.pairs.keys() | adapter.replaced.keys()):
             if name not in names:
@@ -137,11 +138,11 @@ class AdaptedSource(Source):
                 raise UserError(f"{_KEY}: its {name} is {list(other)}, and that of {folder} is {list(wanted)}")
 
     def _stored_as(self, name: str) -> str:
-        return self._embedding if name == HEAD and HEAD not in self._places else name
+        return self._embedding if name == self._head and self._head not in self._places else name
 
     @property
     def names(self) -> set[str]:
-        return super().names | {HEAD} if self._untied else super().names
+        return super().names | {self._head} if self._untied else super().names
 
     @property
     def tied(self) -> bool:

@@ -1,7 +1,6 @@
 """The model: embedding, layers and head, with an optional vision tower before them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +9,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tapetum.kernels.norm import add_to_stream
+from tapetum.model.base import TrainableModel
 from tapetum.model.experts import Experts
 from tapetum.model.features import FeatureCache
 from tapetum.model.head import Head
-from tapetum.model.layers import Embedding, Lora, Mlp, Norm, Rotary
+from tapetum.model.layers import Embedding, Mlp, Norm, Rotary
 from tapetum.model.mixers import Attention, Core, DeltaNet
 from tapetum.model.spec import Spec
-from tapetum.model.vision import Tower
+from tapetum.model.vision import build_tower
 from tapetum.types import Array, Media
 from tapetum.utils.device import upload
 
@@ -57,31 +57,23 @@ class Layer(nn.Module):
         return x, stream, preferred
 
 
-class Model(nn.Module):
+class Model(TrainableModel):
     def __init__(self, spec: Spec, dtype: torch.dtype, tied: bool, vision: bool = True) -> None:
-        super().__init__()
-        self.spec = spec
-        self.dtype = dtype
-        self.tied = tied
+        super().__init__(spec, dtype, tied)
         self.embedding = Embedding(spec, dtype)
         self.rotary = Rotary(spec)
         # Keyed by number, so that a range of them keeps its names.
         self.layers = nn.ModuleDict({str(index): Layer(spec, index, dtype) for index in range(spec.layers)})
         self.head = Head(spec, self.embedding.weight if tied else None, dtype)
-        self.tower = Tower(spec, dtype) if vision and spec.family.tower else None
-        self.features: FeatureCache | None = None
+        self.tower = build_tower(spec, dtype) if vision and spec.family.tower else None
 
     @property
     def device(self) -> torch.device:
         return self.rotary.frequencies.device
 
     @property
-    def has_lora(self) -> bool:
-        return any(isinstance(module, Lora) for module in self.layers.modules())
-
-    @property
     def trains_tower(self) -> bool:
-        return self.tower is not None and next(self.tower.parameters()).requires_grad
+        return self.tower is not None and any(weight.requires_grad for weight in self.tower.parameters())
 
     def embed(
         self,
@@ -132,25 +124,3 @@ class Model(nn.Module):
             if preferred is not None:
                 routes.append(preferred.short())
         return x, stream, torch.stack(routes, 1) if routes else None
-
-    def trained_weights(self) -> dict[str, Tensor]:
-        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-
-    def _adapters(self) -> list[Lora]:
-        return [module for module in self.layers.modules() if isinstance(module, Lora)]
-
-    def keep_lora_start(self) -> None:
-        """For an adapter that was trained before."""
-        for adapter in self._adapters():
-            adapter.start = adapter.down.detach().clone(), adapter.up.detach().clone()
-
-    @contextmanager
-    def lora_at_start(self) -> Iterator[None]:
-        adapters = self._adapters()
-        for adapter in adapters:
-            adapter.at_start = True
-        try:
-            yield
-        finally:
-            for adapter in adapters:
-                adapter.at_start = False

@@ -10,9 +10,12 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
 from tapetum.model.load import carried_names
 from tapetum.model.names import Value, module_name, name_table
+from tapetum.model.plain import PlainModel
+from tapetum.model.plain_export import plain_tensors, stored_buffers
 from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import Source
 from tapetum.utils.device import GIB
@@ -21,9 +24,13 @@ SHARD_BYTES = 2 * GIB
 
 
 def published_tensors(
-    model: Model, source: Source, value: Value | None, carried: bool = True
+    model: TrainableModel, source: Source, value: Value | None, carried: bool = True
 ) -> Iterator[tuple[str, Tensor]]:
     """One tensor at a time, LoRA merged. What was not trained is the source's, bit for bit; with no `value`, all is."""
+    if isinstance(model, PlainModel):
+        yield from source.as_stored() if value is None else plain_tensors(model, source, value, carried=carried)
+        return
+    assert isinstance(model, Model)
     for name, entry in name_table(model).items():
         if entry.trained and value is not None:
             yield name, entry.published(value)
@@ -33,8 +40,11 @@ def published_tensors(
         yield name, source.read(name)
 
 
-def trained_tensors(model: Model, value: Value) -> Iterator[tuple[str, Tensor]]:
+def trained_tensors(model: TrainableModel, source: Source, value: Value) -> Iterator[tuple[str, Tensor]]:
     """What training changes, LoRA merged. A frozen bias goes with its weight, since vLLM reloads whole layers."""
+    if isinstance(model, PlainModel):
+        yield from plain_tensors(model, source, value, only_trained=True)
+        return
     table = name_table(model)
     for name, entry in table.items():
         if entry.trained or table.get(name.removesuffix("bias") + "weight", entry).trained:
@@ -67,7 +77,7 @@ def write_shards(
     return shards
 
 
-def export_model(model: Model, source: Source, processor: Any, folder: Path, value: Value) -> None:
+def export_model(model: TrainableModel, source: Source, processor: Any, folder: Path, value: Value) -> None:
     shards = write_shards(published_tensors(model, source, value), folder, "model")
     if len(shards) == 1:
         shards[0][0].rename(folder / "model.safetensors")
@@ -80,12 +90,14 @@ def export_model(model: Model, source: Source, processor: Any, folder: Path, val
     if (source.folder / "generation_config.json").exists():
         shutil.copyfile(source.folder / "generation_config.json", folder / "generation_config.json")
     processor.save_pretrained(folder)
+    for path in source.folder.glob("*.py") if model.spec.trust_remote_code else ():
+        shutil.copyfile(path, folder / path.name)
 
 
-def _published_config(model: Model, source: Source) -> dict[str, Any]:
+def _published_config(model: TrainableModel, source: Source) -> dict[str, Any]:
     config: dict[str, Any] = json.loads((source.folder / "config.json").read_bytes())
     text = config.get("text_config", config)
-    for section in (config, text, config.get("vision_config", {})):
+    for section in (config, text, config.get("vision_config") or {}):
         for key in {"dtype", "torch_dtype"} & section.keys():
             section[key] = str(model.dtype).removeprefix("torch.")
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = model.tied
@@ -95,7 +107,7 @@ def _published_config(model: Model, source: Source) -> dict[str, Any]:
     return config
 
 
-def export_adapter(model: Model, base: Pretrained, folder: Path, value: Value) -> None:
+def export_adapter(model: TrainableModel, base: Pretrained, folder: Path, value: Value) -> None:
     """A trained tower goes along as one of PEFT's `modules_to_save`. So does what an earlier adapter had fixed."""
     family = model.spec.family
     table = name_table(model)
@@ -115,9 +127,13 @@ def export_adapter(model: Model, base: Pretrained, folder: Path, value: Value) -
         module = name.rpartition(".")[0]
         if module_name(module, family) not in saved:
             saved.append(module_name(module, family))
-        whole |= {own: base.source.read(own) for own in base.source.names if own.startswith(f"{module}.")}
+        inside = [own for own in (table if family.plain else base.source.names) if own.startswith(f"{module}.")]
+        whole |= {own: table[own].published(value) if family.plain else base.source.read(own) for own in inside}
     targets = [module_name(name, family).removesuffix(".weight") for name in pairs]
     tensors = {module_name(name, family): tensor for name, tensor in whole.items()}
+    if isinstance(model, PlainModel):
+        kept = tuple(f"{model.inner.base_model_prefix}.{module}." for module in saved)
+        tensors |= {name: buffer for name, buffer in stored_buffers(model).items() if name.startswith(kept)}
     for module, halves in zip(targets, pairs.values(), strict=True):
         tensors |= {f"{module}.lora_{letter}.weight": half for letter, half in zip("AB", halves, strict=True)}
     stored = {f"base_model.model.{name}": tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -8,10 +8,16 @@ from typing import Literal
 class Family:
     text_prefix: str = "model."
     vision_prefix: str = ""
-    renamed: tuple[tuple[str, str], ...] = ()  # prefixes of tensors as published, and as transformers holds them
+    layer_list: str = "layers."
+    head: str = "lm_head.weight"
+    # Prefixes of tensors as published, and as transformers holds them. Further pairs are other releases' spellings.
+    renamed: tuple[tuple[str, str], ...] = ()
+    decoders: tuple[str, ...] = ()  # text families that its `text_config` may name, whose switches then apply
+    plain: bool = False  # transformers runs the whole model
     tower: str | None = None  # transformers' class for it
     tower_modules: tuple[str, ...] = ("visual",)  # the tower and its projector, as PEFT finds them
     tiled: bool = False  # square tiles at plain text positions, not a grid with M-RoPE
+    opaque: bool = False  # the processor's outputs go to the model's `get_image_features` unread
     mrope: Literal["sections", "interleaved"] | None = None
     video_time: Literal["frames", "seconds", "timestamps"] | None = None
     qkv_bias: bool = False
@@ -20,6 +26,15 @@ class Family:
     zero_centred: bool = False
     boxes_in_pixels: bool = False  # of the resized image, and not on a scale of 0 to 1000
     experts_transposed: bool = False  # published as [experts, inputs, outputs]
+
+    @property
+    def gridded(self) -> bool:
+        """Qwen's patches, which we lay out ourselves."""
+        return self.tower is not None and not (self.tiled or self.opaque)
+
+    @property
+    def layer_prefix(self) -> str:
+        return self.text_prefix + self.layer_list
 
 
 _QWEN2_VL = Family(
@@ -45,6 +60,31 @@ _SMOLVLM = Family(
     tower="Idefics3VisionTransformer",
     tower_modules=("vision_model", "connector"),
     tiled=True,
+    decoders=("llama",),
+)
+_INTERNVL = Family(
+    text_prefix="language_model.model.",
+    head="language_model.lm_head.weight",
+    renamed=(
+        ("language_model.model.", "model.language_model."),
+        ("language_model.lm_head.", "lm_head."),
+        ("multi_modal_projector.", "model.multi_modal_projector."),
+        ("vision_tower.", "model.vision_tower."),
+    ),
+    decoders=("llama", "qwen2", "qwen3"),
+    tower="InternVLModel",
+    tower_modules=("vision_tower", "multi_modal_projector"),
+    opaque=True,
+)
+_SIGLIP = ("model.vision_tower.", "model.vision_tower.vision_model.", "vision_tower.", "vision_tower.vision_model.")
+_LLAVA_ONEVISION = replace(
+    _INTERNVL,
+    tower="LlavaOnevisionModel",
+    renamed=(
+        *_INTERNVL.renamed[:3],
+        ("image_newline", "model.image_newline"),
+        *(("vision_tower.vision_model.", spelling) for spelling in _SIGLIP),
+    ),
 )
 
 FAMILIES = {
@@ -57,6 +97,9 @@ FAMILIES = {
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": replace(_QWEN3_5, tower="Qwen3_5MoeVisionModel"),
     "idefics3": _SMOLVLM,
+    "smolvlm": replace(_SMOLVLM, tower="SmolVLMVisionTransformer"),
+    "internvl": _INTERNVL,
+    "llava_onevision": _LLAVA_ONEVISION,
     "qwen2": Family(qkv_bias=True),
     "qwen3": Family(qk_norm=True),
     "llama": Family(),

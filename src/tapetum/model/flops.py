@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -74,15 +75,17 @@ def tower_flops(spec: Spec, media: Iterable[Media]) -> int:
 
 def tower_shape(spec: Spec) -> tuple[int, int, int]:
     """Depth, width, and the summed widths of a block's feed-forward matrices."""
-    vision = spec.config.vision_config
-    depth = vision.num_hidden_layers if spec.family.tiled else vision.depth
+    vision: Any = getattr(spec.config, "vision_config", None)
+    depth = getattr(vision, "depth", None) or getattr(vision, "num_hidden_layers", 0)
     if spec.config.model_type == "qwen2_vl":
         return depth, vision.embed_dim, 2 * int(vision.embed_dim * vision.mlp_ratio)
-    return depth, vision.hidden_size, vision.intermediate_size * (3 if spec.config.model_type == "qwen2_5_vl" else 2)
+    hidden = getattr(vision, "hidden_size", spec.hidden)
+    matrices = 3 if spec.config.model_type == "qwen2_5_vl" else 2
+    return depth, hidden, matrices * getattr(vision, "intermediate_size", 4 * hidden)
 
 
 def _tower_flops(spec: Spec, item: Media) -> int:
-    vision = spec.config.vision_config
+    vision: Any = getattr(spec.config, "vision_config", None)
     depth, hidden, mlp = tower_shape(spec)
     frames, height, width = item.grid
     patches = frames * height * width

@@ -140,7 +140,7 @@ class Rotary(nn.Module):
         size = int(spec.head_size * rope.get("partial_rotary_factor", 1.0))
         frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
         self.gain = 1.0
-        if rope.get("rope_type", "default") != "default":
+        if rope.get("rope_type", "default") not in ("default", "dynamic"):  # which starts past the context
             frequencies, self.gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](spec.text)
         axes = [0] * (size // 2)
         if spec.family.mrope == "sections":

@@ -7,22 +7,26 @@ import torch
 
 from tapetum.config.schema import ModelConfig
 from tapetum.errors import UserError
+from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
 from tapetum.model.features import FeatureCache
 from tapetum.model.lora import add_lora
-from tapetum.model.names import HEAD, Value, name_table, tower_entries
+from tapetum.model.names import Value, name_table, tower_entries
+from tapetum.model.plain import PlainModel
+from tapetum.model.plain_load import add_plain_lora, apply_fixed, read_weights
 from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import Source
-from tapetum.model.vision import Tower
+from tapetum.model.structure import meta_model
+from tapetum.model.vision import OpaqueTower, Tower, build_tower
 from tapetum.utils.device import GIB
-
-_TOWER_PREFIXES = ("visual.", "model.visual.", "model.vision_model.", "model.connector.")
 
 
 def carried_names(model: Model, source: Source) -> list[str]:
     """Tensors that the model does not hold and an export copies: the draft head, and a tower left unloaded."""
-    prefixes = ("mtp.", *(_TOWER_PREFIXES if model.tower is None and model.spec.family.tower else ()))
-    return sorted(name for name in source.names if name.startswith(prefixes))
+    family = model.spec.family
+    unloaded = model.tower is None and family.tower
+    text = (family.text_prefix, family.head)
+    return sorted(n for n in source.names if n.startswith("mtp.") or (unloaded and not n.startswith(text)))
 
 
 class ModelLoader:
@@ -35,35 +39,58 @@ class ModelLoader:
         assert settings.dtype is not None, "the config is not resolved"
         if settings.train_vision and not pretrained.spec.family.tower:
             raise UserError(f"model.train_vision: {pretrained.name} has no vision tower")
+        if settings.text_only and pretrained.spec.family.plain and pretrained.spec.family.tower:
+            raise UserError("model.text_only needs the native path; transformers loads the whole model")
+        self.plain = pretrained.spec.family.plain
         self.pretrained = pretrained
         self.settings = settings
         self.seed = seed
         self.frozen = frozen
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
 
-    def load(self, device: torch.device) -> Model:
+    def load(self, device: torch.device) -> TrainableModel:
+        if self.plain:
+            return self.load_plain(device)
         model = self._adapted(self._read(device, vision=not self.settings.text_only))
         if model.tower is not None:
             model.features = feature_cache(model.tower, device)
         return model
 
-    def load_frozen_text(self, device: torch.device) -> Model:
-        """The language model alone, as published."""
-        return self._read(device, vision=False).requires_grad_(False)
+    def load_plain(self, device: torch.device) -> PlainModel:
+        model = self._adapted_plain(self._read_plain()).to(device)
+        if (tower := model.tower()) is not None:
+            model.features = feature_cache(tower, device)
+        return model
+
+    def load_frozen_text(self, device: torch.device) -> TrainableModel:
+        """The language model as published, alone where it can be."""
+        model = self._read_plain().to(device) if self.plain else self._read(device, vision=False)
+        return model.requires_grad_(False)
 
     def load_frozen_tower(self, device: torch.device) -> FeatureCache | None:
         """The tower alone, as published, if this model uses one."""
         spec = self.pretrained.spec
         if self.settings.text_only or not spec.family.tower:
             return None
+        if self.plain:
+            whole = self._read_plain().tower()
+            assert whole is not None
+            return feature_cache(whole.requires_grad_(False).to(device), device)
         with device:
-            tower = Tower(spec, self.dtype).requires_grad_(False)
+            tower = build_tower(spec, self.dtype).requires_grad_(False)
         for entry in tower_entries(tower, spec.family):
             entry.view.copy_(self.pretrained.source.read(entry.name))
         return feature_cache(tower, device)
 
-    def skeleton(self, tied: bool | None = None) -> Model:
+    def skeleton(self, tied: bool | None = None) -> TrainableModel:
         """The model's names and shapes, without memory. If `tied` is given, the weight files are not needed."""
+        if self.plain:
+            spec = self.pretrained.spec
+            inner = meta_model(spec.config, self.dtype, spec.trust_remote_code)
+            return self._adapted_plain(PlainModel(inner, spec, self.dtype, self.pretrained.banned))
+        return self.native_skeleton(tied)
+
+    def native_skeleton(self, tied: bool | None = None) -> Model:
         vision = not self.settings.text_only
         with torch.device("meta"):
             model = Model(
@@ -72,6 +99,31 @@ class ModelLoader:
         if tied is None:
             require_match(model, self.pretrained.source)
         return self._adapted(model)
+
+    def _read_plain(self) -> PlainModel:
+        pretrained = self.pretrained
+        inner = read_weights(pretrained.source.folder, pretrained.spec, self.dtype)
+        if pretrained.adapter is not None:
+            apply_fixed(inner, pretrained.spec, pretrained.adapter)
+        return PlainModel(inner, pretrained.spec, self.dtype, pretrained.banned)
+
+    def _adapted_plain(self, model: PlainModel) -> PlainModel:
+        """Whatever is neither tower nor language model, such as an audio encoder, stays frozen."""
+        lora = self.settings.lora
+        family = model.spec.family
+        for name, weight in model.inner.named_parameters():
+            weight.requires_grad_(not lora.enabled and name.startswith((family.text_prefix, family.head)))
+        self._set_tower(model.tower())
+        if lora.enabled:
+            add_plain_lora(model, lora, self.pretrained.adapter, self.seed)
+        return model.requires_grad_(False) if self.frozen else model
+
+    def _set_tower(self, tower: Tower | None) -> None:
+        if tower is not None:
+            tower.requires_grad_(self.settings.train_vision)
+        if isinstance(tower, OpaqueTower) and self.settings.lora.enabled:  # PEFT saves modules, and no bare weight
+            for weight in tower.encoder.parameters(recurse=False):
+                weight.requires_grad_(False)
 
     def _read(self, device: torch.device, vision: bool) -> Model:
         source = self.pretrained.source
@@ -85,8 +137,7 @@ class ModelLoader:
 
     def _adapted(self, model: Model) -> Model:
         lora = self.settings.lora
-        if model.tower is not None:
-            model.tower.requires_grad_(self.settings.train_vision)
+        self._set_tower(model.tower)
         if lora.enabled:
             add_lora(model, lora, self.pretrained.adapter, self.seed)
         return model.requires_grad_(False) if self.frozen else model
@@ -109,7 +160,7 @@ def require_match(model: Model, source: Source) -> None:
     table = name_table(model)
     stored = source.names
     # Old Llama checkpoints store their rotary frequencies, which come from the config.
-    spare = {name for name in stored if name == HEAD or name.endswith("rotary_emb.inv_freq")}
+    spare = {name for name in stored if name == model.spec.family.head or name.endswith("rotary_emb.inv_freq")}
     _refuse(source, "lacks", set(table) - stored)
     _refuse(source, "has the unexpected", stored - set(table) - spare - set(carried_names(model, source)))
     for name, entry in table.items():

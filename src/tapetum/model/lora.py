@@ -1,14 +1,15 @@
 """Give a model LoRA: a new one, or one that goes on from an adapter."""
 
 import re
-from collections.abc import Collection
 
 import torch
+from torch import Tensor
 
 from tapetum.config.schema import LoraConfig
 from tapetum.errors import UserError
 from tapetum.model.adapter import Adapter
 from tapetum.model.decoder import Model
+from tapetum.model.families import Family
 from tapetum.model.layers import Lora
 from tapetum.model.names import module_name, projections
 
@@ -18,18 +19,7 @@ def add_lora(model: Model, settings: LoraConfig, adapter: Adapter | None, seed: 
     for part in (model.embedding, model.layers, model.head):
         part.requires_grad_(False)
     found = list(projections(model))
-    known = [name for _, names in found for name in names]
-    chosen: Collection[str]
-    if adapter is None:
-        rank = settings.rank
-        factor = (settings.alpha or 2 * rank) / rank
-        chosen = _targeted(model, known, settings.targets or ["all-linear"])
-    else:
-        rank = adapter.rank
-        factor = adapter.scale
-        chosen = {name.removesuffix(".weight") for name in adapter.trained}
-        if other := sorted(set(chosen) - set(known)):
-            raise UserError(f"model.lora.path: it adapts {other[0]}, which cannot have LoRA here. Merge it with PEFT.")
+    rank, factor, chosen = lora_choice(model.spec.family, [n for _, names in found for n in names], settings, adapter)
     generator = torch.Generator().manual_seed(seed)
     for linear, names in found:
         adapted = [name in chosen for name in names]
@@ -38,14 +28,33 @@ def add_lora(model: Model, settings: LoraConfig, adapter: Adapter | None, seed: 
         linear.lora = Lora(linear.weight, linear.sizes, adapted, rank, factor, generator)
         for name, halves in zip(names, linear.lora.pairs(), strict=True):
             if adapter is not None and name in chosen:
-                for ours, stored in zip(halves, adapter.uniform(f"{name}.weight"), strict=True):
-                    ours.copy_(stored)
+                start_from(adapter, name, halves)
 
 
-def _targeted(model: Model, known: list[str], targets: list[str]) -> set[str]:
+def lora_choice(
+    family: Family, known: list[str], settings: LoraConfig, adapter: Adapter | None
+) -> tuple[int, float, set[str]]:
+    """The rank, the scale, and which of the `known` projections are adapted."""
+    if adapter is None:
+        factor = (settings.alpha or 2 * settings.rank) / settings.rank
+        return settings.rank, factor, _targeted(family, known, settings.targets or ["all-linear"])
+    chosen = {name.removesuffix(".weight") for name in adapter.trained}
+    if other := sorted(chosen - set(known)):
+        raise UserError(f"model.lora.path: it adapts {other[0]}, which cannot have LoRA here. Merge it with PEFT.")
+    return adapter.rank, adapter.scale, chosen
+
+
+def start_from(adapter: Adapter, name: str, halves: tuple[Tensor, Tensor]) -> None:
+    for ours, stored in zip(halves, adapter.uniform(f"{name}.weight"), strict=True):
+        if ours.shape != stored.shape:
+            raise UserError(f"model.lora.path: its factors of {name} do not fit. Was it trained on another model?")
+        ours.copy_(stored)
+
+
+def _targeted(family: Family, known: list[str], targets: list[str]) -> set[str]:
     """A target is the end of a module's name, or a regular expression for all of it."""
     chosen = set()
-    modules = {module_name(name, model.spec.family): name for name in known}
+    modules = {module_name(name, family): name for name in known}
     for target in targets:
         try:
             pattern = re.compile(".*" if target == "all-linear" else rf"(.*\.)?({target})")

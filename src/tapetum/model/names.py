@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
 from tapetum.model.families import Family
 from tapetum.model.layers import Linear, Lora
 from tapetum.model.vision import Tower
 
-HEAD = "lm_head.weight"
 Value = Callable[[Tensor], Tensor]  # a parameter's whole value, which may have to be gathered from other ranks
 _MERGED_AT_ONCE = {"cuda": 2**26, "other": 2**16}  # values; bounds the float32 temporaries
 
@@ -76,7 +76,7 @@ class Entry:
 
 def published_name(name: str, family: Family) -> str:
     """From a module's name in transformers, under which some releases also saved it, and PEFT always does."""
-    for published, in_memory in family.renamed:
+    for published, in_memory in sorted(family.renamed, key=lambda pair: -len(pair[1])):
         if name.startswith(in_memory):
             return published + name.removeprefix(in_memory)
     return name
@@ -90,8 +90,17 @@ def module_name(name: str, family: Family) -> str:
     return name
 
 
-def name_table(model: Model) -> dict[str, Entry]:
-    return {entry.name: entry for entry in _entries(model)}
+def name_table(model: TrainableModel) -> dict[str, Entry]:
+    """Where transformers runs the model, the names are its modules', and it knows the published ones."""
+    entries = _entries(model) if isinstance(model, Model) else _module_entries(model.get_submodule("inner"))
+    return {entry.name: entry for entry in entries}
+
+
+def _module_entries(inner: nn.Module) -> Iterator[Entry]:
+    for name, weight in inner.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        if not isinstance(module := inner.get_submodule(path), Lora):
+            yield Entry(name, weight, lora=getattr(module, "lora", None) if leaf == "weight" else None)
 
 
 def _projection_names(model: Model, index: str, path: str) -> list[str]:
@@ -122,7 +131,7 @@ def _entries(model: Model) -> Iterator[Entry]:
                     )
     yield Entry(f"{family.text_prefix}norm.weight", model.head.norm.weight)
     if not model.tied:
-        yield Entry(HEAD, model.head.weight)
+        yield Entry(family.head, model.head.weight)
     if model.tower is not None:
         yield from tower_entries(model.tower, family)
 
@@ -130,7 +139,7 @@ def _entries(model: Model) -> Iterator[Entry]:
 def tower_entries(tower: Tower, family: Family) -> Iterator[Entry]:
     encoder_prefix = family.vision_prefix + ("vision_model." if family.tiled else "")
     for name, weight in tower.encoder.named_parameters():
-        yield Entry(encoder_prefix + name, weight)
+        yield Entry(published_name(f"model.{name}", family) if family.opaque else encoder_prefix + name, weight)
     if tower.connector is not None:
         for name, weight in tower.connector.named_parameters():
             yield Entry(f"{family.vision_prefix}connector.{name}", weight)

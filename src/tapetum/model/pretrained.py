@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
+from tapetum.config.schema import ModelConfig
 from tapetum.model.adapter import AdaptedSource, Adapter
 from tapetum.model.source import Source, find_model
 from tapetum.model.spec import read_spec
@@ -14,23 +14,37 @@ from tapetum.model.vocabulary import banned_ids, load_processor, stop_ids
 class Pretrained:
     """A model's config, processor and special ids. The weight files are opened when `source` is first asked for."""
 
-    def __init__(self, name: str, processor_settings: dict[str, Any], adapter: str | None = None) -> None:
-        self.name = name
-        folder = find_model(name, weights=False)
-        self.spec = read_spec(folder)
-        self.processor = load_processor(folder, self.spec, processor_settings)
+    def __init__(self, settings: ModelConfig) -> None:
+        self.name = str(settings.path)
+        adapter = settings.lora.path
+        folder = find_model(self.name, weights=False, code=settings.trust_remote_code)
+        self.spec = read_spec(folder, settings.implementation, settings.trust_remote_code)
+        self.processor = load_processor(folder, self.spec, settings.processor)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.stops = stop_ids(folder, self.processor, self.spec)
         self.adapter = None if adapter is None else Adapter(adapter, self.spec)
 
     @cached_property
     def banned(self) -> list[int]:
-        return banned_ids(self.tokenizer, self.spec)
+        return banned_ids(self.processor, self.spec)
+
+    @cached_property
+    def media_tokens(self) -> set[str]:
+        """What a chat template writes for an image or a clip, and what the processor makes of that."""
+        written = (getattr(self.processor, f"{kind}_token", None) for kind in ("image", "video"))
+        placeholders = self.tokenizer.convert_ids_to_tokens(self.spec.placeholders)
+        return {*placeholders, *map(str, filter(None, written))} if self.spec.family.tower else set()
+
+    @property
+    def takes_video(self) -> bool:
+        return hasattr(self.processor, "video_processor")
 
     @cached_property
     def source(self) -> Source:
         folder = find_model(self.name)
-        return Source(folder, self.spec) if self.adapter is None else AdaptedSource(folder, self.spec, self.adapter)
+        if self.adapter is None or self.spec.family.plain:
+            return Source(folder, self.spec)
+        return AdaptedSource(folder, self.spec, self.adapter)
 
     @cached_property
     def control_tokens(self) -> set[str]:
@@ -39,7 +53,7 @@ class Pretrained:
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         ids = [*self.stops, *(index for index in self.banned if index < len(tokenizer))]
         named = {*tokenizer.convert_ids_to_tokens(ids), tokenizer.bos_token, tokenizer.pad_token, "<|im_start|>"}
-        return (named & special) | set(tokenizer.convert_ids_to_tokens(self.spec.placeholders))
+        return (named & special) | self.media_tokens
 
     @cached_property
     def _hidden_ids(self) -> frozenset[int]:

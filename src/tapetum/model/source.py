@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tapetum.errors import UserError
-from tapetum.model.names import HEAD, published_name
+from tapetum.model.names import published_name
 from tapetum.model.spec import Spec
 from tapetum.utils.files import read_json
 
@@ -20,7 +21,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _PER_EXPERT = re.compile(r"(?!mtp\.)(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
 
 
-def find_model(path: str, weights: bool = True, key: str = "model.path") -> Path:
+def find_model(path: str, weights: bool = True, key: str = "model.path", code: bool = False) -> Path:
     """The folder itself, or the local copy of a hub model."""
     if Path(path).is_dir():
         return Path(path)
@@ -28,7 +29,9 @@ def find_model(path: str, weights: bool = True, key: str = "model.path") -> Path
         raise UserError(f"{key}: {path} is not a folder")
     try:
         patterns = [*_SMALL_FILES, "model*.safetensors", "adapter_model.safetensors"] if weights else _SMALL_FILES
-        return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(path, allow_patterns=[*patterns, "*.py"] if code else patterns, ignore_patterns=["*/*"])
+        )
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         raise UserError(f"{key}: {path} is not a folder, and the hub did not give it: {error}") from error
 
@@ -66,17 +69,18 @@ class Source:
     @property
     def tied(self) -> bool:
         """The stored tensors decide, since the outer and the text config can disagree."""
-        if HEAD not in self._places:
+        head = self.spec.family.head
+        if head not in self._places:
             stated = read_json(self.folder / "config.json")
             claims = [part.get("tie_word_embeddings") for part in (stated, stated.get("text_config") or {})]
             if not any(claims) and (False in claims or not getattr(self.spec.config, "tie_word_embeddings", False)):
                 raise UserError(
-                    f"model.path: {self.folder} lacks tensor {HEAD}, and its config.json does not tie the output "
+                    f"model.path: {self.folder} lacks tensor {head}, and its config.json does not tie the output "
                     "head to the embeddings"
                 )
             return True
         claimed = any(getattr(config, "tie_word_embeddings", False) for config in (self.spec.config, self.spec.text))
-        return claimed and torch.equal(self.read(HEAD), self.read(f"{self.spec.family.text_prefix}embed_tokens.weight"))
+        return claimed and torch.equal(self.read(head), self.read(f"{self.spec.family.text_prefix}embed_tokens.weight"))
 
     def shape(self, name: str) -> tuple[int, ...]:
         """What `read` would give. Only for experts does that take more than the files' headers."""
@@ -103,6 +107,9 @@ class Source:
         shapes = [self._shapes.get(f"{stem}.{part}_proj", [])[1:] for part in ("gate_up", "down")]
         swapped = shapes == [[hidden, 2 * width], [width, hidden]]
         return (self._stored(name).mT if swapped else self._stored(name))[rows]
+
+    def as_stored(self) -> Iterator[tuple[str, Tensor]]:
+        return ((stored, self._stored(name)) for name, (_, stored) in self._places.items())
 
     def _stored(self, name: str) -> Tensor:
         if name not in self._places:

@@ -1,13 +1,14 @@
 """A family and a `config.json`, read into the numbers that build a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from tapetum.errors import UserError
 from tapetum.model.families import FAMILIES, Family
+from tapetum.model.structure import plain_family
 from tapetum.utils.files import read_json
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the batch
@@ -52,6 +53,8 @@ class Spec:
     delta_layers: tuple[int, ...]
     experts: ExpertShape | None
     expert_layers: tuple[int, ...]
+    trust_remote_code: bool = False
+    not_native: str | None = None  # why transformers runs it, where that was not asked for
 
     @property
     def text(self) -> Any:
@@ -63,7 +66,7 @@ class Spec:
 
     @property
     def context(self) -> int:
-        return self.text.max_position_embeddings
+        return getattr(self.text, "max_position_embeddings", None) or 2**31
 
     @property
     def deepstack(self) -> int:
@@ -76,27 +79,84 @@ class Spec:
         """The ids whose embeddings the vision tower supplies."""
         if self.family.tower is None:
             return []
-        return [self.config.image_token_id] + ([self.config.video_token_id] if self.family.video_time else [])
+        ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video"))
+        return [index for index in ids if index is not None]
 
 
-def read_spec(folder: Path) -> Spec:
+def read_spec(folder: Path, implementation: str = "auto", trust_remote_code: bool = False) -> Spec:
+    config = _read_config(folder, trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise UserError("model.path: this checkpoint uses quantized weights, which is not supported")
+    lacking = _native_lacks(config)
+    if implementation == "native" and lacking:
+        raise UserError(f"model.implementation=native does not have {lacking}. Leave it at auto.")
+    if implementation == "transformers":
+        return _plain_spec(config, trust_remote_code)
+    if lacking:
+        return replace(_plain_spec(config, trust_remote_code), not_native=lacking)
+    return replace(_native_spec(config), trust_remote_code=trust_remote_code)
+
+
+def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     path = folder / "config.json"
     if not path.exists() and (folder / "adapter_config.json").exists():
         raise UserError(f"model.path: {folder} holds an adapter. Give it as model.lora.path, and its base here.")
     try:
-        kind = str(read_json(path).get("model_type"))
-        config = AutoConfig.from_pretrained(folder) if kind in FAMILIES else None
+        stated = read_json(path)
+        kind = str(stated.get("model_type"))
+        if kind in CONFIG_MAPPING or (trust_remote_code and "auto_map" in stated):
+            return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers has its own kinds for a value of the wrong type
         raise UserError(f"model.path: cannot use {path}: {error}") from error
-    if config is None:
-        raise UserError(f"model.path: the architecture {kind!r} is not supported. Supported: {', '.join(FAMILIES)}")
+    advice = "A newer transformers may have it."
+    if "auto_map" in stated:
+        advice = "Use its copy in transformers' format, often named -hf, or run its code: model.trust_remote_code=true."
+    raise UserError(f"model.path: the architecture {kind!r} is not supported by this transformers. {advice}")
+
+
+def _plain_spec(config: Any, trust_remote_code: bool) -> Spec:
+    """Its sizes serve only to estimate memory and FLOPs, as those of a dense model with as many active weights."""
+    family = plain_family(config, trust_remote_code)
     text = config.get_text_config()
-    _refuse_unsupported(config, text, FAMILIES[kind])
+
+    def size(*names: str, default: int) -> int:
+        return next((value for name in names if isinstance(value := vars(text).get(name), int) and value), default)
+
+    heads = getattr(text, "num_attention_heads", 1)
+    dense = size("intermediate_size", default=4 * text.hidden_size)
+    active = size("num_experts_per_tok", "top_k_experts", default=0) * size("moe_intermediate_size", default=dense)
+    return Spec(
+        family=family,
+        config=config,
+        vocab=text.vocab_size,
+        hidden=text.hidden_size,
+        layers=text.num_hidden_layers,
+        heads=heads,
+        kv_heads=size("num_key_value_heads", default=heads),
+        head_size=size("head_dim", default=text.hidden_size // heads),
+        mlp_width=active or dense,
+        eps=0.0,
+        attention_bias=False,
+        mlp_bias=False,
+        delta=None,
+        delta_layers=(),
+        experts=None,
+        expert_layers=(),
+        trust_remote_code=trust_remote_code,
+    )
+
+
+def _native_spec(config: Any) -> Spec:
+    text = config.get_text_config()
+    family = FAMILIES[config.model_type]
+    if family.decoders:
+        decoder = FAMILIES[text.model_type]
+        family = replace(family, qkv_bias=decoder.qkv_bias, qk_norm=decoder.qk_norm)
     kinds = getattr(text, "layer_types", None) or []
     delta_layers = tuple(index for index, name in enumerate(kinds) if name == "linear_attention")
     experts, expert_layers = _read_experts(text)
     return Spec(
-        family=FAMILIES[kind],
+        family=family,
         config=config,
         vocab=text.vocab_size,
         hidden=text.hidden_size,
@@ -135,17 +195,24 @@ def _read_experts(text: Any) -> tuple[ExpertShape | None, tuple[int, ...]]:
     return ExpertShape(text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size, shared_width), layers
 
 
-def _refuse_unsupported(config: Any, text: Any, family: Family) -> None:
+def _native_lacks(config: Any) -> str | None:
     """Settings that the decoder would otherwise ignore, and so compute something else."""
+    family = FAMILIES.get(config.model_type)
+    if family is None or not type(config).__module__.startswith("transformers."):
+        return f"the architecture {config.model_type!r}"
+    text = config.get_text_config()
+    if family.decoders and text.model_type not in family.decoders:
+        return f"a {text.model_type} language model"
     rope = text.rope_parameters.get("rope_type", "default")
     found = {
-        "quantized weights": getattr(config, "quantization_config", None),
         "sliding-window attention": "sliding_attention" in (getattr(text, "layer_types", None) or []),
         f"the activation {text.hidden_act!r}": text.hidden_act != "silu",
-        f"the rotary scaling {rope!r}": rope not in _ROPE_TYPES,
+        f"the rotary scaling {rope!r}": rope not in _ROPE_TYPES and not _scales_only_past_context(text),
         "norm_topk_prob: false": getattr(text, "norm_topk_prob", True) is False,
-        f"a {text.model_type} language model": family.tiled and text.model_type != "llama",
     }
-    for what, present in found.items():
-        if present:
-            raise UserError(f"model.path: this checkpoint uses {what}, which is not supported")
+    return next((what for what, present in found.items() if present), None)
+
+
+def _scales_only_past_context(text: Any) -> bool:
+    """As InternVL3's does. Inside the context, its frequencies are the default ones."""
+    return text.rope_parameters["rope_type"] == "dynamic"

@@ -3,15 +3,21 @@
 Level 0 takes the place of a placeholder's embedding. Later levels are DeepStack's.
 """
 
+import copy
 import importlib
-from collections.abc import Sequence
+import inspect
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import LlamaConfig
 from transformers.initialization import no_init_weights
 
+from tapetum.errors import UserError
 from tapetum.kernels.attention import block_attention
 from tapetum.kernels.rotary import norm_rotate
 from tapetum.model.spec import Spec
@@ -49,35 +55,116 @@ class _PackedAttention(nn.Module):
 
 
 class Tower(nn.Module):
-    def __init__(self, spec: Spec, dtype: torch.dtype) -> None:
+    def __init__(self, encoder: Any, connector: nn.Module | None = None) -> None:
         super().__init__()
-        assert spec.family.tower is not None
-        kind = spec.config.model_type
-        self.tiled = spec.family.tiled
-        modeling = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
-        spec.config.vision_config._attn_implementation = "sdpa"
-        with no_init_weights():
-            self.encoder = getattr(modeling, spec.family.tower)(spec.config.vision_config)
-            self.connector = modeling.Idefics3Connector(spec.config) if self.tiled else None
-        self.encoder.main_input_name = "pixel_values"  # or checkpointing would look for token embeddings, and warn
-        if not self.tiled:
-            self.encoder.patch_embed = _PatchEmbedding(self.encoder.patch_embed.proj)
-            for block in self.encoder.blocks:
-                block.attn = _PackedAttention(block.attn)
+        self.encoder = encoder
+        self.connector = connector
         self._can_recompute = False
-        for weight in self.parameters():  # not `.to(dtype)`, which would round the rotary frequencies too
-            weight.data = weight.data.to(dtype)
 
-    def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
+    def _pixels(self, media: Sequence[Media], recompute: bool) -> Tensor:
+        """On the device, with the encoder set to recompute or not."""
         if recompute and not self._can_recompute:
+            self.encoder.main_input_name = "pixel_values"  # or checkpointing would look for token embeddings, and warn
             enable = getattr(self.encoder, "activation_checkpointing_enable", None)  # its name in newer releases
             (enable or self.encoder.gradient_checkpointing_enable)()
             self._can_recompute = True
         self.encoder.train(recompute)  # transformers checkpoints in training mode only; these towers have no dropout
         weight = next(self.parameters())
-        pixels = torch.cat([upload(item.pixels, weight.device) for item in media]).to(weight.dtype)
-        if self.connector is not None:
-            return self.connector(self.encoder(pixels).last_hidden_state).flatten(0, 1)[:, None]
-        grids = upload(torch.tensor([item.grid for item in media]), weight.device)
+        return torch.cat([upload(item.pixels, weight.device) for item in media]).to(weight.dtype)
+
+
+class GridTower(Tower):
+    """Qwen's, for images of any size."""
+
+    def __init__(self, encoder: Any) -> None:
+        super().__init__(encoder)
+        encoder.patch_embed = _PatchEmbedding(encoder.patch_embed.proj)
+        for block in encoder.blocks:
+            block.attn = _PackedAttention(block.attn)
+
+    def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
+        pixels = self._pixels(media, recompute)
+        grids = upload(torch.tensor([item.grid for item in media]), pixels.device)
         out = self.encoder(pixels, grids, longest=max(item.grid[1] * item.grid[2] for item in media))
         return torch.stack([out.pooler_output, *(getattr(out, "deepstack_features", None) or [])], 1)
+
+
+class TileTower(Tower):
+    """SmolVLM's, for square tiles."""
+
+    def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
+        assert self.connector is not None
+        return self.connector(self.encoder(self._pixels(media, recompute)).last_hidden_state).flatten(0, 1)[:, None]
+
+
+class OpaqueTower(Tower):
+    """Any model of transformers, through its own call for features, and without its language model."""
+
+    def __init__(self, base: Any, modules: Collection[str]) -> None:
+        encoder = copy.copy(base)  # with the same modules and weights
+        encoder._modules = {name: module for name, module in base._modules.items() if name in modules}
+        super().__init__(encoder.eval())
+        self._forms: dict[
+            bool, tuple[Any, list[bool]]
+        ] = {}  # for clips and images: the output's class, and its nesting
+
+    def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
+        encode = partial(checkpoint, self._encode, use_reentrant=False) if recompute else self._encode
+        return torch.cat([encode(item) for item in media])
+
+    def _encode(self, item: Media) -> Tensor:
+        call = self.encoder.get_video_features if item.clip else self.encoder.get_image_features
+        device = next(self.parameters()).device
+        taken = inspect.signature(call).parameters
+        inputs = {name: upload(value, device) for name, value in item.inputs.items() if name in taken}
+        out = call(upload(item.pixels, device), **inputs, return_dict=True)
+        levels = [out.pooler_output, *(getattr(out, "deepstack_features", None) or [])]
+        self._forms[item.clip] = type(out), [isinstance(level, Tensor) for level in levels]
+        flat = [
+            level.flatten(0, -2) if isinstance(level, Tensor) else torch.cat([*level]).flatten(0, -2)
+            for level in levels
+        ]
+        if item.clip and len(flat[0]) == item.tokens - 1 and hasattr(self.encoder, "image_newline"):
+            flat[0] = torch.cat([flat[0], self.encoder.image_newline[None]])  # transformers 5.17 adds it later
+        if len(flat[0]) != item.tokens:
+            raise UserError(
+                f"model.processor: it gives an image or clip {item.tokens} tokens, and the tower {len(flat[0])}. "
+                "Its settings must agree with config.json."
+            )
+        return torch.stack(flat, 1)
+
+    def as_output(self, features: Tensor, clip: bool) -> Any:
+        """Features in the form in which the model's own call gives them, as if they were those of one item."""
+        kind, whole = self._forms[clip]
+        first, *deeper = (
+            level if tensor else (level,) for level, tensor in zip(features.unbind(1), whole, strict=True)
+        )
+        output = kind(pooler_output=first[None] if isinstance(first, Tensor) else first)
+        output.deepstack_features = deeper or None
+        return output
+
+
+def build_tower(spec: Spec, dtype: torch.dtype) -> Tower:
+    """Its weights are left unset."""
+    family = spec.family
+    assert family.tower is not None
+    config = spec.config
+    modeling = importlib.import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
+    kind = getattr(modeling, family.tower)
+    config.vision_config._attn_implementation = "sdpa"
+    tower: Tower
+    with no_init_weights():
+        if family.opaque:
+            config = copy.copy(config)
+            config.text_config = LlamaConfig(
+                vocab_size=3, hidden_size=spec.hidden, num_hidden_layers=0, num_attention_heads=1
+            )
+            tower = OpaqueTower(kind(config), family.tower_modules)
+        elif family.tiled:
+            connector = getattr(modeling, family.tower.replace("VisionTransformer", "Connector"))
+            tower = TileTower(kind(config.vision_config), connector(config))
+        else:
+            tower = GridTower(kind(config.vision_config))
+    for weight in tower.parameters():  # not `.to(dtype)`, which would round the rotary frequencies too
+        weight.data = weight.data.to(dtype)
+    return tower

@@ -1,5 +1,6 @@
 """Apply a sharding plan with PyTorch's own parts: device meshes and FSDP2."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from tapetum.model.decoder import Model
 from tapetum.model.experts import Experts
 from tapetum.model.layers import Linear, Mlp
 from tapetum.model.mixers import Attention, DeltaNet
+from tapetum.model.plain import PlainModel
 from tapetum.parallel.collectives import TokenSplit, exchange_experts, parallelize_tensor
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.partition import allocate
@@ -34,10 +36,10 @@ class Meshes:
         )
 
 
-def shard(
-    root: nn.Module, model: Model, names: list[str], plan: ShardingPlan, meshes: Meshes, keep_gathered: bool
-) -> None:
-    """`root` is the module that runs `model`. A layer at a time, so that no more than one exists unsharded."""
+def _wrapper(
+    root: nn.Module, model: nn.Module, plan: ShardingPlan, keep_gathered: bool
+) -> Callable[[nn.Module, DeviceMesh, list[str]], None]:
+    """Gives a function that makes one unit of a module, whose parameters have those names."""
     policy = MixedPrecisionPolicy(plan.model.dtype, torch.float32, cast_forward_inputs=False)
 
     def wrap(module: nn.Module, mesh: DeviceMesh, held: list[str]) -> None:
@@ -54,6 +56,32 @@ def shard(
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
 
+    return wrap
+
+
+def shard_plain(root: nn.Module, model: PlainModel, plan: ShardingPlan, mesh: DeviceMesh, keep_gathered: bool) -> None:
+    """`model` is whole, on the host. A layer at a time goes to the device, with float32 masters."""
+    wrap = _wrapper(root, model, plan, keep_gathered)
+    device = torch.device(mesh.device_type)
+
+    def place(names: list[str]) -> None:
+        for name in names:
+            weight = model.get_parameter(name)
+            wide = weight.requires_grad and plan.units[name] != "small"
+            weight.data = weight.data.to(device, torch.float32 if wide else weight.dtype)
+
+    for index, layer in enumerate(model.layers):
+        place(held := [name for name in plan.parameters if name.startswith(f"{plan.layer_prefix}{index}.")])
+        wrap(layer, mesh, held)
+    place([name for name in plan.parameters if not name.startswith(plan.layer_prefix)])
+    wrap(root, mesh, list(plan.parameters))  # which moves the buffers too
+
+
+def shard(
+    root: nn.Module, model: Model, names: list[str], plan: ShardingPlan, meshes: Meshes, keep_gathered: bool
+) -> None:
+    """`root` is the module that runs `model`. A layer at a time, so that no more than one exists unsharded."""
+    wrap = _wrapper(root, model, plan, keep_gathered)
     for index, layer in model.layers.items():
         held = [name for name in names if name.startswith(f"layers.{index}.")]
         allocate(model, plan, held, masters=True)

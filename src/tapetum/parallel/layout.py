@@ -60,12 +60,20 @@ def choose_layout(config: Config, spec: Spec, launched: int | None) -> Layout | 
     layout = Layout(launched or asked.processes, asked.tensor, asked.context, asked.expert, asked.pipeline)
     if layout == Layout() and not launched and asked.backend == "torch":
         return None
-    faults = _rank_faults(layout, config) | _model_faults(layout, spec)
+    faults = _plain_faults(config, spec) | _rank_faults(layout, config) | _model_faults(layout, spec)
     if asked.backend == "megatron":
         faults |= _megatron_faults(layout, spec)
     if fault := next((text for text, present in faults.items() if present), None):
         raise UserError(fault)
     return layout
+
+
+def _plain_faults(config: Config, spec: Spec) -> dict[str, object]:
+    asked = config.parallel
+    used = {name: getattr(asked, name) > 1 for name in ("tensor", "context", "expert", "pipeline")}
+    used["backend=megatron"] = asked.backend == "megatron"
+    why = f"needs the native path, and transformers runs this {spec.config.model_type}. parallel.processes shards it."
+    return {f"parallel.{name} {why}": on and spec.family.plain for name, on in used.items()}
 
 
 def _rank_faults(layout: Layout, config: Config) -> dict[str, object]:

@@ -27,7 +27,7 @@ def gathered_bytes(plan: ShardingPlan, stage: int, keep_gathered: bool) -> int:
     """What FSDP2 holds during an update only: all of the stage, or its two ends, a layer and the next one."""
     names = plan.names(stage)
     last = plan.layout.layers(stage, plan.model.spec.layers)[-1]
-    layer = [name for name in names if name.startswith(f"layers.{last}.")]
+    layer = [name for name in names if name.startswith(f"{plan.layer_prefix}{last}.")]
     return _unsharded_bytes(
-        plan, names if keep_gathered else [n for n in names if not n.startswith("layers.")] + 2 * layer
+        plan, names if keep_gathered else [n for n in names if not n.startswith(plan.layer_prefix)] + 2 * layer
     )

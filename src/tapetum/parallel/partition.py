@@ -8,13 +8,14 @@ from torch import nn
 from tapetum.model.decoder import Model
 from tapetum.model.layers import Rotary
 from tapetum.model.load import feature_cache
-from tapetum.model.vision import Tower
+from tapetum.model.vision import build_tower
 from tapetum.parallel.sharding import ShardingPlan
 
 
 def local_model(plan: ShardingPlan, stage: int, banned: list[int], device: torch.device) -> Model:
     """A pruned copy of the plan's skeleton. It holds the tower only if that is trained."""
     whole = plan.model
+    assert isinstance(whole, Model)
     spec = whole.spec
     model = copy.deepcopy(whole, {id(spec): spec})
     numbers = plan.layout.layers(stage, spec.layers)
@@ -24,7 +25,7 @@ def local_model(plan: ShardingPlan, stage: int, banned: list[int], device: torch
         model.rotary = Rotary(spec)
         model.head.banned = torch.zeros(spec.vocab, dtype=torch.bool)
         if whole.trains_tower and stage == 0:
-            model.tower = Tower(spec, whole.dtype)
+            model.tower = build_tower(spec, whole.dtype)
             model.features = feature_cache(model.tower, device)
     model.head.banned[banned] = True
     if stage < plan.layout.pipeline - 1:

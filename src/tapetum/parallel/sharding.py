@@ -6,10 +6,12 @@ from functools import cache
 from itertools import accumulate, product
 from typing import Literal, NamedTuple
 
+from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
 from tapetum.model.experts import Experts
 from tapetum.model.layers import Linear, Mlp
 from tapetum.model.mixers import Attention, DeltaNet
+from tapetum.model.plain import PlainModel
 from tapetum.parallel.layout import Layout
 from tapetum.utils.regions import Box
 
@@ -103,12 +105,14 @@ def _pieces(shape: tuple[int, ...], cut: Cut | None, index: int, ways: int, shar
 class ShardingPlan:
     """`model` is whole, and may be a skeleton. Without `sharded`, data-parallel ranks each hold all of their cut."""
 
-    def __init__(self, model: Model, layout: Layout, sharded: bool) -> None:
+    layer_prefix = "layers."
+
+    def __init__(self, model: TrainableModel, layout: Layout, sharded: bool) -> None:
         self.model = model
         self.layout = layout
         self.sharded = sharded
         self.parameters = dict(model.named_parameters())
-        self.cuts = _cuts(model)
+        self.cuts = _cuts(model) if isinstance(model, Model) else {}
         self.units = {name: self._unit(name) for name in self.parameters}
 
     def _unit(self, name: str) -> Unit:
@@ -140,7 +144,7 @@ class ShardingPlan:
     def frozen(self) -> "ShardingPlan":
         """For a reference model."""
         model = copy.deepcopy(self.model, {id(self.model.spec): self.model.spec}).requires_grad_(False)
-        return ShardingPlan(model, self.layout, self.sharded)
+        return type(self)(model, self.layout, self.sharded)
 
     def part_sizes(self, path: str, linear: Linear) -> list[int]:
         """The widths of a stacked projection's parts on one rank. The delta net's first part has three segments."""
@@ -171,3 +175,30 @@ class ShardingPlan:
                 for piece in self.pieces(name, rank):
                     holders[name, piece.whole].append(rank)
         return {key: tuple(ranks) for key, ranks in holders.items()}
+
+
+class PlainShardingPlan(ShardingPlan):
+    """For a model that transformers runs, which FSDP2 alone divides."""
+
+    def __init__(self, model: PlainModel, layout: Layout, sharded: bool) -> None:
+        self.layer_prefix = f"inner.{model.spec.family.layer_prefix}"
+        super().__init__(model, layout, sharded)
+
+    def _unit(self, name: str) -> Unit:
+        weight = self.parameters[name]
+        if weight.dim() < 2 or ".lora." in name or weight.dtype != self.model.dtype:
+            return "small"
+        if name.startswith(self.layer_prefix):
+            return "layer"
+        family = self.model.spec.family
+        in_text = name.removeprefix("inner.").startswith((family.text_prefix, family.head))
+        return "root" if in_text or weight.requires_grad else "small"
+
+    def names(self, stage: int) -> list[str]:
+        return list(self.parameters)
+
+
+def plan_for(model: TrainableModel, layout: Layout, sharded: bool) -> ShardingPlan:
+    if isinstance(model, PlainModel):
+        return PlainShardingPlan(model, layout, sharded)
+    return ShardingPlan(model, layout, sharded)

@@ -12,7 +12,7 @@ _MOST_BOXES = 100
 
 
 def shown_group(group: Record, answer_in_pixels: bool) -> Record:
-    shown = {key: group[key] for key in ("row", "set", "prompt", "answer", "images") if key in group}
+    shown: dict[str, Any] = {key: group[key] for key in ("row", "set", "prompt", "answer", "images") if key in group}
     shown["completions"] = [
         {
             **{key: completion[key] for key in _SHOWN if key in completion},

@@ -5,13 +5,13 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tapetum.model.decoder import Model
+from tapetum.model.base import TrainableModel
 from tapetum.types import Group
 
 
 class TrainedWeights(Protocol):
     version: int  # counts the steps that changed the weights
-    model: Model  # whole; where ranks share the weights, only its names and shapes
+    model: TrainableModel  # whole; where ranks share the weights, only its names and shapes
 
     def value(self, parameter: Tensor) -> Tensor:
         """The whole current value of one of `model`'s parameters. Export and weight sync stream through this."""

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tapetum.errors import UserError
-from tapetum.model.decoder import Model
+from tapetum.model.base import TrainableModel
 from tapetum.run.folder import check_format
 from tapetum.utils.files import checksum, read_json
 from tapetum.utils.regions import Box
@@ -131,7 +131,7 @@ class Checkpoint:
                 weighted.append(file.get_tensor(stored) * rows.shape[0])
         return torch.stack(weighted).sum(0) / sum(rows.shape[0] for _, _, rows in row_parts)
 
-    def weights_of(self, model: Model) -> Callable[[Tensor], Tensor]:
+    def weights_of(self, model: TrainableModel) -> Callable[[Tensor], Tensor]:
         """Gives the saved value of a trained parameter of `model`, which may be a skeleton."""
         names = {weight: name for name, weight in model.trained_weights().items()}
 
@@ -154,7 +154,7 @@ class Checkpoint:
             raise Damaged(self.folder, f"it does not hold all of {key}")
 
     def require_same(self, identity: Mapping[str, Any]) -> None:
-        saved = {"method": "grpo", **self.state["identity"]}  # the first release had no other
+        saved = {"method": "grpo", "model.implementation": "native", **self.state["identity"]}  # the first release's
         changes = [
             f"  {key}: was {saved[key]!r}, now {now!r}" for key, now in identity.items() if saved.get(key, now) != now
         ]

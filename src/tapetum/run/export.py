@@ -4,20 +4,20 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tapetum.model.decoder import Model
+from tapetum.model.base import TrainableModel
 from tapetum.model.export import export_adapter, export_model
 from tapetum.model.names import Value
 from tapetum.model.pretrained import Pretrained
 from tapetum.run.folder import staged
 
 
-def write_model(model: Model, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:
+def write_model(model: TrainableModel, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:
     with staged(folder) as partial:
         base.source.require_unchanged()
         export_model(model, base.source, base.processor, partial, value)
         base.source.require_unchanged()
 
 
-def write_adapter(model: Model, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:
+def write_adapter(model: TrainableModel, base: Pretrained, folder: Path, value: Value = Tensor.detach) -> None:
     with staged(folder) as partial:
         export_adapter(model, base, partial, value)

@@ -40,7 +40,14 @@ from tapetum.trainer.loop import Trainer
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.trainer.preflight import require_devices
 from tapetum.trainer.recorder import Recorder
-from tapetum.trainer.setup import data_threads, open_dataset, open_environments, open_model, require_a_task
+from tapetum.trainer.setup import (
+    data_threads,
+    open_dataset,
+    open_environments,
+    open_model,
+    plain_path_note,
+    require_a_task,
+)
 from tapetum.trainer.source import BatchSource, ReplySource, RolloutSource
 from tapetum.trainer.teaching import TeacherViews, open_teacher, teacher_config
 from tapetum.utils.device import pick_device
@@ -67,6 +74,7 @@ def identity(config: Config, pretrained: Pretrained) -> dict[str, Any]:
     for key in _FIXED_FOR_A_RUN:
         section = {name: value for name, value in values.items() if name.startswith(f"{key}.")}
         fixed[key] = section or values.get(key)
+    fixed["model.implementation"] = "transformers" if pretrained.spec.family.plain else "native"
     return {"model.path": f"weights with digest {pretrained.source.fingerprint}", **fixed}
 
 
@@ -142,6 +150,8 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     device = pick_device(config.device)
     loader = open_model(config)
     pretrained = loader.pretrained
+    if note := plain_path_note(pretrained):
+        log.info(note)
     teacher = open_teacher(config, pretrained)
     environments = open_environments(config, pretrained, cleanup)
     layout = choose_layout(config, pretrained.spec, world.size if world else None)

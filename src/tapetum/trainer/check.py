@@ -30,7 +30,7 @@ from tapetum.trainer.build import open_datasets, open_teacher_views
 from tapetum.trainer.callbacks import Callbacks
 from tapetum.trainer.memory import describe_memory
 from tapetum.trainer.preflight import require_devices
-from tapetum.trainer.setup import open_dataset, open_environments, open_model, resolve, with_steps
+from tapetum.trainer.setup import open_dataset, open_environments, open_model, plain_path_note, resolve, with_steps
 from tapetum.trainer.teaching import open_teacher
 from tapetum.types import Problem, Segment, Transcript
 from tapetum.utils.device import pick_device
@@ -66,6 +66,8 @@ def check(given: Config, show: Callable[[str], None]) -> None:
         environments = open_environments(config, pretrained, cleanup)
         scorer.wait_until_loaded()
         show(f"model: {pretrained.name} ({pretrained.spec.config.model_type}), {config.model.dtype} on {device}")
+        if note := plain_path_note(pretrained):
+            show(note)
         layout = choose_layout(config, pretrained.spec, None)
         if config.rollout.engine == "vllm":
             require_supported(config, pretrained)

@@ -10,11 +10,14 @@ import torch
 from tapetum.config.schema import Config, RolloutConfig
 from tapetum.data.dataset import PromptDataset
 from tapetum.learn.backends.base import Backend
+from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
+from tapetum.model.plain import PlainModel
 from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.engine import Engine
 from tapetum.rollout.native.engine import NativeEngine
 from tapetum.rollout.native.replica import ReplicaEngine, replicate
+from tapetum.rollout.plain import PlainEngine
 from tapetum.rollout.trained import TrainedWeights
 from tapetum.rollout.vllm.engine import VllmEngine
 from tapetum.rollout.vllm.pool import ServerPool
@@ -24,14 +27,17 @@ from tapetum.utils.device import GIB, pick_device, spare_memory
 
 
 def native_engine(
-    rollout: RolloutConfig, pretrained: Pretrained, model: Model, memory: int | None = None
-) -> NativeEngine:
+    rollout: RolloutConfig, pretrained: Pretrained, model: TrainableModel, memory: int | None = None
+) -> NativeEngine | PlainEngine:
     """By default its cache may take most of the spare memory. Micro-batches fit into the rest."""
     budget = int(rollout.cache_gib * GIB) if rollout.cache_gib else memory or spare_memory(model.device) * 3 // 5
+    if isinstance(model, PlainModel):
+        return PlainEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell)
+    assert isinstance(model, Model)
     return NativeEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell)
 
 
-def replica_engine(rollout: RolloutConfig, backend: Backend, replica: Model) -> ReplicaEngine:
+def replica_engine(rollout: RolloutConfig, backend: Backend, replica: TrainableModel) -> ReplicaEngine:
     make_engine = partial(native_engine, rollout, backend.loader.pretrained)
     return ReplicaEngine(replica, backend.copy_weight, make_engine, buffered=rollout.max_staleness > 0)
 

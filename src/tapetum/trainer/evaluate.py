@@ -11,7 +11,7 @@ from tapetum.config.schema import Config, LoraConfig
 from tapetum.data.dataset import WITH_REPLIES, PromptDataset
 from tapetum.errors import UserError
 from tapetum.learn.backends.single import SingleDeviceBackend
-from tapetum.model.decoder import Model
+from tapetum.model.base import TrainableModel
 from tapetum.model.load import ModelLoader
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Engine
@@ -45,7 +45,7 @@ def evaluate_model(config: Config, checkpoint: Checkpoint | None = None, output:
         config = resolve(config)
         loader = open_model(config)
         if checkpoint is not None:
-            weights_only = ("model.path", "model.lora", "model.train_vision")
+            weights_only = ("model.path", "model.implementation", "model.lora", "model.train_vision")
             checkpoint.require_same({key: identity(config, loader.pretrained)[key] for key in weights_only})
         threads = data_threads(pick_device(config.device))
         if config.method == "sft":
@@ -72,7 +72,7 @@ def evaluate_model(config: Config, checkpoint: Checkpoint | None = None, output:
     return line
 
 
-def _load(config: Config, loader: ModelLoader, checkpoint: Checkpoint | None) -> Model:
+def _load(config: Config, loader: ModelLoader, checkpoint: Checkpoint | None) -> TrainableModel:
     model = loader.load(sampling_device(config))
     if checkpoint is not None:
         checkpoint.fill((f"weights/{name}", weight) for name, weight in model.trained_weights().items())

@@ -1,7 +1,8 @@
-"""`tapetum export`: a checkpoint as a Hugging Face folder, without building the model."""
+"""`tapetum export`: a checkpoint as a Hugging Face folder."""
 
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from tapetum.config.load import load_config
@@ -24,7 +25,12 @@ def export_run(run: Path, folder: Path, step: int | str | None) -> None:
 
 def export_weights(loader: ModelLoader, checkpoint: Checkpoint | None, folder: Path) -> None:
     """Without a checkpoint, the model as it is before training."""
-    model = loader.skeleton()
+    if loader.plain:  # only transformers knows where its frozen tensors are stored
+        whole = loader.load(torch.device("cpu"))
+        if checkpoint is not None:
+            checkpoint.fill((f"weights/{name}", weight) for name, weight in whole.trained_weights().items())
+        return write_model(whole, loader.pretrained, folder)
+    model = loader.native_skeleton()
     saved = None if checkpoint is None else checkpoint.weights_of(model)
     published = frozen_values(model, loader.pretrained.source)
 

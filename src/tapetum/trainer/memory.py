@@ -11,7 +11,7 @@ from tapetum.learn.budget import bytes_per_token, choose_budget
 from tapetum.model.load import ModelLoader
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.memory import gathered_bytes, keeps_gathered
-from tapetum.parallel.sharding import ShardingPlan
+from tapetum.parallel.sharding import ShardingPlan, plan_for
 from tapetum.rollout.native.cache import page_bytes, pages_for, slot_bytes
 from tapetum.trainer.teaching import open_teacher
 from tapetum.utils.device import GIB, capacity
@@ -58,7 +58,7 @@ def estimate(
     spec = loader.pretrained.spec
     ranks = layout or Layout()
     tied = getattr(spec.config, "tie_word_embeddings", False)  # the text config may claim it by default
-    plan = ShardingPlan(loader.skeleton(tied), ranks, sharded=config.parallel.backend == "torch")
+    plan = plan_for(loader.skeleton(tied), ranks, sharded=config.parallel.backend == "torch")
     stages = (
         _model_bytes(config, plan, stage, layout is not None, capacity(device)) for stage in range(ranks.pipeline)
     )

@@ -70,13 +70,19 @@ def sampling_device(config: Config) -> torch.device:
 
 def open_model(config: Config) -> ModelLoader:
     """Reads the model's small files only."""
-    pretrained = Pretrained(str(config.model.path), config.model.processor, config.model.lora.path)
+    pretrained = Pretrained(config.model)
     if pretrained.adapter and pretrained.adapter.fixed and config.rollout.vllm.lora == "adapter":
         name = min(pretrained.adapter.fixed)
         raise UserError(f"rollout.vllm.lora=adapter cannot carry {name}, which model.lora.path changes. Use merged.")
     if delta := pretrained.spec.delta:
         use_tuned_scan(pick_device(config.device), delta.key_size, delta.value_size)
     return ModelLoader(pretrained, config.model, config.seed)
+
+
+def plain_path_note(pretrained: Pretrained) -> str | None:
+    if pretrained.spec.not_native is None:
+        return None
+    return f"transformers runs this model, which is slower: the native path does not have {pretrained.spec.not_native}."
 
 
 def open_dataset(config: Config, pretrained: Pretrained, table: str) -> PromptDataset:

@@ -22,6 +22,7 @@ def teacher_config(config: Config) -> Config:
         "processor": config.teacher.processor,
         "lora": LoraConfig(),
         "train_vision": False,
+        "implementation": "auto",
     }
     return config.with_values(
         {**{f"model.{key}": value for key, value in model.items()}, "data.max_prompt_tokens": 2**31}
@@ -33,7 +34,7 @@ def open_teacher(config: Config, student: Pretrained) -> ModelLoader | None:
         return None
     settings = teacher_config(config).model
     try:
-        teacher = Pretrained(config.teacher.path, settings.processor)
+        teacher = Pretrained(settings)
     except UserError as error:
         raise UserError(str(error).replace("model.p", "teacher.p")) from error
     _require_same_tokens(student, teacher)

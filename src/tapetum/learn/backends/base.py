@@ -11,8 +11,8 @@ from torch import Tensor
 from tapetum.config.schema import Config
 from tapetum.learn.objective import FrozenName
 from tapetum.learn.packing import MicroBatch, PackedGroup
-from tapetum.learn.stage import Scored, ScoringModel, Stage, StageInput
-from tapetum.model.decoder import Model
+from tapetum.learn.stage import BaseStage, Scored, ScoringModel, StageInput
+from tapetum.model.base import TrainableModel
 from tapetum.model.load import ModelLoader
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.types import Array
@@ -26,7 +26,7 @@ class Backend(ABC):
     policy: ScoringModel
     reports = True  # of the ranks that run one micro-batch together, only one counts its tokens and its loss
 
-    def __init__(self, model: Model, loader: ModelLoader, config: Config, device: torch.device) -> None:
+    def __init__(self, model: TrainableModel, loader: ModelLoader, config: Config, device: torch.device) -> None:
         self.model = model
         self.loader = loader
         self.config = config
@@ -43,7 +43,7 @@ class Backend(ABC):
                 self._run(model.stage, [StageInput(model, batch, temperature) for batch in batches], finish)
 
     @abstractmethod
-    def _run(self, stage: Stage, inputs: list[StageInput], finish: Finish) -> None: ...
+    def _run(self, stage: BaseStage, inputs: list[StageInput], finish: Finish) -> None: ...
 
     def step(self, lr: float) -> float:
         """Apply and clear the gradients. Gives their norm; if that is not finite, nothing is updated."""
@@ -68,7 +68,7 @@ class Backend(ABC):
         return ScoringModel(stage, features, replay=False, lora=False)
 
     @abstractmethod
-    def _load_frozen_stage(self) -> Stage:
+    def _load_frozen_stage(self) -> BaseStage:
         """The language model as published, laid out as the policy is."""
 
     def all_reduce(self, figures: Array) -> Array:

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,9 @@ from torch import Tensor
 from tapetum.config.schema import Config
 from tapetum.kernels import adamw
 from tapetum.learn.backends.base import Backend
-from tapetum.learn.budget import choose_budget
+from tapetum.learn.budget import Budget, choose_budget
 from tapetum.learn.packing import MicroBatch, PackedGroup, pack, split
-from tapetum.learn.stage import ScoringModel, Stage
+from tapetum.learn.stage import BaseStage, ScoringModel, Stage
 from tapetum.model.export import write_shards
 from tapetum.model.features import FeatureCache
 from tapetum.model.flops import decoder_flops
@@ -57,9 +58,9 @@ class DistributedBackend(Backend):
 
     def _empty_stage(self, plan: ShardingPlan, split: TokenSplit) -> Stage:
         model = local_model(plan, self.place.stage, self.loader.pretrained.banned, self.device)
-        return Stage(model, split, 0 if plan.model.tower is None else plan.model.spec.deepstack)
+        return Stage(model, split, 0 if self.loader.settings.text_only else plan.model.spec.deepstack)
 
-    def _policy(self, stage: Stage, frozen_tower: FeatureCache | None) -> ScoringModel:
+    def _policy(self, stage: BaseStage, frozen_tower: FeatureCache | None) -> ScoringModel:
         """With `frozen_tower`, that of a sampler on the same device serves here too."""
         features = stage.model.features
         if stage.first and features is None:
@@ -98,7 +99,7 @@ class DistributedBackend(Backend):
         target = budget.target
         if layout.pipeline > 1:  # short rows keep a pipeline full, where there are few trees
             target = min(target, math.ceil(sum(map(len, trees)) / layout.data / (2 * layout.pipeline - 1)))
-        by_rank = [pack(share, target, budget.limit) for share in self._balance(trees)]
+        by_rank = [self._pack_share(share, replace(budget, target=target)) for share in self._balance(trees)]
         count = max(layout.pipeline, *map(len, by_rank))
         for batches in by_rank:
             batches.sort(key=len, reverse=True)
@@ -109,6 +110,9 @@ class DistributedBackend(Backend):
         embedded = [packed for batch in own for packed in batch.groups] if self.place.stage == 0 else []
         self._fetch_pixels(trees, embedded)
         return own
+
+    def _pack_share(self, trees: list[PackedGroup], budget: Budget) -> list[MicroBatch]:
+        return pack(trees, budget.target, budget.limit)
 
     def _balance(self, trees: list[PackedGroup]) -> list[list[PackedGroup]]:
         """The costliest tree goes first, to the data-parallel rank with the least so far."""

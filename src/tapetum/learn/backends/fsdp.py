@@ -14,14 +14,15 @@ from tapetum.learn.backends.base import Finish
 from tapetum.learn.backends.distributed import DistributedBackend, FetchPixels, State, Tensors
 from tapetum.learn.backends.pipeline import run_pipelined
 from tapetum.learn.optimizer import Optimizer, norm_of
-from tapetum.learn.stage import Scored, Stage, StageInput
+from tapetum.learn.stage import BaseStage, Scored, Stage, StageInput
+from tapetum.model.base import TrainableModel
 from tapetum.model.features import FeatureCache
 from tapetum.model.load import ModelLoader
 from tapetum.parallel.fsdp import Meshes, local, shard, units
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.memory import gathered_bytes, keeps_gathered
 from tapetum.parallel.partition import local_names
-from tapetum.parallel.sharding import ShardingPlan
+from tapetum.parallel.sharding import ShardingPlan, plan_for
 from tapetum.utils.device import capacity
 from tapetum.utils.regions import Box
 
@@ -36,7 +37,7 @@ class FsdpBackend(DistributedBackend):
         fetch_pixels: FetchPixels,
         frozen_tower: FeatureCache | None,
     ) -> None:
-        super().__init__(ShardingPlan(loader.skeleton(), layout, sharded=True), loader, config, device, fetch_pixels)
+        super().__init__(plan_for(self._skeleton(loader), layout, sharded=True), loader, config, device, fetch_pixels)
         self.meshes = Meshes(layout, device)
         room = capacity(device) if device.type == "cuda" and not loader.frozen else 0
         self._gathered = keeps_gathered(self.plan, room)
@@ -54,10 +55,13 @@ class FsdpBackend(DistributedBackend):
         copies = sorted({ranks for (name, _), ranks in self.holders.items() if self._is_copied(name, ranks)})
         self._copy_groups: dict[tuple[int, ...], Any] = {ranks: dist.new_group(list(ranks)) for ranks in copies}
 
+    def _skeleton(self, loader: ModelLoader) -> TrainableModel:
+        return loader.skeleton()
+
     def _is_copied(self, name: str, ranks: tuple[int, ...]) -> bool:
         return len(ranks) > 1 and self.plan.parameters[name].requires_grad
 
-    def _build(self, plan: ShardingPlan, keep_gathered: bool) -> tuple[Stage, Tensors]:
+    def _build(self, plan: ShardingPlan, keep_gathered: bool) -> tuple[BaseStage, Tensors]:
         stage = self._empty_stage(plan, self.meshes.split)
         names = local_names(plan, self.place.stage)
         shard(stage, stage.model, names, plan, self.meshes, keep_gathered)
@@ -65,7 +69,7 @@ class FsdpBackend(DistributedBackend):
         self.load(tensors, plan)
         return stage, tensors
 
-    def _load_frozen_stage(self) -> Stage:
+    def _load_frozen_stage(self) -> BaseStage:
         return self._build(self.plan.frozen(), keep_gathered=False)[0]
 
     def gradient(self, name: str) -> Tensor:
@@ -73,7 +77,7 @@ class FsdpBackend(DistributedBackend):
         assert grad is not None
         return grad
 
-    def _run(self, stage: Stage, inputs: list[StageInput], finish: Finish) -> None:
+    def _run(self, stage: BaseStage, inputs: list[StageInput], finish: Finish) -> None:
         def forward(one: StageInput, incoming: Tensor | None) -> Tensor | None:
             out = stage(one, incoming)
             out = finish(one.batch, out) if isinstance(out, Scored) else out
@@ -82,6 +86,7 @@ class FsdpBackend(DistributedBackend):
             return out
 
         if self.layout.pipeline > 1:
+            assert isinstance(stage, Stage)
             run_pipelined(stage, inputs, forward, self.meshes.pipeline.get_group())
         else:
             for one in inputs:

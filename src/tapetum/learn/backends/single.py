@@ -10,30 +10,42 @@ from tapetum.learn.backends.base import Backend, Finish
 from tapetum.learn.budget import choose_budget
 from tapetum.learn.optimizer import Optimizer
 from tapetum.learn.packing import MicroBatch, PackedGroup, pack
-from tapetum.learn.stage import ScoringModel, Stage, StageInput
+from tapetum.learn.plain import PlainStage, pack_padded
+from tapetum.learn.stage import BaseStage, ScoringModel, Stage, StageInput
+from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
 from tapetum.model.export import write_shards
 from tapetum.model.load import ModelLoader
+from tapetum.model.plain import PlainModel
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.utils.device import spare_memory
+
+
+def _whole_stage(model: TrainableModel) -> BaseStage:
+    if isinstance(model, PlainModel):
+        return PlainStage(model)
+    assert isinstance(model, Model)
+    return Stage(model)
 
 
 class SingleDeviceBackend(Backend):
     """Updates `model` in place, so an engine that reads the same tensors needs no copy."""
 
-    def __init__(self, model: Model, loader: ModelLoader, config: Config) -> None:
+    def __init__(self, model: TrainableModel, loader: ModelLoader, config: Config) -> None:
         super().__init__(model, loader, config, model.device)
-        self.policy = ScoringModel(Stage(model), model.features, config.model.routing_replay, lora=True)
+        self.policy = ScoringModel(_whole_stage(model), model.features, config.model.routing_replay, lora=True)
         self.optimizer = Optimizer(model.trained_weights(), config.optim)
 
     def pack(self, groups: list[PackedGroup]) -> list[MicroBatch]:
         budget = choose_budget(self.model.spec, self.config, self.device, spare_memory(self.device))
+        if isinstance(self.model, PlainModel):
+            return pack_padded(groups, budget, self.model.shares_prompts)
         batches = pack(groups, budget.target, budget.limit)
         for batch in batches:
             batch.recompute = len(batch) > budget.kept
         return batches
 
-    def _run(self, stage: Stage, inputs: list[StageInput], finish: Finish) -> None:
+    def _run(self, stage: BaseStage, inputs: list[StageInput], finish: Finish) -> None:
         for one in inputs:
             loss = finish(one.batch, stage(one))
             if loss is not None:
@@ -42,8 +54,8 @@ class SingleDeviceBackend(Backend):
     def _step(self, lr: float) -> float:
         return self.optimizer.step(lr)
 
-    def _load_frozen_stage(self) -> Stage:
-        return Stage(self.loader.load_frozen_text(self.device))
+    def _load_frozen_stage(self) -> BaseStage:
+        return _whole_stage(self.loader.load_frozen_text(self.device))
 
     def gather(self, name: str) -> Tensor:
         return self.model.get_parameter(name).detach()

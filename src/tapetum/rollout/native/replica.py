@@ -1,4 +1,4 @@
-"""The native engine on its own copy of the weights: on another device, beside sharded ones, or during an update."""
+"""An engine on its own copy of the weights: on another device, beside sharded ones, or during an update."""
 
 import copy
 import threading
@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from tapetum.model.decoder import Model
+from tapetum.model.base import TrainableModel
 from tapetum.rollout.engine import Engine, OnIdle, Request, SequenceId, Turn, nothing
 from tapetum.types import Segment
 from tapetum.utils.device import selected
 
 
-def replicate(model: Model) -> Model:
+def replicate(model: TrainableModel) -> TrainableModel:
     """Frozen weights are shared, and so are a frozen tower's features."""
     shared: list[object] = [model.spec, *(weight for weight in model.parameters() if not weight.requires_grad)]
     if model.features is not None and not model.features.trained:
@@ -28,9 +28,9 @@ class ReplicaEngine(Engine):
 
     def __init__(
         self,
-        replica: Model,
+        replica: TrainableModel,
         copy_weight: Callable[[str, Tensor], None],
-        make_engine: Callable[[Model], Engine],
+        make_engine: Callable[[TrainableModel], Engine],
         buffered: bool,
     ) -> None:
         self._replica = replica

@@ -1,5 +1,6 @@
 """One group from one server: token ids in, token ids out."""
 
+import base64
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,11 @@ def generate_group(
             "detokenize": bool(params.stop),
         },
     }
-    if prompt.media:
+    if prompt.unprocessed is not None:
+        urls = [f"data:image/png;base64,{base64.b64encode(image).decode()}" for image in prompt.unprocessed.images]
+        body["token_ids"] = prompt.unprocessed.ids.tolist()
+        body["content_parts"] = [{"type": "image_url", "url": url} for url in urls]
+    elif prompt.media:
         raw = server.setting("model_config.multimodal_config.mm_device_do_normalize")
         body["features"] = features(prompt, pretrained.spec, pretrained.processor.image_processor if raw else None)
     try:
@@ -51,10 +56,13 @@ def generate_group(
         if adapter and refusal.status == 404:
             raise Fault("it has lost the adapter") from refusal
         raise
-    if reply["prompt_token_ids"] != body["token_ids"]:
+    if reply["prompt_token_ids"] != prompt.ids.tolist():
+        cause = "It may have expanded the placeholders a second time."
+        if prompt.unprocessed is not None:
+            cause = "It processes the images otherwise than transformers does with model.processor."
         raise UserError(
             f"The vLLM server at {server.url} changed the {len(prompt)} prompt tokens of row {request.problem.row} "
-            f"into {len(reply['prompt_token_ids'])} others. It may have expanded the placeholders a second time."
+            f"into {len(reply['prompt_token_ids'])} others. {cause}"
         )
     choices = zip(sorted(reply["choices"], key=lambda choice: choice["index"]), limits, strict=True)
     episodes = []

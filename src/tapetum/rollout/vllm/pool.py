@@ -26,8 +26,6 @@ class ServerLost(UserError):
 
 
 def require_supported(config: Config, pretrained: Pretrained) -> None:
-    if pretrained.spec.family.tiled:
-        raise UserError("rollout.engine: vLLM is supported for the Qwen families and text models")
     if len(pretrained.banned) > MAX_BANNED:
         raise UserError(
             f"rollout.engine: this model has {len(pretrained.banned)} ids to ban, and vLLM takes {MAX_BANNED}"

@@ -63,11 +63,15 @@ def serve_arguments(
         "--max-model-len": min(longest, pretrained.spec.context),
         "--tensor-parallel-size": vllm.tensor,
     }
+    if config.model.processor and not pretrained.spec.family.gridded:
+        flags["--mm-processor-kwargs"] = json.dumps(config.model.processor)
     if vllm.transport == "nccl":
         flags["--weight-transfer-config"] = json.dumps({"backend": "nccl"})
     if vllm.lora == "adapter":
         flags |= {"--max-lora-rank": lora_capacity(config.model.lora.rank), "--max-loras": 2}
     switches = ["--enable-scale-out"]
+    if config.model.trust_remote_code:
+        switches.append("--trust-remote-code")
     if vllm.lora == "adapter":
         switches.append("--enable-lora")
     if sleep_mode:

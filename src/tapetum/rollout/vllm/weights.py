@@ -91,7 +91,7 @@ class SyncedWeights(ServedWeights):
             value = None if self.adapters else learner.value
             self.transport.send(published_tensors(learner.model, self.pretrained.source, value, carried=False), servers)
         elif (learner.version or adapter is not None) and not self.adapters:
-            self.transport.send(trained_tensors(learner.model, learner.value), servers)
+            self.transport.send(trained_tensors(learner.model, self.pretrained.source, learner.value), servers)
         for server in servers:
             if server in asleep:
                 server.call("/wake_up")

@@ -18,7 +18,7 @@ from tapetum.learn.backends.base import Finish
 from tapetum.learn.backends.distributed import DistributedBackend, FetchPixels, State
 from tapetum.learn.backends.megatron.model import Chunk, transformer_config
 from tapetum.learn.optimizer import clipping
-from tapetum.learn.stage import Stage, StageInput
+from tapetum.learn.stage import BaseStage, Stage, StageInput
 from tapetum.model.features import FeatureCache
 from tapetum.model.load import ModelLoader
 from tapetum.parallel.collectives import TokenSplit
@@ -117,7 +117,8 @@ class MegatronBackend(DistributedBackend):
                 else:
                     group["step"] = int(self.steps)
 
-    def _run(self, stage: Stage, inputs: list[StageInput], finish: Finish) -> None:
+    def _run(self, stage: BaseStage, inputs: list[StageInput], finish: Finish) -> None:
+        assert isinstance(stage, Stage)
         no_tokens = torch.zeros((), dtype=torch.int, device=self.device)
         training = torch.is_grad_enabled()
         get_forward_backward_func()(
