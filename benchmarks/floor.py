@@ -53,6 +53,7 @@ def least_work(model, groups, lora):
     longest = np.array([max(map(len, places)) for places in decoded])
     own = np.concatenate([places for group in decoded for places in group])
     keys = (longest * [len(tree.prompt) for tree in trees]).sum() + (own + 1).sum()
-    weights = sum(weight.nbytes for part in (model.layers, model.head) for weight in part.parameters())
+    head = model.inner.get_output_embeddings() if spec.family.plain else model.head
+    weights = sum(weight.nbytes for part in (model.layers, head) for weight in part.parameters())
     states = 2 * len(own) * slot_bytes(spec, model.dtype)  # a delta net's state is read and written
     return flops, int(longest.max() * weights + keys * page_bytes(spec, model.dtype) // PAGE + states)

@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import psutil
 import torch
@@ -48,23 +48,30 @@ def configure(workload, model, rows, output):
 
 
 def native_engine(trainer):
-    return trainer.engine.local.engine if hasattr(trainer.engine, "local") else trainer.engine
+    engine = getattr(trainer.engine, "local", trainer.engine)
+    return getattr(engine, "engine", engine)
 
 
 def fix_lengths(trainer, workload, sampled):
     """Random weights have no reason to stop, so the workload decides the lengths. Keeps the groups in `sampled`."""
     if workload.family != "demo":
         native_engine(trainer).stops = frozenset()
-    collector = trainer.source.collector
-    collect = collector.collect
+    source = trainer.source
+    submit, batch = source.collector.submit, source.batch
 
-    def limited(requests, *more):
+    def limited(requests, *more, probe=False):
+        if not probe:
+            requests = [replace(request, limits=workload.limits(request.seed[-1])) for request in requests]
+        return submit(requests, *more, probe=probe)
+
+    def kept(step):
         sampled.clear()  # a real run holds no earlier batch, whose pinned pixels would make the pool grow
-        pending = collect([replace(request, limits=workload.limits(request.seed[-1])) for request in requests], *more)
-        sampled[:] = [one.group for one in pending]
-        return pending
+        result = batch(step)
+        sampled.extend(result.sampled)
+        return result
 
-    collector.collect = limited
+    source.collector.submit = limited
+    source.batch = kept
 
 
 def head_seconds(trainer, groups):
@@ -115,26 +122,41 @@ def measure(trainer, workload):
         if workload.wait:  # its waits, and the rest of its time is spent in the engine
             line["longest_wait_seconds"] = max(e.transcript.waited for group in sampled for e in group.episodes)
         line |= {"prefill_seconds": engine.prefill_seconds, "decode_seconds": engine.decode_seconds}
-        lines.append({**line, "token_ms": 1000 * engine.decode_seconds / engine.decode_steps})
+        lines.append({**line, "token_ms": 1000 * engine.decode_seconds / max(1, engine.decode_steps)})
         print(
             {key: round(value, 3) for key, value in lines[-1].items() if key.endswith(("seconds", "_ms"))},
             file=sys.stderr,
         )
-    result = {key: median(line[key] for line in lines[1:]) for key in lines[0] if lines[0][key] is not None}
+    # With staleness, the first steps fill the decode batch and the last drain it. Those between vary widely.
+    stale = trainer.config.rollout.max_staleness
+    timed, middle = (lines[4:-stale], fmean) if stale else (lines[1:], median)
+    result = {key: middle([line[key] for line in timed]) for key in lines[0] if lines[0][key] is not None}
     cuda = model.device.type == "cuda"
     result |= {"peak_gib": peak_gib(), "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}
     result |= {"prompt_tokens": len(sampled[0].problem.prompt), "tied": max(line["tied"] for line in lines)}
-    layout = None if engine is trainer.engine else Layout()
+    layout = Layout() if hasattr(trainer.engine, "local") else None
     prompts = [len(group.problem.prompt) for group in sampled]
     estimated = estimate(trainer.config, open_model(trainer.config), model.device, layout, prompts)
     result |= {"estimate_gib": sum(estimated.values()) / 2**30} if cuda else {}
+    if workload.card:
+        result["card_gb"] = workload.card
     if model.spec.experts:
         flops = decoder_flops(model.spec, floor.trees_of(sampled), 3, 3, head=False)
         result["layer_mfu"] = flops / (result["update_seconds"] - head_seconds(trainer, sampled)) / trainer.metrics.peak
     return result
 
 
+def simulate_card(gigabytes):
+    """Cap this GPU at a smaller card's size, less half a GiB for CUDA's context, and have it report that card."""
+    whole = torch.cuda.mem_get_info()[1]
+    card = gigabytes * 2**30
+    torch.cuda.set_per_process_memory_fraction((card - 2**29) / whole)
+    torch.cuda.mem_get_info = lambda device=None: (card - 2**29 - torch.cuda.memory_reserved(device), card)
+
+
 def main(name, model, rows, output):
+    if ALL[name].card:
+        simulate_card(ALL[name].card)
     with ExitStack() as cleanup:
         os.environ.update(local_only())
         world = World(0, 1, 0, 1, torch.distributed.HashStore) if ALL[name].one_rank else None

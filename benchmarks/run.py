@@ -76,6 +76,8 @@ def show(results):
         if result and "longest_wait_seconds" in result:
             ratio = result["sample_seconds"] / result["longest_wait_seconds"]
             notes.append(f"{name}: sampling takes {ratio:.2f}x the waits alone of its slowest episode")
+        if result and "card_gb" in result:
+            notes.append(f"{name}: a card of {result['card_gb']} GB, simulated by a cap on this one's memory")
         if result and "step_mfu" in result:
             notes.append(f"{name}: MFU {result['step_mfu']:.1%} over the whole step")
         if result and "layer_mfu" in result:

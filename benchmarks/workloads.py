@@ -23,10 +23,12 @@ class Workload:
     prompts: int = 16
     group: int = 8
     new_tokens: int = 256
-    side: int = 896
+    side: int = 896  # 0 draws each side from 250 to 1,200
     frames: int = 0  # a clip in place of the image
     epoch: int = 0  # steps after which the rows repeat; 0 is never
     long_tail: bool = False
+    mean_length: int = 0  # of geometric lengths, which `new_tokens` cuts
+    card: int = 0  # GB of a simulated smaller GPU
     turns: int = 1  # with a new image between any two
     wait: float = 0.0  # the environment's median, in seconds
     supervised: bool = False  # `prompts` rows a step, each with a reply of `new_tokens` tokens
@@ -36,16 +38,33 @@ class Workload:
     keys: dict = field(default_factory=dict)
 
     def limits(self, draw):
-        """Log-normal completion lengths for one prompt."""
-        lengths = np.random.default_rng(draw).lognormal(5.7, 0.8, self.group)
+        """Completion lengths for one prompt."""
+        rng = np.random.default_rng(draw)
+        if self.mean_length:
+            return rng.geometric(1 / self.mean_length, self.group).clip(1, self.new_tokens).tolist()
+        lengths = rng.lognormal(5.7, 0.8, self.group)
         return lengths.round().clip(1, self.new_tokens).astype(int).tolist() if self.long_tail else None
 
 
+TAIL = {"new_tokens": 4096, "mean_length": 600, "side": 0}
+SMALL_CARD = {"new_tokens": 512, "mean_length": 400, "side": 0, "steps": 3}
+LORA = {"model.lora.rank": 16}
+RECIPE = {"algorithm.kl": 0.01, "algorithm.updates": 4, "model.train_vision": True}
 LONG_PROMPT = {"prompts": 4, "side": 704, "frames": 32, "steps": 3}
 GPU = {
     "reference": Workload("qwen3_vl", "2b", trl=True),
     "qwen3.5": Workload("qwen3_5", "2b"),
     "long-tail": Workload("qwen3_vl", "2b", 64, 5, 2048, 448, long_tail=True, steps=3),
+    "tail": Workload("qwen3_vl", "2b", **TAIL),
+    "tail-stale": Workload("qwen3_vl", "2b", **TAIL, steps=12, keys={"rollout.max_staleness": 2}),
+    "thinking": Workload("qwen3_vl", "2b", new_tokens=8192, mean_length=3000, side=0, steps=2),
+    "recipe": Workload("qwen3_vl", "2b", 256, 5, 2048, 0, mean_length=400, steps=2, keys=RECIPE),
+    "reference-transformers": Workload(
+        "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers"}
+    ),
+    "2b-lora-12gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=12, keys=LORA),
+    "2b-full-24gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=24, keys={"optim.offload": True}),
+    "8b-lora-24gb": Workload("qwen3_vl", "8b", **SMALL_CARD, card=24, keys=LORA),
     "long-prompt": Workload("qwen3_vl", "2b", **LONG_PROMPT),
     # A budget that no two completions fit into gives each its own copy of the prompt.
     "long-prompt-repeated": Workload("qwen3_vl", "2b", **LONG_PROMPT, keys={"optim.tokens_per_microbatch": 1}),
@@ -63,6 +82,11 @@ CPU = {
     "demo": Workload("demo", "", 4, 16, 3, trl=True, epoch=1, steps=7),
     "demo-new-images": Workload("demo", "", 4, 16, 3, steps=7),
     "tiny": Workload("qwen3_vl", "tiny", 4, 8, 64, 448, trl=True),
+    "tiny-transformers": Workload("qwen3_vl", "tiny", 4, 8, 64, 448, keys={"model.implementation": "transformers"}),
+    "tiny-tail": Workload("qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, steps=7),
+    "tiny-tail-stale": Workload(
+        "qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, steps=12, keys={"rollout.max_staleness": 2}
+    ),
     "tiny-sft": Workload("qwen3_vl", "tiny", 16, 1, 64, 448, supervised=True, trl=True),
     "tiny-agent": Workload("qwen3_vl", "tiny", 2, 4, 8, 448, turns=4, trl=True, steps=3),
 }
@@ -80,7 +104,8 @@ def write_rows(workload: Workload, path: Path):
     rng, rows = random.Random(0), []
 
     def noise():
-        return _png(Image.frombytes("RGB", (56, 56), rng.randbytes(56 * 56 * 3)).resize((workload.side,) * 2))
+        size = (workload.side,) * 2 if workload.side else (rng.randint(250, 1200), rng.randint(250, 1200))
+        return _png(Image.frombytes("RGB", (56, 56), rng.randbytes(56 * 56 * 3)).resize(size))
 
     for index in range(workload.prompts * (workload.epoch or workload.steps + 1)):
         if workload.family == "demo":

@@ -2,12 +2,14 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 from oracle import Oracle
+from PIL import Image, ImageDraw
 from support import OUTSIDE_DATA, ROOT, assemble, sample
 
 import tapetum
@@ -59,3 +61,63 @@ def test_sampling_equals_transformers(name):
         oracle.tokenizer.chat_template = oracle.processor.chat_template
     for completion in group.episodes:
         assert completion.logprobs == pytest.approx(oracle.logprobs(row, completion.ids).numpy(), abs=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_smolvlm2_learns_the_order_of_frames(tmp_path):
+    """Both colours are in every clip, so a model that ignores the order gets half at best."""
+    rng = random.Random(0)
+
+    def circle(color):
+        image = Image.new("RGB", (256, 256), "white")
+        ImageDraw.Draw(image).circle((rng.randint(90, 166), rng.randint(90, 166)), rng.randint(50, 80), color)
+        return image
+
+    def clip():
+        colors = rng.sample(demo.COLORS, 2)
+        question = "<video>What color is the circle at the end? Answer with one word."
+        return {"problem": question, "videos": [list(map(circle, colors))], "answer": colors[1]}
+
+    def picture():
+        color = rng.choice(demo.COLORS)
+        return {
+            "problem": "<image>What color is the circle? Answer with one word.",
+            "images": [circle(color)],
+            "answer": color,
+        }
+
+    held_out = [clip() for _ in range(64)]
+    backwards = [{**row, "videos": [row["videos"][0][::-1]]} for row in held_out]
+    run = tapetum.train(
+        "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+        {
+            "train": [picture() if n % 8 == 0 else clip() for n in range(96)],
+            "eval": {"clips": held_out, "backwards": backwards},
+        },
+        config=demo.write_task(tmp_path / "task"),
+        output=tmp_path / "run",
+        steps=60,
+    )
+    before, after = run.evaluations
+    gap = max(line["logprob_gap"] for line in run.metrics)
+    print(before, after, gap)
+    assert gap < 1e-3 and after["clips/reward"] >= before["clips/reward"] + 0.2 and after["backwards/reward"] < 0.3
+
+
+@pytest.mark.exhaustive
+def test_the_manuals_walk_through(tmp_path):
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/supervised.md").read_text(), re.S))
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True)
+    alone, grpo, distilled = (
+        [line["reward"] for line in read_lines(tmp_path / f"runs/{name}/eval.jsonl")]
+        for name in ("alone", "grpo", "distilled")
+    )
+    sampled = "".join(
+        c["text"]
+        for file in tmp_path.glob("runs/alone/rollouts/*.jsonl")
+        for g in read_lines(file)
+        for c in g["completions"]
+    )
+    assert alone == [0, 0] and "<answer>" not in sampled
+    assert grpo[1] >= grpo[0] + 0.15 > 0.5 and distilled[1] >= distilled[0] + 0.25

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -40,7 +41,8 @@ def play(parts, engine, cleanup):
     cleanup.callback(player.close)
     params = sampling_params(parts.config, parts.config.rollout.group)
     requests = [Request(problem, (0, problem.row), params) for problem in build_problems(parts)]
-    return [group for _, group in sorted(player.play(requests, nothing), key=lambda pair: pair[0])]
+    collector = Collector(player.engine, Mock(), parts.pretrained, player)
+    return [pending.group for pending in collector.collect(requests, 0, nothing)]
 
 
 def images_after(parts, episode):
@@ -287,7 +289,7 @@ def rewards_of(parts, live):
     try:
         scorer.wait_until_loaded()
         group = Group(live.problem, [live.episode])
-        return Collector(None, scorer, parts.pretrained, player=True)._score(group, 0).result().episodes[0]
+        return Collector(None, scorer, parts.pretrained, Mock())._score(group, 0).result().episodes[0]
     finally:
         scorer.close()
 

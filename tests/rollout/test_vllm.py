@@ -199,8 +199,7 @@ def test_sampling_goes_on_during_updates(checkpoint, tmp_path, server, lora):
     keys = {"steps": 5, "rollout.max_staleness": 2, "rollout.max_new_tokens": 40, "data.shuffle": False, **lora}
     run = train(checkpoint(), tmp_path, server.url, **keys)
     assert max(line["staleness"] for line in run.metrics) in (1, 2)
-    assert run.metrics[0]["logprob_gap"] < 1e-4
-    assert all(line["staleness"] if line["logprob_gap"] is None else line["logprob_gap"] < 1e-4 for line in run.metrics)
+    assert largest_gap(run) < 1e-4
     assert [[g["row"] for g in read_lines(file)] for file in tmp_path.glob("rollouts/*.jsonl")] == [[0, 1, 2, 3]] * 5
 
 

@@ -1,14 +1,17 @@
 """Sampling that overlaps updates."""
 
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 from support import assemble, image_rows_file, mixed_rows, quick_train, sample
 
 import tapetum
+from tapetum.learn.backends.single import SingleDeviceBackend
 from tapetum.rollout.native.engine import NativeEngine
 from tapetum.run.folder import read_lines
+from tapetum.trainer.collector import Collector
 
 
 def steps_of(run):
@@ -57,9 +60,49 @@ def test_a_slow_prompt_is_still_trained_on_within_the_lag(checkpoint, tmp_path, 
     lags = [
         {step - c["version"] for g in groups for c in g["completions"]} for step, groups in enumerate(steps_of(run))
     ]
-    assert lags == [{line["staleness"]} for line in run.metrics] and max(map(max, lags)) == staleness
-    assert all((line["logprob_gap"] is None) == (line["staleness"] > 0) for line in run.metrics)
+    assert list(map(max, lags)) == [line["staleness"] for line in run.metrics] and max(map(max, lags)) == staleness
+    assert max(line["logprob_gap"] for line in run.metrics) < 1e-5
     assert [line["step"] for line in run.evaluations] == [0, 3, 6]
+
+
+def test_steps_share_a_decode_batch_and_weights_change_under_a_long_completion(checkpoint, tmp_path, monkeypatch):
+    submit, step, together = NativeEngine.submit, NativeEngine.step, set()
+
+    def one_long(self, request):
+        self.stops = frozenset()
+        long = request.seed[1:] == (0, 4)  # the first row of the third batch
+        submit(self, replace(request, limits=[40, 1, 1, 1]) if long else request)
+
+    def held_until_the_weights_change(self, *on_idle):
+        draws = {group.id for group in self._groups.values() if group.size > 1}
+        together.add(len(draws))
+        if (
+            self.version < 2
+            and [len(sequence.ids) > 10 for sequence in self.scheduler.running] == [True]
+            and len(self._groups) == 1
+        ):
+            time.sleep(0.01)
+            return []
+        return step(self, *on_idle)
+
+    def slow_to_start(self, select_gpu, serve=Collector._serve):
+        while self._new.qsize() < 3:
+            time.sleep(0.01)
+        serve(self, select_gpu)
+
+    monkeypatch.setattr(NativeEngine, "submit", one_long)
+    monkeypatch.setattr(NativeEngine, "step", held_until_the_weights_change)
+    monkeypatch.setattr(Collector, "_serve", slow_to_start)
+    run = quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path, **{"steps": 3, "rollout.max_staleness": 2})
+    long = steps_of(run)[2][0]["completions"][0]
+    assert max(together) == 6 and len(long["ids"]) == 40 and (long["versions"][0], long["versions"][-1]) == (0, 2)
+    assert run.metrics[2]["staleness"] == 2 and max(line["logprob_gap"] for line in run.metrics) < 1e-5
+
+
+def test_a_sampler_that_misses_its_weights_shows_in_the_gap(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(SingleDeviceBackend, "copy_weight", lambda *_: None)
+    run = quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path, **{"steps": 3, "rollout.max_staleness": 2})
+    assert [line["logprob_gap"] > 1e-2 for line in run.metrics] == [False, True, True]
 
 
 @pytest.mark.parametrize("refills", [0, 2])

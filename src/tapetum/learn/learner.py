@@ -207,7 +207,8 @@ class LocalLearner(Learner):
             lengths=on_device(np.repeat(lengths, lengths)),
         )
         copies = on_device(np.repeat([branch.copies for branch in batch.branches], lengths))
-        fresh = on_device(np.concatenate([episode.versions for episode in episodes]) == self.version)
+        # After a change of weights, an episode's later tokens still read keys that the old ones wrote.
+        fresh = on_device(np.repeat([episode.version == self.version for episode in episodes], lengths))
         means.add("logprob_gap", (tokens.old - tokens.sampled).abs(), copies * fresh)
         means.add("entropy", scored.entropy.detach(), copies)
         if scored.rerouted is not None:

@@ -134,7 +134,8 @@ class Optimizer:
                     block.weight, state.get("remainder"), block.grad, state["exp_avg"], state["exp_avg_sq"], step
                 )
         if config.offload and self.grads.is_cuda:
-            torch.cuda.synchronize(self.grads.device)  # a checkpoint may read the host's copy next
+            # A checkpoint may read the host's copy next. Waiting for the whole device would spoil a graph's capture.
+            torch.cuda.current_stream(self.grads.device).synchronize()
         return norm
 
     def state(self) -> Iterator[tuple[str, Tensor]]:

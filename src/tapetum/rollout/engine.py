@@ -103,19 +103,34 @@ def stop_string_end(ids: Sequence[int], checked: int, strings: Sequence[str], de
     return bisect_left(range(len(ids) + 1), True, checked + 1, key=holds_one)
 
 
+class OneTurnGroups:
+    """Puts the turns of requests without `multi_turn` together again."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.open: dict[int, tuple[Request, dict[int, Episode]]] = {}
+
+    def add(self, request: Request) -> None:
+        self.open[request.id] = request, {}
+        self.engine.submit(request)
+
+    def end_turn(self, turn: Turn) -> Group | None:
+        """The turn's group, once that is complete."""
+        request, episodes = self.open[turn.sequence.request]
+        episodes[turn.sequence.number] = Episode([turn.segment], turn.truncated, turn.routes)
+        if len(episodes) < len(request.max_tokens):
+            return None
+        del self.open[request.id]
+        return Group(request.problem, [episodes[number] for number in sorted(episodes)], turn.prompt_routes)
+
+
 def generate(engine: Engine, requests: Sequence[Request], on_idle: OnIdle = nothing) -> Iterator[tuple[int, Group]]:
     """A closed batch of one turn: each request's index with its group, as soon as the group is complete."""
     indices = {request.id: index for index, request in enumerate(requests)}
-    ended: dict[int, dict[int, Episode]] = {request.id: {} for request in requests}
+    groups = OneTurnGroups(engine)
     for request in requests:
-        engine.submit(request)
-    while ended:
+        groups.add(request)
+    while groups.open:
         for turn in engine.step(on_idle):
-            index = indices[turn.sequence.request]
-            request = requests[index]
-            episodes = ended[request.id]
-            episodes[turn.sequence.number] = Episode([turn.segment], turn.truncated, turn.routes)
-            if len(episodes) == len(request.max_tokens):
-                del ended[request.id]
-                in_order = [episodes[number] for number in sorted(episodes)]
-                yield index, Group(request.problem, in_order, turn.prompt_routes)
+            if group := groups.end_turn(turn):
+                yield indices[turn.sequence.request], group

@@ -1,7 +1,7 @@
 """Play groups of episodes. Each goes on as soon as its own observation comes."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 from time import perf_counter
@@ -12,7 +12,7 @@ import numpy as np
 from tapetum.data.prompts import PromptBuilder
 from tapetum.envs.pool import EnvironmentPool
 from tapetum.errors import Diverged
-from tapetum.rollout.engine import Engine, OnIdle, Request, SequenceId, Turn
+from tapetum.rollout.engine import Engine, Request, SequenceId, Turn
 from tapetum.rollout.episode import Extend, LiveEpisode, Restart
 from tapetum.types import Group, Problem
 from tapetum.utils.device import same_gpu
@@ -39,10 +39,6 @@ class Player:
         self.warn = WarnOnce()
         pool.tool_schemas()
 
-    def play(self, requests: Sequence[Request], on_idle: OnIdle) -> Iterator[tuple[int, Group]]:
-        """Each request's index with its group, as soon as all of its episodes are over."""
-        return _Batch(self, requests).play(on_idle)
-
     def prepare(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Few at a time and in order, so that the engine starts on the first observations while the rest are made."""
         return self._preparing.submit(work, *arguments).result()
@@ -53,8 +49,7 @@ class Player:
 
 
 class _LiveGroup:
-    def __init__(self, index: int, request: Request, episodes: list[LiveEpisode]) -> None:
-        self.index = index
+    def __init__(self, request: Request, episodes: list[LiveEpisode]) -> None:
         self.request = request
         self.episodes = episodes
         self.resetting = len(episodes)
@@ -83,29 +78,29 @@ class _LiveGroup:
         return Group(first.problem, [live.episode for live in self.episodes], routes)
 
 
-class _Batch:
-    """Only the thread that plays it calls the engine."""
+class PlayedGroups:
+    """The groups under way. The one thread that steps the engine calls this."""
 
-    def __init__(self, player: Player, requests: Sequence[Request]) -> None:
+    def __init__(self, player: Player) -> None:
         self.player = player
         self.engine = player.engine
-        self.unstarted = deque(enumerate(requests))
+        self.unstarted: deque[Request] = deque()
         self.playing = 0  # episodes that hold an environment, or are about to
         self.finished: list[_LiveGroup] = []
         self.sampling: dict[SequenceId, tuple[_LiveGroup, LiveEpisode]] = {}
         self.waiting: dict[Future[Any], tuple[float, Callable[[Any], None]]] = {}  # since when, and what follows
 
-    def play(self, on_idle: OnIdle) -> Iterator[tuple[int, Group]]:
-        while self.unstarted or self.playing:
-            while self.unstarted and self.playing + len(self.unstarted[0][1].max_tokens) <= self.player.capacity:
-                self._start(*self.unstarted.popleft())
-            self._take_results()
-            if self.engine.busy:
-                for turn in self.engine.step(on_idle):
-                    self._end_turn(turn)
-            while self.finished:
-                group = self.finished.pop(0)
-                yield group.index, group.result()
+    def add(self, request: Request) -> None:
+        self.unstarted.append(request)
+
+    def advance(self) -> list[tuple[int, Group]]:
+        """Pass on the environments' answers. Gives the groups that are over, by their request's id."""
+        while self.unstarted and self.playing + len(self.unstarted[0].max_tokens) <= self.player.capacity:
+            self._start(self.unstarted.popleft())
+        self._take_results()
+        finished = [(group.request.id, group.result()) for group in self.finished]
+        self.finished.clear()
+        return finished
 
     def _in_thread(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
         self.waiting[self.player.threads.submit(work)] = perf_counter(), then
@@ -128,14 +123,14 @@ class _Batch:
             for future in ready:
                 self.waiting.pop(future)[1](future.result())
 
-    def _start(self, index: int, request: Request) -> None:
+    def _start(self, request: Request) -> None:
         player = self.player
         seed = int(np.random.SeedSequence(request.seed).generate_state(1)[0] >> 1)
         episodes = [
             LiveEpisode(request.problem, seed, player.pool, player.builder, player.snapshots, player.prepare)
             for _ in request.max_tokens
         ]
-        group = _LiveGroup(index, request, episodes)
+        group = _LiveGroup(request, episodes)
         self.playing += len(episodes)
         for episode in episodes:
             self._in_thread(episode.reset, partial(self._after_reset, group))
@@ -165,7 +160,7 @@ class _Batch:
             self.sampling[SequenceId(request.id, number)] = group, episode
         self.engine.submit(request)
 
-    def _end_turn(self, turn: Turn) -> None:
+    def end_turn(self, turn: Turn) -> None:
         segment = turn.segment
         assert segment.logprobs is not None and segment.versions is not None
         if not np.isfinite(segment.logprobs).all():

@@ -53,6 +53,8 @@ def _episode_record(episode: Episode, write_image: WriteImage | None) -> dict[st
         "version": episode.version,
         "error": unicode(episode.error),
     }
+    if episode.versions.max() > episode.version:
+        record["versions"] = episode.versions.tolist()
     if episode.teacher_logprobs is not None:
         record["teacher_logprobs"] = episode.teacher_logprobs.tolist()
     if episode.transcript is not None:

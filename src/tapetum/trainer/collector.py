@@ -2,9 +2,10 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from functools import partial
+from queue import SimpleQueue
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +17,15 @@ from tapetum.errors import Diverged, UserError
 from tapetum.model.pretrained import Pretrained
 from tapetum.rewards.conventions import Answer, Verdict
 from tapetum.rewards.scorer import Scorer
-from tapetum.rollout.engine import Engine, OnIdle, Request, SamplingParams, generate
-from tapetum.rollout.player import Player
+from tapetum.rollout.engine import Engine, OneTurnGroups, OnIdle, Request, SamplingParams, nothing
+from tapetum.rollout.player import PlayedGroups, Player
 from tapetum.types import Episode, Group
+from tapetum.utils.device import same_gpu
 
 # In a request's seed, to keep their random numbers apart.
 TRAINING_STREAM = 0
 EVALUATION_STREAM = 1
+PROBE_STREAM = 2
 
 
 class PendingGroup(NamedTuple):
@@ -41,8 +44,24 @@ class PendingGroup(NamedTuple):
         return self.group
 
 
+class Job:
+    """Requests that were submitted together. `done` gives their groups in order."""
+
+    def __init__(self, requests: Sequence[Request], step: int, on_idle: OnIdle, probe: bool) -> None:
+        self.requests = requests
+        self.step = step
+        self.on_idle = on_idle
+        self.probe = probe
+        self.pending: dict[int, PendingGroup] = {}
+        self.done: Future[list[PendingGroup]] = Future()
+        self.started = self.ended = perf_counter()
+
+
 class Collector:
-    """With a `player`, groups are played turn by turn. Without one, each is a single turn."""
+    """Steps the engine for all the jobs that are open, so that the groups of several share one decode batch.
+
+    With a `player`, groups are played turn by turn. Without one, each is a single turn.
+    """
 
     def __init__(
         self, engine: Engine, scorer: Scorer, pretrained: Pretrained, player: Player | None, prefix: str = ""
@@ -52,22 +71,80 @@ class Collector:
         self.decode = pretrained.decode
         self.player = player
         self.prefix = prefix  # of every response
-        self._sampling = threading.Lock()  # an evaluation takes its turn between two batches
-        self._cancelled = False
+        self._one_turn = OneTurnGroups(engine)
+        self._played = None if player is None else PlayedGroups(player)
+        self._new: SimpleQueue[Job | None] = SimpleQueue()  # None cancels
+        self._jobs: dict[int, Job] = {}  # by the ids of their open requests, the oldest first
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._failing = threading.Lock()
+
+    def run_in_background(self) -> None:
+        """From now on, sampling goes on while nobody waits for it."""
+        self._thread = threading.Thread(target=self._serve, args=[same_gpu()], name="tapetum-sampler")
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request], step: int, on_idle: OnIdle = nothing, probe: bool = False) -> Job:
+        """A `probe` has one turn, and is not scored."""
+        job = Job(requests, step, on_idle, probe)
+        with self._failing:
+            if self._failure is not None:
+                raise self._failure
+            self._new.put(job)
+        return job
+
+    def wait(self, job: Job) -> list[PendingGroup]:
+        while self._thread is None and not job.done.done():
+            self._step()
+        return job.done.result()
 
     def collect(self, requests: Sequence[Request], step: int, on_idle: OnIdle) -> list[PendingGroup]:
-        """A group is sent to be scored as soon as it is complete, while the others are still being sampled."""
-        pending: dict[int, PendingGroup] = {}
-        with self._sampling:
-            play = partial(generate, self.engine) if self.player is None else self.player.play
-            for index, group in play(requests, on_idle):
-                if self._cancelled:
-                    raise CancelledError
-                for episode in group.episodes:
-                    if not (finite := np.isfinite(episode.logprobs)).all():
-                        raise Diverged(int(episode.versions[~finite][0]))
-                pending[index] = self._score(group, step)
-        return [pending[index] for index in sorted(pending)]
+        return self.wait(self.submit(requests, step, on_idle))
+
+    def _serve(self, select_gpu: Callable[[], None]) -> None:
+        select_gpu()
+        try:
+            while True:
+                self._step()
+        except BaseException as error:
+            with self._failing:
+                self._failure = error
+                unopened = [self._new.get() for _ in range(self._new.qsize())]
+            for job in {*self._jobs.values(), *unopened}:
+                if job is not None:
+                    job.done.set_exception(error)
+
+    def _step(self) -> None:
+        while not self._jobs or not self._new.empty():
+            self._open(self._new.get())
+        for request, played in self._played.advance() if self._played else ():
+            self._end_group(request, played)
+        if not self.engine.busy:
+            return
+        for turn in self.engine.step(next(iter(self._jobs.values())).on_idle):
+            if self._played and turn.sequence.request not in self._one_turn.open:
+                self._played.end_turn(turn)
+            elif group := self._one_turn.end_turn(turn):
+                self._end_group(turn.sequence.request, group)
+
+    def _open(self, job: Job | None) -> None:
+        if job is None:
+            raise CancelledError
+        self._jobs |= {request.id: job for request in job.requests}
+        for request in job.requests:
+            (self._one_turn if job.probe or self._played is None else self._played).add(request)
+
+    def _end_group(self, request: int, group: Group) -> None:
+        """It is sent to be scored at once, while the others are still being sampled."""
+        for episode in group.episodes:
+            if not (finite := np.isfinite(episode.logprobs)).all():
+                raise Diverged(int(episode.versions[~finite][0]))
+        job = self._jobs[request]
+        job.pending[request] = PendingGroup(group, [], Future()) if job.probe else self._score(group, job.step)
+        del self._jobs[request]
+        if len(job.pending) == len(job.requests):
+            job.ended = perf_counter()
+            job.done.set_result([job.pending[request.id] for request in job.requests])
 
     def _score(self, group: Group, step: int) -> PendingGroup:
         if self.player is None:
@@ -79,11 +156,13 @@ class Collector:
         return PendingGroup(group, played, self.scorer.submit(group.problem.task, answers, step))
 
     def cancel(self) -> None:
-        """Sampling in another thread ends with its next complete group."""
-        self._cancelled = True
+        """Sampling in another thread ends after the engine's present step."""
+        self._new.put(None)
         self.engine.close()
         if self.player is not None:
             self.player.close()
+        if self._thread is not None:
+            self._thread.join()
 
 
 def open_collector(

@@ -80,7 +80,10 @@ class Trainer:
         learned = None
         try:
             with nullcontext() if self.engine is None else self.engine.resting(), self.signals.held():
+                probed = None if batch.probe is None else self.learner.gap([batch.probe])
                 learned = self.learner.update(batch.trained, lr)
+                if learned["logprob_gap"] is None:
+                    learned["logprob_gap"] = probed
             if self.engine is not None and self.config.method == "grpo":
                 self.engine.refresh(self.learner.version)
         finally:

@@ -16,8 +16,10 @@ from tapetum.data.order import Cursor
 from tapetum.errors import UserError
 from tapetum.rollout.engine import Request
 from tapetum.trainer.collector import (
+    PROBE_STREAM,
     TRAINING_STREAM,
     Collector,
+    Job,
     PendingGroup,
     episodes_of,
     require_a_reward,
@@ -25,8 +27,10 @@ from tapetum.trainer.collector import (
 )
 from tapetum.trainer.teaching import TeacherViews
 from tapetum.types import Group, Problem
+from tapetum.utils.device import same_gpu
 
 Seconds = dict[str, float]
+_PROBE_TOKENS = 8
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Batch:
     trained: list[Group]  # fewer, where tied groups were replaced
     cursor: Cursor
     seconds: Seconds
+    probe: Group | None = None  # a few tokens from the newest weights, where the batch's are older
 
 
 class BatchSource(Protocol):
@@ -74,19 +79,17 @@ class RolloutSource(BatchSource):
         self.refills = 0 if teacher else config.algorithm.max_refills  # with a teacher, a tied group still teaches
         self.prompts = prompts
         self.config = config
-        self._thread = ThreadPoolExecutor(1, "tapetum-sampler")
+        self._thread = ThreadPoolExecutor(1, "tapetum-batches", same_gpu())
         self._started: deque[Future[Callable[[], Batch]]] = deque()
+        self._probed: Problem | None = None
+        self._sampled_until = 0.0
+        if config.rollout.max_staleness:
+            collector.run_in_background()
 
     def batch(self, step: int) -> Batch:
         """The lag is bounded by when a batch is let in, so however slow it is, it never has to be thrown away."""
         ahead = self.config.rollout.max_staleness
-        if ahead:
-            for later in range(step + len(self._started), min(step + ahead + 1, self.config.steps)):
-                self._started.append(self._thread.submit(self._start, later))
-            finish = self._started.popleft().result()
-        else:
-            finish = self._start(step)
-        batch = finish()
+        batch = self._earlier_batch(step, ahead) if ahead else self._start(step)()
         oldest = min(episode.version for episode in episodes_of(batch.sampled))
         if step - oldest > ahead:
             raise UserError(
@@ -95,32 +98,64 @@ class RolloutSource(BatchSource):
             )
         return batch
 
+    def _earlier_batch(self, step: int, ahead: int) -> Batch:
+        """Lets in the batches that may now start. A lagging one cannot show a fault of the sampler, so a probe does."""
+        probe = None
+        if self._probed is not None:
+            params = sampling_params(self.config, 1)
+            request = Request(
+                self._probed,
+                (self.config.seed, PROBE_STREAM, step),
+                params,
+                [min(_PROBE_TOKENS, params.max_new_tokens)],
+            )
+            probe = self.collector.submit([request], step, probe=True)
+        for later in range(step + len(self._started), min(step + ahead + 1, self.config.steps)):
+            self._started.append(self._thread.submit(self._start, later))
+        finish = self._started.popleft().result()
+        batch = finish()
+        if probe is not None:
+            batch.probe = self.collector.wait(probe)[0].group
+        problems = [group.problem for group in batch.sampled]
+        self._probed = min(problems, key=lambda problem: (not problem.prompt.media, len(problem.prompt)))
+        return batch
+
     def _start(self, step: int) -> Callable[[], Batch]:
-        """Sample a step's groups. The function given back waits for their rewards, and needs no more rows."""
+        """Submit a step's groups. The function given back waits for them, and needs no more rows."""
         seconds: Seconds = defaultdict(float)
-        pending = self._sample(step, seconds)
-        finish = partial(self._finish, pending, self.prompts.cursor, step, seconds)
+        job = self._submit(step, seconds)
+        finish = partial(self._finish, job, self.prompts.cursor, step, seconds)
         if not self.refills:
             return finish
         batch = finish()  # now, since the rewards decide how many rows this step takes
         return lambda: batch
 
-    def _sample(self, step: int, seconds: Seconds) -> list[PendingGroup]:
+    def _submit(self, step: int, seconds: Seconds) -> Job:
         rollout = self.config.rollout
         params = sampling_params(self.config, rollout.group)
         with _timed(seconds, "data_seconds"):
             drawn = self.prompts.take(rollout.prompts)
             requests = [Request(problem, (self.config.seed, TRAINING_STREAM, draw), params) for draw, problem in drawn]
-        with _timed(seconds, "sample_seconds"):
-            return self.collector.collect(requests, step, self.prompts.prepare)
+        if not rollout.max_staleness:
+            return self.collector.submit(requests, step, self.prompts.prepare)
+        self.prompts.prepare()  # here, since the engine's thread must not touch the loader
+        return self.collector.submit(requests, step)
 
-    def _finish(self, pending: list[PendingGroup], cursor: Cursor, step: int, seconds: Seconds) -> Batch:
+    def _sampled(self, job: Job, seconds: Seconds) -> list[PendingGroup]:
+        """Time that several batches share counts for the earliest."""
+        pending = self.collector.wait(job)
+        seconds["sample_seconds"] += max(0.0, job.ended - max(job.started, self._sampled_until))
+        self._sampled_until = max(self._sampled_until, job.ended)
+        return pending
+
+    def _finish(self, job: Job, cursor: Cursor, step: int, seconds: Seconds) -> Batch:
         """With `algorithm.max_refills`, groups that teach nothing are replaced by new ones, that many times at most."""
         algorithm = self.config.algorithm
         wanted = self.config.rollout.prompts
         sampled: list[Group] = []
         useful: list[Group] = []
         for refills_left in range(self.refills, -1, -1):
+            pending = self._sampled(job, seconds)
             with _timed(seconds, "reward_seconds"):
                 groups = [one.result() for one in pending]
             require_a_reward(episodes_of(groups))
@@ -131,7 +166,7 @@ class RolloutSource(BatchSource):
             sampled += groups
             if len(useful) >= wanted or not refills_left:
                 break
-            pending = self._sample(step, seconds)
+            job = self._submit(step, seconds)
             cursor = self.prompts.cursor
         trained = useful if self.refills and useful else sampled
         if self.teacher is not None:

@@ -42,7 +42,7 @@ def default_dtype(device: torch.device) -> str:
 
 def capacity(device: torch.device) -> int:
     """A GPU's memory in bytes."""
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else ASSUMED_GPU
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else ASSUMED_GPU
 
 
 def spare_memory(device: torch.device) -> int:

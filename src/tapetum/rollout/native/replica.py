@@ -23,7 +23,7 @@ def replicate(model: TrainableModel) -> TrainableModel:
 class ReplicaEngine(Engine):
     """An engine whose weights are copies. `copy_weight` writes the learner's weight of some name into a tensor.
 
-    If `buffered`, new weights wait in a third copy until the engine is idle, so that neither side waits.
+    If `buffered`, new weights wait in a third copy until the engine is between two steps, so that neither side waits.
     """
 
     def __init__(
@@ -46,11 +46,9 @@ class ReplicaEngine(Engine):
         return self.engine.busy
 
     def submit(self, request: Request) -> None:
-        self._take_new_weights()
         self.engine.submit(request)
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
-        self._take_new_weights()
         self.engine.extend(sequence, observation, max_new_tokens)
 
     def release(self, sequence: SequenceId) -> None:
@@ -58,6 +56,7 @@ class ReplicaEngine(Engine):
 
     def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
         with selected(self._replica.device):
+            self._take_new_weights()
             return self.engine.step(on_idle)
 
     def refresh(self, version: int) -> None:
@@ -67,8 +66,6 @@ class ReplicaEngine(Engine):
             self._version = version
 
     def _take_new_weights(self) -> None:
-        if self.busy:
-            return
         with self._handover:
             if self._version is None:
                 return
