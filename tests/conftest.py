@@ -2,13 +2,13 @@ import functools
 import gc
 import importlib
 import os
-import sys
 
 import pytest
 import torch
 import transformers
 from filelock import FileLock
 
+from tapetum.utils.imports import hidden_module
 from tools.make_checkpoint import make
 
 transformers.logging.disable_progress_bar()
@@ -18,15 +18,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 # Where it can import fla, transformers calls it, even on a CPU. The oracle has to be its own PyTorch code.
-sys.modules["fla"] = None
-for kind in ("qwen3_5", "qwen3_5_moe"):
-    importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
-del sys.modules["fla"]
+with hidden_module("fla"):
+    for kind in ("qwen3_5", "qwen3_5_moe"):
+        importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+with hidden_module("kernels"):  # PEFT imports bitsandbytes, which would look for a kernel on the hub
+    importlib.import_module("bitsandbytes")
 
 
 def pytest_collection_modifyitems(items):
     """The demo is by far the longest, and must not start last."""
-    items.sort(key=lambda item: "demo_learns" not in item.name)
+    items.sort(key=lambda item: "demo_learns_from" not in item.name)
     gc.freeze()  # the collector need not look through the libraries again and again
 
 

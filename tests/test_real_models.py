@@ -121,3 +121,13 @@ def test_the_manuals_walk_through(tmp_path):
     )
     assert alone == [0, 0] and "<answer>" not in sampled
     assert grpo[1] >= grpo[0] + 0.15 > 0.5 and distilled[1] >= distilled[0] + 0.25
+
+
+@pytest.mark.exhaustive
+def test_the_demo_learns_in_four_bits(tmp_path):
+    run = tapetum.train(
+        config=demo.write_task(tmp_path / "task"), output=tmp_path / "run", **{"model.quantize": "int4"}
+    )
+    before, after = run.evaluations
+    print(before, after)
+    assert after["reward"] >= before["reward"] + 0.3

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tapetum.errors import UserError
 from tapetum.utils.log import show_log
+from tapetum.utils.threads import share_the_cores
 
 if TYPE_CHECKING:
     from tapetum.config.schema import Config
@@ -25,6 +26,7 @@ def _configure(path: str | Path | None, keys: dict[str, Any], shorthands: dict[s
     from tapetum.config.load import load_config
 
     show_log()
+    share_the_cores()
     for key, value in shorthands.items():
         whole_section = isinstance(value, Mapping) and type(value).__name__ != "DatasetDict"
         if value is not None:

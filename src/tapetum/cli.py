@@ -18,6 +18,7 @@ from tapetum.errors import UserError, printable
 from tapetum.run.folder import open_run
 from tapetum.utils.imports import quick_imports
 from tapetum.utils.log import show_log, silence
+from tapetum.utils.threads import share_the_cores
 
 _CONFIGURED = "[CONFIG.yaml] [key=value ...]"
 _COMMANDS = {
@@ -119,6 +120,7 @@ def _run(arguments: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     show_log()
+    share_the_cores()
     try:
         _run(arguments)
     except BrokenPipeError:  # the reader has what it wanted, as in `| head`; but a run is not finished

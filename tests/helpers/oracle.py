@@ -20,7 +20,11 @@ class Oracle:
     def __init__(self, folder, device="cpu"):
         self.visual = hasattr(tf.AutoConfig.from_pretrained(folder), "vision_config")
         loader = tf.AutoModelForImageTextToText if self.visual else tf.AutoModelForCausalLM
-        self.model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").to(device).eval()
+        self.model = (
+            loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False)
+            .to(device)
+            .eval()
+        )
         self.processor = tf.AutoProcessor.from_pretrained(folder)
         self.tokenizer = tf.AutoTokenizer.from_pretrained(folder)
 

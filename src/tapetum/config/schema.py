@@ -61,6 +61,7 @@ class ModelConfig(Section):
     dtype: Literal["float32", "bfloat16"] | None = None
     implementation: Literal["auto", "native", "transformers"] = "auto"
     trust_remote_code: bool = False
+    quantize: Literal["int4"] | None = None
     train_vision: bool = False
     text_only: bool = False
     processor: dict[str, Any] = {}
@@ -347,6 +348,8 @@ class Config(Section):
             raise ValueError("parallel.ray joins a running cluster. On one machine, parallel.processes is enough")
         if self.parallel.ray and self.rollout.vllm.gpus:
             raise ValueError("rollout.vllm.gpus has no meaning with parallel.ray, which picks GPUs for the servers")
+        if self.model.quantize and self.rollout.engine == "vllm":
+            raise ValueError("model.quantize needs the native engine, which samples with the same four-bit weights")
         if self.parallel.backend == "megatron":
             lacks = {
                 "model.lora.rank: megatron-core's linear layers have no adapters": self.model.lora.enabled,

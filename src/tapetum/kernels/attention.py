@@ -79,8 +79,6 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: in
     """Full attention inside each span of `bounds`, none of which is longer than `longest`."""
     if not _has_flash(q):
         return plain_block_attention(q, k, v, bounds)
-    from torch.nn.attention.varlen import varlen_attn
+    from tapetum.kernels.fused.attention import BlockAttention
 
-    out = varlen_attn(q, k, v, bounds, bounds, longest, longest)
-    assert isinstance(out, Tensor)
-    return out
+    return BlockAttention.apply(q, k, v, bounds, longest)

@@ -109,7 +109,8 @@ def embedding(ids: Tensor, weight: Tensor) -> Tensor:
 
 def has_grouped_kernel(weight: Tensor) -> bool:
     """Elsewhere PyTorch loops over the groups on the host, which a CUDA graph cannot capture."""
-    return weight.is_cuda and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+    nvidia = weight.is_cuda and not torch.version.hip  # AMD's gfx9 has a major version of 9 too
+    return nvidia and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 def plain_grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

@@ -69,6 +69,11 @@ class CollectiveRpc:
 
 def explained(error: BaseException) -> BaseException:
     text = f"{error} {error.__cause__}"
+    if "connectFullMesh" in text or ("gloo" in text and "Connection refused" in text):
+        return RankLost(
+            "The ranks cannot reach each other. gloo listens on the address of each machine's host name, which may be "
+            f"loopback. Set GLOO_SOCKET_IFNAME on each to the interface that the others reach.\n{text[:300]}"
+        )
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text):
         return RankLost(f"Another rank has stopped. The same command resumes from the last checkpoint.\n{text[:300]}")
     return error

@@ -18,6 +18,9 @@ class Budget:
     limit: int  # a larger group is split, which repeats its prompt
     kept: int  # a larger micro-batch recomputes its layers in the backward pass
 
+    def halved(self, times: int) -> "Budget":
+        return Budget(max(1, self.target >> times), max(1, self.limit >> times), self.kept >> times)
+
 
 def _layer_values(spec: Spec) -> list[int]:
     values = []

@@ -1,5 +1,6 @@
 """An optimisation step, the same for every objective and every back end."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,8 +19,10 @@ from tapetum.learn.teacher import Teacher
 from tapetum.model.flops import decoder_flops, tower_flops
 from tapetum.rollout.trained import TrainedWeights
 from tapetum.run.checkpoints import Checkpoint, checksums
-from tapetum.types import Array, Group
+from tapetum.types import Array, Episode, Group
 from tapetum.utils.device import upload
+
+log = logging.getLogger("tapetum")
 
 
 class Learner(TrainedWeights, Protocol):
@@ -44,6 +47,10 @@ class _Means:
 
     def add(self, name: str, values: Tensor, weights: Tensor) -> None:
         self._sums[name].append(torch.stack([(values * weights).sum(), weights.sum()]))
+
+    def merge(self, other: "_Means") -> None:
+        for name, sums in other._sums.items():
+            self._sums[name] += sums
 
     def sums(self, name: str) -> list[float]:
         return torch.stack(self._sums[name]).sum(0).tolist() if name in self._sums else [0.0, 0.0]
@@ -78,7 +85,7 @@ class LocalLearner(Learner):
         losses = []
         norms = []
         for share, batches in zip(shares, by_update, strict=True):
-            losses.append(self.accumulate(share, batches, means))
+            losses.append(self._accumulate_within_memory(share, batches, means))
             self.whole = False
             norms.append(self.backend.step(lr))
         self.version += 1
@@ -103,6 +110,26 @@ class LocalLearner(Learner):
 
     def micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         return self.backend.pack([one for group in groups for one in by_prompt(group, self.objective.select(group))])
+
+    def _accumulate_within_memory(self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means) -> Tensor:
+        """Where memory runs out, the update starts again, and smaller micro-batches take the place of `batches`."""
+        while True:
+            try:
+                loss = self.accumulate(groups, batches, attempt := _Means())
+                means.merge(attempt)
+                return loss
+            except torch.OutOfMemoryError:
+                if not self.backend.shrink():
+                    raise
+            log.warning("Out of memory in a micro-batch. The update starts again with smaller ones.")
+            self.free_memory()
+            old: dict[Episode, Tensor] = {}
+            for batch in batches:
+                if batch.old is not None:
+                    old |= zip(batch.episodes, batch.old.split([e.length for e in batch.episodes]), strict=True)
+            batches[:] = self.micro_batches(groups)
+            for batch in batches if old else ():
+                batch.old = torch.cat([old[episode] for episode in batch.episodes])
 
     def accumulate(self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means | None = None) -> Tensor:
         """Add the gradient of the loss over `groups`, and give that loss. `batches` hold the part that is run."""

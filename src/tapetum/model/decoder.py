@@ -58,12 +58,16 @@ class Layer(nn.Module):
 
 
 class Model(TrainableModel):
-    def __init__(self, spec: Spec, dtype: torch.dtype, tied: bool, vision: bool = True) -> None:
+    def __init__(
+        self, spec: Spec, dtype: torch.dtype, tied: bool, vision: bool = True, layers: int | None = None
+    ) -> None:
+        """With `layers`, only that many are made, and the caller adds the rest."""
         super().__init__(spec, dtype, tied)
         self.embedding = Embedding(spec, dtype)
         self.rotary = Rotary(spec)
         # Keyed by number, so that a range of them keeps its names.
-        self.layers = nn.ModuleDict({str(index): Layer(spec, index, dtype) for index in range(spec.layers)})
+        numbers = range(spec.layers if layers is None else layers)
+        self.layers = nn.ModuleDict({str(index): Layer(spec, index, dtype) for index in numbers})
         self.head = Head(spec, self.embedding.weight if tied else None, dtype)
         self.tower = build_tower(spec, dtype) if vision and spec.family.tower else None
 

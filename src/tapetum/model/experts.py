@@ -1,6 +1,7 @@
 """The mixture of experts: tokens are sorted by expert and go through two grouped matrix products."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,6 +71,7 @@ class Experts(nn.Module):
         self.down = parameter(shape.count, spec.hidden, shape.width, dtype=dtype)
         self.shared = Mlp(spec.hidden, shape.shared_width, dtype) if shape.shared_width else None
         self.shared_gate = parameter(1, spec.hidden, dtype=dtype) if shape.shared_width else None
+        self.packed = nn.ModuleDict()  # in place of `gate_up` and `down`
         self.exchange: Callable[..., Tensor] | None = None  # takes rows to their experts, where other ranks hold those
 
     def forward(self, x: Tensor, replay: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -88,5 +90,8 @@ class Experts(nn.Module):
         return out, preferred
 
     def run_experts(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        inner = swiglu(grouped_linear(rows, self.gate_up, ends)) * weights[:, None]
-        return grouped_linear(inner, self.down, ends)
+        def project(x: Tensor, name: str) -> Tensor:
+            product = partial(grouped_linear, ends=ends)
+            return self.packed[name](x, product) if self.packed else product(x, getattr(self, name))
+
+        return project(swiglu(project(rows, "gate_up")) * weights[:, None], "down")

@@ -18,9 +18,14 @@ from tapetum.model.plain import PlainModel
 from tapetum.model.plain_export import plain_tensors, stored_buffers
 from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import Source
+from tapetum.model.vocabulary import save_processor
 from tapetum.utils.device import GIB
 
 SHARD_BYTES = 2 * GIB
+_INT4_NOTE = """This model was trained with model.quantize=int4.
+Its adapter is merged into the base as that was quantised (NF4, in blocks of 64), and not into the original base.
+So it computes what was sampled and trained.
+"""
 
 
 def published_tensors(
@@ -89,7 +94,9 @@ def export_model(model: TrainableModel, source: Source, processor: Any, folder: 
     _write_json(folder / "config.json", _published_config(model, source))
     if (source.folder / "generation_config.json").exists():
         shutil.copyfile(source.folder / "generation_config.json", folder / "generation_config.json")
-    processor.save_pretrained(folder)
+    save_processor(processor, source.folder, folder)
+    if any(entry.packed is not None for entry in name_table(model).values()):
+        (folder / "README.md").write_text(_INT4_NOTE)
     for path in source.folder.glob("*.py") if model.spec.trust_remote_code else ():
         shutil.copyfile(path, folder / path.name)
 
@@ -119,7 +126,7 @@ def export_adapter(model: TrainableModel, base: Pretrained, folder: Path, value:
             alpha = entry.lora.factor * entry.lora.rank
             if entry.lora.adapted[entry.part]:
                 pairs[name] = entry.lora.pairs(value)[entry.part]
-        elif entry.trained:
+        elif entry.parameter.requires_grad:
             whole[name] = entry.published(value)
     saved = list(family.tower_modules) if model.trains_tower else []
     carried = sorted(base.adapter.fixed - whole.keys()) if base.adapter else []

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -11,6 +12,7 @@ from tapetum.kernels.matmul import embedding, linear, linear_in_parts, linear_sw
 from tapetum.kernels.norm import add_rms_norm
 from tapetum.kernels.swiglu import swiglu
 from tapetum.kernels.types import Scale
+from tapetum.model.int4 import Packed
 from tapetum.model.spec import Spec
 
 
@@ -103,17 +105,22 @@ class Linear(nn.Module):
         self.weight = parameter(sum(sizes), inputs, dtype=dtype)
         self.bias = parameter(sum(sizes), dtype=dtype) if bias else None
         self.lora: Lora | None = None
+        self.packed: Packed | None = None  # in place of `weight`
 
     @property
     def bare(self) -> bool:
         """Nothing is added to the product, so a fused kernel can stand in for `forward`."""
-        return self.bias is None and self.lora is None
+        return self.bias is None and self.lora is None and self.packed is None
 
     def forward(self, x: Tensor, into_stream: bool = False) -> Tensor:
         """What goes `into_stream` is summed by the next norm, so it may come in parts."""
         if into_stream and self.bare:
             return linear_in_parts(x, self.weight)
-        out = linear(x, self.weight, self.bias)
+        if self.packed is None:
+            out = linear(x, self.weight, self.bias)
+        else:
+            out = self.packed(x, F.linear)
+            out = out if self.bias is None else out + self.bias
         return out if self.lora is None else self.lora(x, out)
 
 

@@ -8,8 +8,11 @@ import torch
 from tapetum.config.schema import ModelConfig
 from tapetum.errors import UserError
 from tapetum.model.base import TrainableModel
-from tapetum.model.decoder import Model
+from tapetum.model.decoder import Layer, Model
+from tapetum.model.experts import Experts
 from tapetum.model.features import FeatureCache
+from tapetum.model.int4 import pack
+from tapetum.model.layers import Linear
 from tapetum.model.lora import add_lora
 from tapetum.model.names import Value, name_table, tower_entries
 from tapetum.model.plain import PlainModel
@@ -41,6 +44,8 @@ class ModelLoader:
             raise UserError(f"model.train_vision: {pretrained.name} has no vision tower")
         if settings.text_only and pretrained.spec.family.plain and pretrained.spec.family.tower:
             raise UserError("model.text_only needs the native path; transformers loads the whole model")
+        if settings.quantize and pretrained.spec.family.plain:
+            raise UserError("model.quantize needs the native path, and transformers runs this model")
         self.plain = pretrained.spec.family.plain
         self.pretrained = pretrained
         self.settings = settings
@@ -127,12 +132,38 @@ class ModelLoader:
 
     def _read(self, device: torch.device, vision: bool) -> Model:
         source = self.pretrained.source
-        with device:
-            model = Model(source.spec, self.dtype, source.tied, vision)
-        require_match(model, source)
-        for name, entry in name_table(model).items():
-            entry.view.copy_(source.read(name))
+        if self.settings.quantize:
+            model = self._read_in_four_bits(device, vision)
+        else:
+            with device:
+                model = Model(source.spec, self.dtype, source.tied, vision)
+            require_match(model, source)
+            self._fill(model)
         model.head.banned[self.pretrained.banned] = True
+        return model
+
+    def _fill(self, model: Model, prefix: str = "") -> None:
+        for name, entry in name_table(model).items():
+            if name.startswith(prefix):
+                entry.view.copy_(self.pretrained.source.read(name))
+
+    def _read_in_four_bits(self, device: torch.device, vision: bool) -> Model:
+        """A layer at a time, so that no more than one exists at its full size."""
+        source = self.pretrained.source
+        spec = source.spec
+        self.native_skeleton()  # which checks the tensors' names and shapes
+        with device:
+            model = Model(spec, self.dtype, source.tied, vision, layers=0)
+        self._fill(model)
+        for index in range(spec.layers):
+            with device:
+                model.layers[str(index)] = layer = Layer(spec, index, self.dtype)
+            self._fill(model, f"{spec.family.layer_prefix}{index}.")
+            for module in list(layer.modules()):
+                if isinstance(module, Linear):
+                    module.packed = pack(module, "weight")
+                elif isinstance(module, Experts):
+                    module.packed.update({name: pack(module, name) for name in ("gate_up", "down")})
         return model
 
     def _adapted(self, model: Model) -> Model:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
+from tapetum.model.experts import Experts
 from tapetum.model.families import Family
+from tapetum.model.int4 import Packed
 from tapetum.model.layers import Linear, Lora
 from tapetum.model.vision import Tower
 
@@ -50,6 +53,7 @@ class Entry:
     lora: Lora | None = None
     part: int = 0
     transposed: bool = False  # published with the last two axes swapped
+    packed: Packed | None = None  # holds the parameter's value
 
     @property
     def view(self) -> Tensor:
@@ -58,11 +62,12 @@ class Entry:
 
     @property
     def trained(self) -> bool:
-        return self.parameter.requires_grad or self.lora is not None
+        """Or otherwise no longer what the checkpoint has."""
+        return self.parameter.requires_grad or self.lora is not None or self.packed is not None
 
     def published(self, value: Value = Tensor.detach) -> Tensor:
         """The current value in the published order, with LoRA merged into a copy."""
-        tensor = value(self.parameter)[self.rows or slice(None)]
+        tensor = (value(self.parameter) if self.packed is None else self.packed.unpack())[self.rows or slice(None)]
         if self.lora is not None:
             down, up = (half.float() for half in self.lora.pairs(value)[self.part])
             rows = max(1, _MERGED_AT_ONCE["cuda" if tensor.is_cuda else "other"] // tensor.shape[1])
@@ -124,10 +129,12 @@ def _entries(model: Model) -> Iterator[Entry]:
         for path, module in layer.named_modules():
             if isinstance(module, Linear):
                 yield from _parts(module, _projection_names(model, index, path))
-            elif not isinstance(module, Lora):
-                for name, weight in module.named_parameters(path, recurse=False):
+            elif not isinstance(module, Lora | Packed):
+                packed: dict[str, Any] = dict(module.packed) if isinstance(module, Experts) else {}
+                for name, weight in module.named_parameters(recurse=False):
+                    transposed = family.experts_transposed and weight.dim() == 3
                     yield Entry(
-                        prefix + _TENSORS[name], weight, transposed=family.experts_transposed and weight.dim() == 3
+                        prefix + _TENSORS[f"{path}.{name}"], weight, transposed=transposed, packed=packed.get(name)
                     )
     yield Entry(f"{family.text_prefix}norm.weight", model.head.norm.weight)
     if not model.tied:
@@ -147,6 +154,6 @@ def tower_entries(tower: Tower, family: Family) -> Iterator[Entry]:
 
 def _parts(linear: Linear, names: list[str]) -> Iterator[Entry]:
     for part, (name, size, end) in enumerate(zip(names, linear.sizes, accumulate(linear.sizes), strict=True)):
-        yield Entry(f"{name}.weight", linear.weight, slice(end - size, end), linear.lora, part)
+        yield Entry(f"{name}.weight", linear.weight, slice(end - size, end), linear.lora, part, packed=linear.packed)
         if linear.bias is not None:
             yield Entry(f"{name}.bias", linear.bias, slice(end - size, end))

@@ -28,6 +28,7 @@ def read_weights(folder: Path, spec: Spec, dtype: torch.dtype) -> Any:
             attn_implementation="eager" if capped else None,
             trust_remote_code=spec.trust_remote_code,
             use_safetensors=True,
+            use_kernels=False,  # which it would fetch from the hub
             output_loading_info=True,
         )
     except (OSError, ValueError, RuntimeError) as error:

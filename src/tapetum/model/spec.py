@@ -1,5 +1,6 @@
 """A family and a `config.json`, read into the numbers that build a model."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from tapetum.model.families import FAMILIES, Family
 from tapetum.model.structure import plain_family
 from tapetum.utils.files import read_json
 
+_QUANTIZED_NAME = re.compile(r"([-_](awq|gptq|int[48]|(nv)?fp[48]|dynamic|unsloth|bnb|[48]bit|w\d+a\d+))+/?$", re.I)
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the batch
 
 
@@ -83,10 +85,13 @@ class Spec:
         return [index for index in ids if index is not None]
 
 
-def read_spec(folder: Path, implementation: str = "auto", trust_remote_code: bool = False) -> Spec:
+def read_spec(folder: Path, implementation: str = "auto", trust_remote_code: bool = False, name: str = "") -> Spec:
+    """`name` is the user's for the folder."""
     config = _read_config(folder, trust_remote_code)
     if getattr(config, "quantization_config", None):
-        raise UserError("model.path: this checkpoint uses quantized weights, which is not supported")
+        original = _QUANTIZED_NAME.sub("", name or folder.name)
+        use = "the model that it was made from" if original == (name or folder.name) else original
+        raise UserError(f"model.path: this checkpoint uses quantized weights. Give {use}, with model.quantize=int4.")
     lacking = _native_lacks(config)
     if implementation == "native" and lacking:
         raise UserError(f"model.implementation=native does not have {lacking}. Leave it at auto.")

@@ -1,7 +1,7 @@
 """Find the parts of a model that transformers runs, from its config alone."""
 
 import inspect
-import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tapetum.errors import UserError
 from tapetum.model.families import FAMILIES, Family
+from tapetum.utils.imports import hidden_module
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Where adapters from before transformers 4.52 or 5 have what it now holds under the first name.
@@ -29,19 +30,14 @@ def auto_class(config: Any) -> Any:
 
 def meta_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     # transformers chooses fla's kernels as it imports a model, and would then call them on a CPU too.
-    hidden = not torch.cuda.is_available() and "fla" not in sys.modules
-    if hidden:
-        sys.modules["fla"] = None  # type: ignore[assignment]
+    kernels = nullcontext() if torch.cuda.is_available() else hidden_module("fla")
     try:
-        with torch.device("meta"):
+        with kernels, torch.device("meta"):
             return auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     except Exception as error:  # building a model runs its own code
         raise UserError(
             f"model.path: transformers cannot build a {config.model_type} that writes text: {error}"
         ) from error
-    finally:
-        if hidden:
-            del sys.modules["fla"]
 
 
 def cache_name(model: Any) -> str | None:

@@ -1,6 +1,8 @@
 """The model's processor with the user's settings, and the ids that stop or may never be sampled."""
 
+import json
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,11 @@ _VISION_TOKEN = re.compile(
 )
 _MEDIA_SETTING = re.compile(r"(.*(image|video|vision|audio).*|[be]o[ia])_token(_id|_index)?")
 _TURN_ENDS = ("<|im_end|>", "<end_of_utterance>", "<|eot_id|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|user|>")
+_TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
+    "merges.txt", "tokenizer.model",
+)  # fmt: skip
+_PART_FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 _PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
@@ -95,3 +102,18 @@ def stop_ids(folder: Path, processor: Any, spec: Spec) -> frozenset[int]:
     turn_ends = [added.get(token) for token in _TURN_ENDS if token in str(processor.chat_template)]
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed]), *turn_ends]
     return frozenset(index for index in ids if index is not None)
+
+
+def save_processor(processor: Any, base: Path, folder: Path) -> None:
+    """So that transformers 4 reads it too: the tokenizer's files as they were, and a file for each other part."""
+    processor.save_pretrained(folder)
+    for name in _TOKENIZER_FILES:
+        if (base / name).exists():
+            shutil.copyfile(base / name, folder / name)
+    if (path := folder / "processor_config.json").exists():
+        settings = read_json(path)
+        for part, name in _PART_FILES.items():
+            if part in settings:
+                own = {**settings.pop(part), "processor_class": type(processor).__name__}
+                (folder / name).write_text(json.dumps(own, indent=2))
+        path.write_text(json.dumps(settings, indent=2))

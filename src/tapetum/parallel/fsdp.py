@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
@@ -18,6 +19,9 @@ from tapetum.parallel.collectives import TokenSplit, exchange_experts, paralleli
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.partition import allocate
 from tapetum.parallel.sharding import ShardingPlan, shard_axis
+from tapetum.parallel.world import TIMEOUT
+
+_set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # its name in torch 2.11
 
 
 class Meshes:
@@ -25,6 +29,8 @@ class Meshes:
         def last_two(inner: int, middle: int) -> tuple[DeviceMesh, DeviceMesh]:
             shape = layout.ranks // middle // inner, middle, inner
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=("outer", "middle", "inner"))
+            for group in mesh.get_all_groups():  # which would get NCCL's ten minutes, too few to tune kernels in turn
+                _set_timeout(TIMEOUT, group)
             return mesh["middle"], mesh["inner"]
 
         self.layer, self.tensor = last_two(layout.tensor, layout.data * layout.context)

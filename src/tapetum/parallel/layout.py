@@ -89,6 +89,7 @@ def _rank_faults(layout: Layout, config: Config) -> dict[str, object]:
         "optim.name=adafactor averages over whole rows and columns, which ranks split. Use optim.offload=true.": (
             config.optim.name == "adafactor"
         ),
+        "model.quantize is for one process. Several ranks shard the base in its place.": config.model.quantize,
         "rollout.device is for one process. With several ranks, each samples on its own device.": config.rollout.device,
     }
 

@@ -27,6 +27,7 @@ from tapetum.utils.regions import Box
 WHOLE = 1
 IN_PIECES = 2
 _BLOCK = re.compile(r"(optimizer/.+)/(\d+)(/\w+)")
+_RELEASED_IDENTITY = {"method": "grpo", "model.implementation": "native", "model.quantize": None}  # which it left out
 CHECKSUMS = "checksums.json"
 
 
@@ -154,7 +155,7 @@ class Checkpoint:
             raise Damaged(self.folder, f"it does not hold all of {key}")
 
     def require_same(self, identity: Mapping[str, Any]) -> None:
-        saved = {"method": "grpo", "model.implementation": "native", **self.state["identity"]}  # the first release's
+        saved = {**_RELEASED_IDENTITY, **self.state["identity"]}
         changes = [
             f"  {key}: was {saved[key]!r}, now {now!r}" for key, now in identity.items() if saved.get(key, now) != now
         ]

@@ -75,6 +75,7 @@ def identity(config: Config, pretrained: Pretrained) -> dict[str, Any]:
         section = {name: value for name, value in values.items() if name.startswith(f"{key}.")}
         fixed[key] = section or values.get(key)
     fixed["model.implementation"] = "transformers" if pretrained.spec.family.plain else "native"
+    fixed["model.quantize"] = config.model.quantize
     return {"model.path": f"weights with digest {pretrained.source.fingerprint}", **fixed}
 
 

@@ -25,7 +25,7 @@ def export_run(run: Path, folder: Path, step: int | str | None) -> None:
 
 def export_weights(loader: ModelLoader, checkpoint: Checkpoint | None, folder: Path) -> None:
     """Without a checkpoint, the model as it is before training."""
-    if loader.plain:  # only transformers knows where its frozen tensors are stored
+    if loader.plain or loader.settings.quantize:  # its frozen tensors cannot be copied from the files
         whole = loader.load(torch.device("cpu"))
         if checkpoint is not None:
             checkpoint.fill((f"weights/{name}", weight) for name, weight in whole.trained_weights().items())

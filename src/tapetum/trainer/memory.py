@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from tapetum.config.schema import Config
 from tapetum.learn.budget import bytes_per_token, choose_budget
+from tapetum.model import int4
 from tapetum.model.load import ModelLoader
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.memory import gathered_bytes, keeps_gathered
@@ -30,6 +32,8 @@ def _model_bytes(config: Config, plan: ShardingPlan, stage: int, distributed: bo
         weight = plan.parameters[name]
         count = sum(math.prod(piece.whole.shape) for piece in plan.pieces(name, rank))
         stored = count * weight.element_size()
+        if config.model.quantize and plan.units[name] in ("layer", "experts"):
+            stored = int(count * int4.BYTES)
         if not weight.requires_grad:
             sizes["weights"] += 0 if distributed and replica and name.startswith("tower.") else stored
             continue
@@ -105,5 +109,24 @@ def describe_memory(
     if device.type != "cuda":
         text += f"\nThat is for a GPU in {config.model.dtype}; this machine has none."
     if total > room:
-        text += "\nThat does not fit. Use more ranks, optim.offload=true, model.lora.rank or rollout.engine=vllm."
+        text += "\nThat does not fit. " + _advice(config, loader, device, layout, prompts)
     return text
+
+
+def _advice(
+    config: Config, loader: ModelLoader, device: torch.device, layout: Layout | None, prompts: Sequence[int]
+) -> str:
+    lora = {} if config.model.lora.enabled else {"model.lora.rank": 16}
+    choices: list[dict[str, Any]] = [{"optim.offload": True}, lora] if config.parallel.backend == "torch" else []
+    if layout is None and not loader.plain and config.rollout.engine == "native":
+        choices.append({**lora, "model.quantize": "int4"})
+    fitting = []
+    for keys in filter(None, choices):
+        changed = config.with_values(keys)
+        other = ModelLoader(loader.pretrained, changed.model, config.seed)
+        if (total := sum(estimate(changed, other, device, layout, prompts).values())) <= capacity(device):
+            words = " ".join(f"{key}={str(value).lower()}" for key, value in keys.items())
+            fitting.append(f"{words} ({total / GIB:.1f} GiB)")
+    if fitting:
+        return f"It would with {', or '.join(fitting)}."
+    return "Use more ranks, rollout.engine=vllm on other GPUs, or a smaller model."

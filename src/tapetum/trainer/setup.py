@@ -20,6 +20,7 @@ from tapetum.kernels.delta_rule import use_tuned_scan
 from tapetum.model.load import ModelLoader
 from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import find_model
+from tapetum.trainer.machine import vet_device
 from tapetum.utils.device import default_dtype, pick_device
 from tapetum.utils.files import read_json
 
@@ -29,6 +30,7 @@ def resolve(config: Config) -> Config:
     require(config, "model.path")
     device = pick_device(config.device)
     sampling_device(config)
+    vet_device(config, device)
     values = {"model.dtype": config.model.dtype or default_dtype(device)}
     return config.with_values(values | _adapter_settings(config))
 
@@ -106,6 +108,8 @@ def open_environments(config: Config, pretrained: Pretrained, cleanup: ExitStack
 
 def require_a_task(config: Config) -> None:
     require(config, "model.path")
+    if config.model.quantize and not config.model.lora.enabled:
+        raise UserError("model.quantize freezes the base, so it needs model.lora.rank or model.lora.path")
     if config.method == "sft":
         require(config, "data.train")
         unused = {"teacher.path": config.teacher.path, "environment": config.environment, "tools": config.tools}

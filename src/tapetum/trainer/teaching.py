@@ -23,6 +23,7 @@ def teacher_config(config: Config) -> Config:
         "lora": LoraConfig(),
         "train_vision": False,
         "implementation": "auto",
+        "quantize": None,
     }
     return config.with_values(
         {**{f"model.{key}": value for key, value in model.items()}, "data.max_prompt_tokens": 2**31}

@@ -1,5 +1,6 @@
 """Choosing a device, and moving small arrays to it."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -11,6 +12,7 @@ from tapetum.errors import UserError
 from tapetum.types import Array
 
 GIB = 2**30
+CAPTURE_LOCK = threading.Lock()  # held while a CUDA graph is captured
 ASSUMED_GPU = 80 * 10**9  # for estimates, where this machine has none
 _SPARE_OFF_CUDA = 4 * GIB  # fixed, so that a run is batched the same way whatever else the machine does
 

@@ -1,5 +1,6 @@
 """Waiting for work in other threads."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,3 +40,12 @@ def in_order(futures: Iterable[Future[Result]], ahead: int) -> Iterator[Result]:
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
+
+
+def share_the_cores() -> None:
+    """OpenMP's threads spin for milliseconds as they wait for each other, which is ruinous once one has lost its core.
+
+    It has an effect only before torch is imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")

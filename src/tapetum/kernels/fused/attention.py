@@ -53,6 +53,22 @@ def cached_attention(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Span
     return torch.ops.aten._flash_attention_forward(q, k, v, *_shape(queries, keys), 0.0, True, False)[0]
 
 
+class BlockAttention(torch.autograd.Function):
+    """Not `varlen_attn`: on new GPUs it takes cuDNN, which plans anew for each size and pads spans to `longest`."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
+        ctx.shape = bounds, bounds, max(2, longest), max(2, longest)
+        out, lse, *ctx.unused, _ = torch.ops.aten._flash_attention_forward(q, k, v, *ctx.shape, 0.0, False, False)
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        flash = torch.ops.aten._flash_attention_backward
+        return *flash(grad.contiguous(), *ctx.saved_tensors, *ctx.shape, 0.0, False, *ctx.unused), None, None
+
+
 class TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:

@@ -13,7 +13,7 @@ from tapetum.kernels import FEW_ROWS
 
 @cache
 def _supported(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 9
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 def overlapped(x: Tensor) -> dict[str, bool]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from tapetum.kernels.fused.overlap import await_inputs, overlapped, prefetch
 from tapetum.kernels.types import MAX_PIECES, PAGE, Reads
 
-LAUNCH = {"STEP": 64, "num_warps": 4, "num_stages": 2}
+LAUNCH = {"num_warps": 4, "num_stages": 2}
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -99,7 +99,7 @@ def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
     shared = heads // kv_heads
     partial_out = q.new_empty((rows, heads, places, size))
     partial_lse = q.new_empty((rows, heads, places), dtype=torch.float32)
-    launch = LAUNCH if block * q.element_size() <= 256 else {**LAUNCH, "STEP": 32}  # to fit shared memory
+    launch = {**LAUNCH, "STEP": max(16, min(64, 2**14 // (block * q.element_size())))}  # to fit shared memory
     overlap = overlapped(q)
     ahead = overlap["EARLY"] and q.dtype == torch.bfloat16 and size % 8 == 0  # it takes whole 16 bytes
     _read_piece[(len(reads.pieces) * kv_heads,)](

@@ -16,6 +16,7 @@ from tapetum.model.base import TrainableModel
 from tapetum.model.load import ModelLoader
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.types import Array
+from tapetum.utils.device import CAPTURE_LOCK
 
 Finish = Callable[[MicroBatch, Scored], Tensor | None]  # gives the loss, where there is to be a backward pass
 
@@ -39,11 +40,17 @@ class Backend(ABC):
     def run(self, model: ScoringModel, batches: list[MicroBatch], temperature: float, finish: Finish) -> None:
         """Score each micro-batch and hand it to `finish`. With gradients enabled, run backward from what that gives."""
         if batches:
-            with nullcontext() if model.lora else model.stage.model.lora_at_start():
+            weights = nullcontext() if model.lora else model.stage.model.lora_at_start()
+            # fla's tuner waits for the whole device, which would spoil a graph that the sampler is capturing.
+            with weights, CAPTURE_LOCK if self.model.spec.delta else nullcontext():
                 self._run(model.stage, [StageInput(model, batch, temperature) for batch in batches], finish)
 
     @abstractmethod
     def _run(self, stage: BaseStage, inputs: list[StageInput], finish: Finish) -> None: ...
+
+    def shrink(self) -> bool:
+        """After running out of memory: drop the gradients, and pack less from now on. False if it cannot."""
+        return False
 
     def step(self, lr: float) -> float:
         """Apply and clear the gradients. Gives their norm; if that is not finite, nothing is updated."""

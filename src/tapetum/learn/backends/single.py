@@ -20,6 +20,8 @@ from tapetum.model.plain import PlainModel
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.utils.device import spare_memory
 
+_MOST_HALVINGS = 6
+
 
 def _whole_stage(model: TrainableModel) -> BaseStage:
     if isinstance(model, PlainModel):
@@ -35,15 +37,22 @@ class SingleDeviceBackend(Backend):
         super().__init__(model, loader, config, model.device)
         self.policy = ScoringModel(_whole_stage(model), model.features, config.model.routing_replay, lora=True)
         self.optimizer = Optimizer(model.trained_weights(), config.optim)
+        self._halvings = 0  # of the budget
 
     def pack(self, groups: list[PackedGroup]) -> list[MicroBatch]:
         budget = choose_budget(self.model.spec, self.config, self.device, spare_memory(self.device))
+        budget = budget.halved(self._halvings)
         if isinstance(self.model, PlainModel):
             return pack_padded(groups, budget, self.model.shares_prompts)
         batches = pack(groups, budget.target, budget.limit)
         for batch in batches:
             batch.recompute = len(batch) > budget.kept
         return batches
+
+    def shrink(self) -> bool:
+        self.optimizer.grads.zero_()
+        self._halvings += 1
+        return self._halvings <= _MOST_HALVINGS
 
     def _run(self, stage: BaseStage, inputs: list[StageInput], finish: Finish) -> None:
         for one in inputs:

@@ -19,7 +19,7 @@ from tapetum.rollout.engine import OnIdle
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.dedup import DistinctRows
 from tapetum.rollout.native.sequence import Distribution, Sequence, SequenceGroup, by_group
-from tapetum.utils.device import upload
+from tapetum.utils.device import CAPTURE_LOCK, upload
 
 GPU_BURST = 256
 CPU_BURST = 1  # nothing is gained by running ahead
@@ -196,7 +196,7 @@ class Decoder:
         assert self._stream is not None
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        with CAPTURE_LOCK, torch.cuda.stream(self._stream):
             batch.step()  # compiles the kernels; an unloaded batch is all padding
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads pin images meanwhile
             try:

@@ -17,6 +17,8 @@ from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.vllm.server import lora_capacity
 from tapetum.utils.network import LOOPBACK, free_port, local_only
 
+_MOST_SEQUENCES = 256
+
 
 def find_command(config: Config) -> str:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
@@ -52,7 +54,9 @@ def _media_flags(config: Config, pretrained: Pretrained, datasets: list[PromptDa
 def serve_arguments(
     config: Config, pretrained: Pretrained, datasets: list[PromptDataset], sleep_mode: bool
 ) -> list[str]:
-    vllm = config.rollout.vllm
+    rollout = config.rollout
+    vllm = rollout.vllm
+    group = max(rollout.group, config.eval.samples)
     longest = config.data.max_prompt_tokens + config.longest_episode
     if config.multi_turn:
         longest = config.data.max_prompt_tokens + (config.rollout.max_episode_tokens or pretrained.spec.context)
@@ -61,6 +65,8 @@ def serve_arguments(
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
         "--max-model-len": min(longest, pretrained.spec.context),
+        # Its default is 1,024 on large GPUs, and a delta-net model then wants as many states.
+        "--max-num-seqs": max(group, min(_MOST_SEQUENCES, rollout.prompts * group * (1 + rollout.max_staleness))),
         "--tensor-parallel-size": vllm.tensor,
     }
     if config.model.processor and not pretrained.spec.family.gridded:
@@ -104,6 +110,7 @@ class Process:
             "VLLM_HOST_IP": host,
             "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_RELOAD_MODE": "layerwise",  # from 0.35 on, its default wants the frozen tensors too
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(config.rollout.vllm.lora == "adapter")),
         }
         for name in list(self._environment):  # it would take the learners' process group for its own

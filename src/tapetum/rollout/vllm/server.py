@@ -1,5 +1,6 @@
 """One server's routes, and what its settings must be."""
 
+import logging
 import os
 import re
 from typing import Any
@@ -9,7 +10,9 @@ import urllib3
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
 
+log = logging.getLogger("tapetum")
 OLDEST = (0, 33)
+NEWEST = (0, 35)
 UNTOUCHED = "default"  # the weight version of a server that was never given weights
 _BRIEF = 30.0  # seconds for a route that the front end answers; the engine may be busy loading weights
 
@@ -74,7 +77,10 @@ class Server:
             version = self.get("/version")["version"]
         except (Refused, KeyError, TypeError) as error:
             raise UserError(f"rollout.url: {self.url} does not answer as vLLM does. {error}") from error
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
+        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        if release > NEWEST and not self.settings:
+            log.warning("vLLM %s is newer than %d.%d, whose private formats tapetum follows.", version, *NEWEST)
+        if release < OLDEST:
             raise UserError(f"rollout.url: {self.url} runs vLLM {version}, and {OLDEST[0]}.{OLDEST[1]} is the oldest")
         self.name = next(model["id"] for model in self.get("/v1/models")["data"] if not model.get("parent"))
         info = self.call("/server_info?config_format=json", method="GET") if self._has("/get_world_size") else {}
@@ -108,6 +114,7 @@ class Server:
                 not adapter or (self.setting("lora_config.max_lora_rank") or 0) >= rank
             ),
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": not adapter or environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+            "VLLM_RELOAD_MODE=layerwise": adapter or environment.get("VLLM_RELOAD_MODE", "layerwise") == "layerwise",
             "weights that are not quantized": not self.setting("model_config.quantization"),
         }
         return [flags for flags, there in present.items() if not there]

@@ -25,6 +25,7 @@ from tapetum.parallel.collectives import TokenSplit
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.partition import local_names
 from tapetum.parallel.sharding import ShardingPlan
+from tapetum.parallel.world import TIMEOUT
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.utils.regions import Box
 
@@ -40,6 +41,7 @@ def _start_groups(layout: Layout) -> TokenSplit:
         context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=TIMEOUT.seconds // 60,
     )
     return TokenSplit(
         parallel_state.get_tensor_and_context_parallel_group() if layout.ways > 1 else None,

@@ -44,6 +44,7 @@ def transformer_config(plan: ShardingPlan, device: torch.device) -> Any:
         params_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         pipeline_dtype=torch.float32,
+        batch_p2p_sync=False,  # a wait for the whole device, which would spoil a graph that the sampler is capturing
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
         calculate_per_token_loss=True,  # so that it sums, since our loss is already normalised over the step

@@ -1,0 +1,62 @@
+"""GPUs that the tests do not have: kernels are compiled for them, and their faults are simulated."""
+
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT, exhaustive
+
+import tapetum
+from tapetum.config.load import load_config
+from tapetum.trainer import machine
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # for a block, from CUDA's programming guide
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize("capability", [75, 86, *map(exhaustive, (80, 89, 90, 100, 120))])
+def test_every_kernel_compiles_and_fits_the_cards_shared_memory(capability):
+    command = [sys.executable, "-m", "tools.compile_kernels", str(capability)]
+    shared = json.loads(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout)
+    assert max(shared.values()) <= 1024 * SHARED_KIB[capability], shared
+    files = (ROOT / "src/tapetum/kernels/fused").glob("*.py")
+    launched = {
+        f"{file.stem}.{name}" for file in files for name in re.findall(r"\b(_\w+)\[(?:\(|grid)", file.read_text())
+    }
+    skipped = () if capability == 90 else ("skinny", "head_draw")  # they run on Hopper only
+    assert shared.keys() == {name for name in launched if not name.startswith(skipped + ("adamw",) * (capability < 80))}
+
+
+def test_a_gpu_that_would_fail_later_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    with pytest.raises(tapetum.UserError, match="the Tesla T4 has no bfloat16"):
+        machine.vet_device(load_config(None, {"model.dtype": "bfloat16"}), torch.device("cuda"))
+    monkeypatch.setattr(machine.kernels, "HAS_TRITON", True)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(tapetum.UserError, match="a C compiler"):
+        machine.vet_device(load_config(None, {}), torch.device("cuda"))
+
+
+def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, caplog):
+    monkeypatch.setattr(machine.glob, "glob", lambda pattern: ["/dev/nvidia0"])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    machine.vet_device(load_config(None, {"device": "cpu"}), torch.device("cpu"))
+    assert not caplog.text
+    machine.vet_device(load_config(None, {}), torch.device("cpu"))
+    assert "Running on the CPU. This machine has an NVIDIA GPU" in caplog.text
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_the_towers_attention_calls_flash_attention_as_its_schema_asks():
+    from tapetum.kernels.fused.attention import BlockAttention
+
+    q, k, v = (torch.empty(10, 2, 64, dtype=torch.bfloat16, device="meta", requires_grad=True) for _ in range(3))
+    BlockAttention.apply(q, k, v, torch.empty(3, dtype=torch.int32, device="meta"), 6).sum().backward()
+    assert q.grad.shape == k.grad.shape == v.grad.shape == q.shape

@@ -1,0 +1,100 @@
+"""Compile every Triton kernel for a GPU that need not be here, at real models' sizes, and print one JSON line.
+
+    python -m tools.compile_kernels 75
+
+It gives the most shared memory that each kernel asks for. Nothing is launched.
+"""
+
+import json
+import sys
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tapetum import kernels
+from tapetum.kernels import adamw, convolution, delta_rule, norm, paged, rotary, softmax, swiglu
+from tapetum.kernels.forest import Forest
+from tapetum.kernels.fused import adamw as fused_adamw
+from tapetum.kernels.fused import attention, head_draw, overlap, skinny
+
+VOCAB = 151936
+
+
+def launch_all(dtype, hopper):
+    def values(*shape, dtype=dtype):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    def backward(*outputs):
+        sum(out.sum() for out in outputs).backward()
+
+    wide = torch.float32
+    rows = torch.arange(8)
+    backward(
+        *norm.add_rms_norm(values(8, 4096), values(8, 4096, dtype=wide), norm.Scale(values(4096), 1e-6, 0.0), dtype)
+    )
+    backward(swiglu.swiglu(values(8, 24576)))
+    forest = Forest([8], [[4, 4]], torch.device("cpu"))
+    backward(convolution.tree_convolution(values(16, 6144), values(6144, 1, 4), forest.parents))
+    for heads, kv_heads, size, rotated in ((32, 8, 128, 128), (16, 2, 256, 64)):
+        q, kv, scale = values(8, heads, size), values(8, kv_heads, size), norm.Scale(values(size), 1e-6, 0.0)
+        angles = torch.zeros(8, rotated), torch.zeros(8, rotated)
+        backward(rotary.norm_rotate(q, scale, *angles))
+        cache = torch.zeros(2, kv_heads, 4 * paged.PAGE, size, dtype=dtype)
+        tile = paged.tile_rows(8, heads // kv_heads)
+        plan = paged.split_kv(np.full(8, 70), np.array([100]), np.array([8]), 8, tile, kv_heads)
+        tables, lengths = torch.zeros(16, 4, dtype=torch.int32), torch.ones(16, dtype=torch.int32)
+        reads = paged.Reads(tables, lengths, *map(torch.from_numpy, plan), tile=tile)
+        with torch.no_grad():
+            rotary.rotate_and_store(q, kv, kv, (scale, scale), *angles, cache, rows)
+            paged.advance(reads, rows, torch.zeros(rotated), 1.0)
+            paged.paged_attention(reads)(q, cache)
+            lse = torch.zeros(heads, 8)
+            attention._merge[(1, heads)](q, lse, q, lse, 4, 8, heads, size, 16, size)
+    with torch.no_grad():
+        convolution.convolution_step(values(8, 6144), values(6144, 1, 4), values(8, 3, 6144), rows)
+        gates = values(8, 16), values(8, 16), torch.zeros(16), torch.zeros(16)
+        delta_rule.delta_step(
+            delta_rule.DeltaInputs(*[values(8, 16, 128)] * 3, *gates), torch.zeros(8, 16, 128, 128), rows
+        )
+        logits, banned = torch.zeros(8, VOCAB), torch.zeros(VOCAB, dtype=torch.bool)
+        softmax.score(logits, banned, rows, 1.0, values(8, VOCAB))
+        softmax.draw(logits, banned, torch.zeros(8), 1.0)
+        if dtype == torch.bfloat16:
+            state = [torch.zeros(4096) for _ in range(3)]
+            step = adamw.Step(1, 1e-3, (0.9, 0.99), 1e-8, 0.0, 1.0)
+            adamw.adamw_step(values(4096), torch.zeros(4096, dtype=torch.int16), *state, step)
+            fused_adamw.accumulate(state[0], values(4096))
+        if dtype == torch.bfloat16 and hopper:
+            for kind in ("plain", "gated", "parts"):
+                skinny.product(values(128, 4096), values(4096, 4096), kind)
+            head_draw.draw(values(128, 2048), torch.empty(VOCAB, 2048, dtype=dtype), banned, torch.zeros(128), 1.0)
+
+
+def main(capability):
+    shared = Counter()
+    run = JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        compiled = run(self, *arguments, grid=grid, warmup=True, **options)
+        name = f"{self.__module__.rpartition('.')[2]}.{self.__name__}"
+        shared[name] = max(shared[name], compiled.metadata.shared)
+
+    driver = mock.Mock()
+    driver.get_current_device.return_value = 0
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    JITFunction.run = compile_only
+    kernels._INTERPRETED = True  # so that tensors on the host take the fused versions
+    overlap._supported = lambda device: capability >= 90
+    for dtype in (torch.float32, torch.bfloat16)[: 1 + (capability >= 80)]:
+        launch_all(dtype, capability == 90)
+    print(json.dumps(shared))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
