@@ -119,6 +119,7 @@ def test_the_manuals_walk_through(tmp_path):
         for g in read_lines(file)
         for c in g["completions"]
     )
+    assert "reward" not in read_lines(tmp_path / "runs/distilled/metrics.jsonl")[0]
     assert alone == [0, 0] and "<answer>" not in sampled
     assert grpo[1] >= grpo[0] + 0.15 > 0.5 and distilled[1] >= distilled[0] + 0.25
 

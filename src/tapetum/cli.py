@@ -81,6 +81,8 @@ def _run(arguments: argparse.Namespace) -> None:
     agent = command == "demo" and words[:1] == ["agent"]
     file = words[0] if has_file else None
     keys = parse_overrides(words[1:] if has_file or agent else words)
+    if keys.get("reward", True) is None:  # which the API would take for not given, and keep the file's
+        keys["reward"] = []
     step = keys.pop("step", None) if command in ("eval", "export") else None
     if command == "eval" and file and os.path.isdir(file):
         keys["model.path"] = str(open_run(file))

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 from oracle import Oracle
-from support import ROOT, VARIED, assemble, mixed_rows, noise, quick_train, sample
+from support import ROOT, VARIED, arguments, assemble, mixed_rows, noise, quick_train, sample, write_lines
 
 import tapetum
+from tapetum.cli import main
 from tapetum.config.load import load_config
 from tapetum.launch.run import open_trainer
 from tapetum.run.folder import read_lines
@@ -83,6 +84,16 @@ def test_alone_it_brings_the_student_closer_and_a_reward_only_evaluates(checkpoi
     assert last < first
     completion = read_lines(tmp_path / "rollouts/step-000001.jsonl")[0]["completions"][0]
     assert len(completion["teacher_logprobs"]) == len(completion["ids"]) and completion["advantage"] == 0
+
+
+def test_the_command_line_can_take_a_files_reward_away(checkpoint, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"reward: {VARIED}")
+    rows = write_lines(tmp_path / "rows.jsonl", mixed_rows("qwen2"))
+    keys = {"teacher.path": checkpoint("qwen2", seed=1), "reward": "null", "steps": 1}
+    assert (
+        main(["train", str(tmp_path / "c.yaml"), *arguments(checkpoint("qwen2"), rows, tmp_path / "run", **keys)]) == 0
+    )
+    assert "reward" not in read_lines(tmp_path / "run/metrics.jsonl")[0]
 
 
 def test_tied_groups_all_train_and_are_not_refilled(checkpoint, tmp_path, caplog):
