@@ -1,4 +1,4 @@
-# This image has not been built.
+# This image has not been built. CI checks that both installs resolve.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 RUN apt-get update && apt-get install -y --no-install-recommends python3-venv python3-dev && rm -rf /var/lib/apt/lists/*
 

@@ -113,7 +113,8 @@ def score_batch(model, batch, temperature):
 def build_problems(parts, table="data.train"):
     problems = parts.problems(table)
     built = [problems.build(index) for index in range(len(problems))]
-    assert not [error for error in built if isinstance(error, Exception)]
+    errors = [error for error in built if isinstance(error, Exception)]
+    assert not errors, errors
     return built
 
 

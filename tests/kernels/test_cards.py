@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -37,9 +38,8 @@ def test_a_gpu_that_would_fail_later_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
     with pytest.raises(tapetum.UserError, match="the Tesla T4 has no bfloat16"):
         machine.vet_device(load_config(None, {"model.dtype": "bfloat16"}), torch.device("cuda"))
-    monkeypatch.setattr(machine.kernels, "HAS_TRITON", True)
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CC", raising=False)
+    triton = pytest.importorskip("triton")
+    monkeypatch.setattr(triton.runtime, "driver", Mock(**{"active.get_current_target.side_effect": RuntimeError}))
     with pytest.raises(tapetum.UserError, match="a C compiler"):
         machine.vet_device(load_config(None, {}), torch.device("cuda"))
 

@@ -81,6 +81,13 @@ def test_a_supervised_start_then_an_agent_with_a_teacher_and_staleness(checkpoin
     assert second["grad_norm"] > 0
 
 
+@pytest.mark.parametrize("family", ["gemma4", "internvl"])
+def test_a_run_in_bf16(checkpoint, tmp_path, family):
+    keys = {"model.dtype": "bfloat16", "model.train_vision": True, "steps": 1, "rollout.prompts": 3}
+    (line,) = quick_train(checkpoint(family, exaggerate=False), ROWS, tmp_path, **keys).metrics
+    assert line["logprob_gap"] < 0.03 and line["grad_norm"] > 0
+
+
 def test_work_is_shared_dropped_and_chunked(checkpoint, monkeypatch):
     monkeypatch.setitem(plain.CHUNK_LOGITS, "other", 320 * 2 * 12)
     parts = assemble(checkpoint("mistral3"), ROWS)

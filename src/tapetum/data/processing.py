@@ -152,7 +152,8 @@ class MediaProcessor:
             if self.spec.family.video_time == "timestamps":  # Qwen3 counts a whole clip's pixels, Qwen2 one frame's
                 limit *= len(frames)
             settings["size"] = {"shortest_edge": min(limit, videos.size["shortest_edge"]), "longest_edge": limit}
-        return {"videos": [frames], "videos_kwargs": settings}
+        # As a chat's are passed, a list for each prompt. SmolVLM2 insists on that in transformers 5.17.
+        return {"videos": [[frames]] if self.spec.family.tiled else [frames], "videos_kwargs": settings}
 
     def _frame_size(self, frames: Any, options: Mapping[str, float]) -> tuple[int, int]:
         least, most = (tokens * self._factor**2 for tokens in _FRAME_TOKENS)

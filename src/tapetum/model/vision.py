@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig
 from transformers.initialization import no_init_weights
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tapetum.errors import UserError
 from tapetum.kernels.attention import block_attention
@@ -104,9 +105,7 @@ class OpaqueTower(Tower):
         encoder = copy.copy(base)  # with the same modules and weights
         encoder._modules = {name: module for name, module in base._modules.items() if name in modules}
         super().__init__(encoder.eval())
-        self._forms: dict[
-            bool, tuple[Any, list[bool]]
-        ] = {}  # for clips and images: the output's class, and its nesting
+        self._unsplit: dict[bool, list[bool]] = {}  # for clips and for images: which levels come as one tensor
 
     def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
         encode = partial(checkpoint, self._encode, use_reentrant=False) if recompute else self._encode
@@ -119,7 +118,7 @@ class OpaqueTower(Tower):
         inputs = {name: upload(value, device) for name, value in item.inputs.items() if name in taken}
         out = call(upload(item.pixels, device), **inputs, return_dict=True)
         levels = [out.pooler_output, *(getattr(out, "deepstack_features", None) or [])]
-        self._forms[item.clip] = type(out), [isinstance(level, Tensor) for level in levels]
+        self._unsplit[item.clip] = [isinstance(level, Tensor) for level in levels]
         flat = [
             level.flatten(0, -2) if isinstance(level, Tensor) else torch.cat([*level]).flatten(0, -2)
             for level in levels
@@ -135,11 +134,11 @@ class OpaqueTower(Tower):
 
     def as_output(self, features: Tensor, clip: bool) -> Any:
         """Features in the form in which the model's own call gives them, as if they were those of one item."""
-        kind, whole = self._forms[clip]
+        whole = self._unsplit[clip]
         first, *deeper = (
             level if tensor else (level,) for level, tensor in zip(features.unbind(1), whole, strict=True)
         )
-        output = kind(pooler_output=first[None] if isinstance(first, Tensor) else first)
+        output = BaseModelOutputWithPooling(pooler_output=first[None] if isinstance(first, Tensor) else first)
         output.deepstack_features = deeper or None
         return output
 

@@ -3,15 +3,12 @@
 import glob
 import logging
 import os
-import shutil
-import sysconfig
-from pathlib import Path
 
 import torch
 
 from tapetum import kernels
 from tapetum.config.schema import Config
-from tapetum.errors import UserError
+from tapetum.errors import UserError, brief
 from tapetum.utils.device import default_dtype
 
 log = logging.getLogger("tapetum")
@@ -30,8 +27,11 @@ def vet_device(config: Config, device: torch.device) -> None:
 def _vet_gpu(config: Config, device: torch.device) -> None:
     if config.model.dtype == "bfloat16" and default_dtype(device) != "bfloat16":
         raise UserError(f"model.dtype: the {torch.cuda.get_device_name(device)} has no bfloat16. Use float32.")
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists()
-    if kernels.HAS_TRITON and not (compiler and headers):
-        lacking = "Python's headers (python3-dev)" if compiler else "a C compiler (gcc or clang)"
-        raise UserError(f"device: Triton builds its launchers with {lacking}, which this machine lacks")
+    if kernels.HAS_TRITON:
+        import triton
+
+        try:
+            triton.runtime.driver.active.get_current_target()  # which builds its link to the driver
+        except Exception as error:
+            needs = "It needs a C compiler and Python's headers, such as gcc and python3-dev."
+            raise UserError(f"device: Triton cannot start. {needs} {brief(str(error), 300)}") from error
