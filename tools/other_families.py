@@ -108,6 +108,7 @@ def gemma_tokenizer(image, video="", **named):
 def gemma3():
     named = dict(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
     words = gemma_tokenizer("<start_of_image>", **named)
+    words.add_tokens(["\n" * count for count in range(1, 5)])  # those around an image merge with their neighbours
     images = tf.Gemma3ImageProcessor(size={"height": 48, "width": 48})
     return tf.Gemma3Processor(images, words, image_seq_length=9), dict(
         text_config={**TEXT, **SLIDING, "query_pre_attn_scalar": 32},
@@ -132,7 +133,7 @@ def gemma4():
     vision = dict(head_dim=32, num_key_value_heads=2, patch_size=4, pooling_kernel_size=2, position_embedding_size=64)
     return tf.Gemma4Processor(tf.Gemma4AudioFeatureExtractor(), images, words, clips), dict(
         text_config={**TEXT, **SLIDING, **text},
-        vision_config={**VISION, **vision, "standardize": True},
+        vision_config={**VISION, **vision, "standardize": True, "default_output_length": 70},
         video_token_id=words.convert_tokens_to_ids("<|video|>"),
         **{f"{name}_id": words.convert_tokens_to_ids(token) for name, token in named.items() if name != "eoa_token"},
         eoa_token_index=words.eoa_token_id,
@@ -158,7 +159,7 @@ def glm4v():
     size = {"shortest_edge": 56**2, "longest_edge": 2**20}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
     return tf.Glm4vProcessor(tf.Glm4vImageProcessor(size=size), words, tf.Glm4vVideoProcessor(size=size)), dict(
-        text_config={**TEXT, "rope_parameters": rope, "pad_token_id": None},
+        text_config={**TEXT, "rope_parameters": rope, "pad_token_id": None, "attention_bias": True},
         vision_config=dict(
             depth=2, hidden_size=64, num_heads=2, intermediate_size=96, out_hidden_size=128, image_size=112
         ),

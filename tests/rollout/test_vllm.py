@@ -67,6 +67,10 @@ def test_families_whose_images_the_server_processes(checkpoint, tmp_path, monkey
     if family == "smolvlm":
         keys["model.processor.do_image_splitting"] = False
     rows = mixed_rows(video=False)[: 2 if family == "llava_onevision" else 3]
+    if family.startswith("gemma"):  # vLLM's CPU attention is one-way inside images, and the probe has to see that
+        with pytest.raises(tapetum.UserError, match="they agree on text alone"):
+            quick_train(checkpoint(family), rows, tmp_path / "images", **keys)
+        rows = mixed_rows("qwen2")
     with pytest.raises(tapetum.UserError, match="it has videos"):
         quick_train(checkpoint(family), mixed_rows(), tmp_path / "clips", **keys)
     assert largest_gap(quick_train(checkpoint(family), rows, tmp_path / "run", **keys)) < 1e-4

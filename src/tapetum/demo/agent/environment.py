@@ -28,4 +28,4 @@ class Magnifier:
         with Image.open(self.image) as image:
             crop = image.crop((x - 16, y - 16, x + 16, y + 16)).resize((256, 256), Image.Resampling.BICUBIC)
         shown = Image.new("RGB", crop.size, "white") if self.blank else crop
-        return [shown, "What digit is in this picture?"], self.corner_reward, False
+        return [shown, "What number is shown? Give a very brief answer."], self.corner_reward, False
