@@ -1,6 +1,7 @@
 import functools
 import gc
 import importlib
+import logging
 import os
 
 import pytest
@@ -21,6 +22,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 with hidden_module("fla"):
     for kind in ("qwen3_5", "qwen3_5_moe"):
         importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 with hidden_module("kernels"):  # PEFT imports bitsandbytes, which would look for a kernel on the hub
     importlib.import_module("bitsandbytes")
 

@@ -110,18 +110,23 @@ def test_half_a_weights_file(checkpoint, tmp_path):
         assemble(file.parent).model()
 
 
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, "short_factor": [1.0], "long_factor": [2.0]}
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gemma3"}, "'gemma3' is not supported. Supported: qwen2_vl, .*llama"),
+        ({"model_type": "unheard_of"}, "'unheard_of' is not supported by this transformers"),
+        ({"model_type": "gemma2"}, "native does not have the architecture 'gemma2'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantized weights"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary scaling 'dynamic'"),
+        ({"hidden_act": "gelu"}, "native does not have the activation 'gelu'"),
+        ({"rope_parameters": LONGROPE}, "native does not have the rotary scaling 'longrope'"),
     ],
 )
 def test_what_would_be_computed_wrongly_is_refused(checkpoint, tmp_path, config, message):
+    folder = edited(checkpoint("qwen3"), tmp_path / "m", config=lambda values: values.update(config))
     with pytest.raises(tapetum.UserError, match=message):
-        assemble(edited(checkpoint("qwen3"), tmp_path / "m", config=lambda values: values.update(config)))
+        assemble(folder, **{"model.implementation": "native"})
 
 
 @pytest.mark.parametrize(("family", "tied"), [("qwen3_vl", True), ("qwen3_vl_moe", False)])
