@@ -17,15 +17,16 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tapetum import kernels
-from tapetum.kernels import adamw, convolution, delta_rule, norm, paged, rotary, softmax, swiglu
+from tapetum.kernels import adamw, convolution, delta_rule, fp8, norm, paged, rotary, softmax, swiglu
 from tapetum.kernels.forest import Forest
 from tapetum.kernels.fused import adamw as fused_adamw
 from tapetum.kernels.fused import attention, head_draw, overlap, skinny
+from tapetum.kernels.types import KeysValues
 
 VOCAB = 151936
 
 
-def launch_all(dtype, hopper):
+def launch_all(dtype, capability):
     def values(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
@@ -44,15 +45,17 @@ def launch_all(dtype, hopper):
         q, kv, scale = values(8, heads, size), values(8, kv_heads, size), norm.Scale(values(size), 1e-6, 0.0)
         angles = torch.zeros(8, rotated), torch.zeros(8, rotated)
         backward(rotary.norm_rotate(q, scale, *angles))
-        cache = torch.zeros(2, kv_heads, 4 * paged.PAGE, size, dtype=dtype)
+        data = torch.zeros(2, kv_heads, 4 * paged.PAGE, size, dtype=dtype)
+        caches = [KeysValues(data), KeysValues(*fp8.quantize(data))] if capability >= 89 else [KeysValues(data)]
         tile = paged.tile_rows(8, heads // kv_heads)
         plan = paged.split_kv(np.full(8, 70), np.array([100]), np.array([8]), 8, tile, kv_heads)
         tables, lengths = torch.zeros(16, 4, dtype=torch.int32), torch.ones(16, dtype=torch.int32)
         reads = paged.Reads(tables, lengths, *map(torch.from_numpy, plan), tile=tile)
         with torch.no_grad():
-            rotary.rotate_and_store(q, kv, kv, (scale, scale), *angles, cache, rows)
             paged.advance(reads, rows, torch.zeros(rotated), 1.0)
-            paged.paged_attention(reads)(q, cache)
+            for cache in caches:
+                rotary.rotate_and_store(q, kv, kv, (scale, scale), *angles, cache, rows)
+                paged.paged_attention(reads)(q, cache)
             lse = torch.zeros(heads, 8)
             attention._merge[(1, heads)](q, lse, q, lse, 4, 8, heads, size, 16, size)
     with torch.no_grad():
@@ -64,12 +67,14 @@ def launch_all(dtype, hopper):
         logits, banned = torch.zeros(8, VOCAB), torch.zeros(VOCAB, dtype=torch.bool)
         softmax.score(logits, banned, rows, 1.0, values(8, VOCAB))
         softmax.draw(logits, banned, torch.zeros(8), 1.0)
+        if capability >= 89:
+            fp8.quantize(values(8, 18944))
         if dtype == torch.bfloat16:
             state = [torch.zeros(4096) for _ in range(3)]
             step = adamw.Step(1, 1e-3, (0.9, 0.99), 1e-8, 0.0, 1.0)
             adamw.adamw_step(values(4096), torch.zeros(4096, dtype=torch.int16), *state, step)
             fused_adamw.accumulate(state[0], values(4096))
-        if dtype == torch.bfloat16 and hopper:
+        if dtype == torch.bfloat16 and capability == 90:
             for kind in ("plain", "gated", "parts"):
                 skinny.product(values(128, 4096), values(4096, 4096), kind)
             head_draw.draw(values(128, 2048), torch.empty(VOCAB, 2048, dtype=dtype), banned, torch.zeros(128), 1.0)
@@ -92,7 +97,7 @@ def main(capability):
     kernels._INTERPRETED = True  # so that tensors on the host take the fused versions
     overlap._supported = lambda device: capability >= 90
     for dtype in (torch.float32, torch.bfloat16)[: 1 + (capability >= 80)]:
-        launch_all(dtype, capability == 90)
+        launch_all(dtype, capability)
     print(json.dumps(shared))
 
 

@@ -5,6 +5,7 @@ import functools
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -46,6 +47,7 @@ def _start(*processes):
 
 
 def _command(words, stderr):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     os.dup2(stderr.fileno(), 2)
     stderr.close()
     sys.exit(main(words))

@@ -20,7 +20,7 @@ SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # fo
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-@pytest.mark.parametrize("capability", [75, 86, *map(exhaustive, (80, 89, 90, 100, 120))])
+@pytest.mark.parametrize("capability", [75, 89, *map(exhaustive, (80, 86, 90, 100, 120))])
 def test_every_kernel_compiles_and_fits_the_cards_shared_memory(capability):
     command = [sys.executable, "-m", "tools.compile_kernels", str(capability)]
     shared = json.loads(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout)
@@ -29,8 +29,13 @@ def test_every_kernel_compiles_and_fits_the_cards_shared_memory(capability):
     launched = {
         f"{file.stem}.{name}" for file in files for name in re.findall(r"\b(_\w+)\[(?:\(|grid)", file.read_text())
     }
-    skipped = () if capability == 90 else ("skinny", "head_draw")  # they run on Hopper only
-    assert shared.keys() == {name for name in launched if not name.startswith(skipped + ("adamw",) * (capability < 80))}
+    used = {
+        "skinny": capability == 90,
+        "head_draw": capability == 90,
+        "adamw": capability >= 80,
+        "fp8": capability >= 89,
+    }
+    assert shared.keys() == {name for name in launched if used.get(name.partition(".")[0], True)}
 
 
 def test_a_gpu_that_would_fail_later_is_refused(monkeypatch):

@@ -10,13 +10,15 @@ import pytest
 import torch
 from support import relative_error
 
-from tapetum.kernels import adamw, attention, convolution, delta_rule, matmul, norm, paged, rotary, softmax, swiglu
+from tapetum.kernels import adamw, attention, convolution, delta_rule, fp8, matmul, norm, paged, rotary, softmax, swiglu
 from tapetum.kernels.forest import Forest
+from tapetum.kernels.types import KeysValues
 
 GPU = torch.cuda.is_available()
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cuda" if GPU else "cpu")
 fused = pytest.mark.skipif(not GPU and not INTERPRETED, reason="run by test_in_the_interpreter")
+fused_fp8 = pytest.mark.skipif(torch.cuda.get_device_capability() < (8, 9), reason="needs FP8") if GPU else fused
 gpu_only = pytest.mark.skipif(not GPU, reason="needs a GPU")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU else [torch.float32], ids=str)
 
@@ -94,10 +96,59 @@ def test_rotate_and_store(dtype, normed):
     scales = tuple(norm.Scale(randn(64), 1e-6, 0.0) for _ in "qk") if normed else None
     cache, slots, turns = randn(2, 3, 128, 64, dtype=dtype), torch.tensor([5, 127, 0, 64], device=DEVICE), angles(4, 32)
     expected = cache.clone()
-    rotary.store(expected, slots, rotary.plain_norm_rotate(k, scales and scales[1], *turns), v)
-    out = rotary.rotate_and_store(q, k, v, scales, *turns, cache, slots)
+    rotary.store(KeysValues(expected), slots, rotary.plain_norm_rotate(k, scales and scales[1], *turns), v)
+    out = rotary.rotate_and_store(q, k, v, scales, *turns, KeysValues(cache), slots)
     torch.testing.assert_close(out, rotary.plain_norm_rotate(q, scales and scales[0], *turns))
     torch.testing.assert_close(cache, expected)
+
+
+@pytest.fixture
+def rounded_as_on_a_gpu(monkeypatch):
+    """The interpreter loses the carry when it rounds up to a power of two, so PyTorch rounds for it."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def convert(values, source, target, mode, theirs=interpreter._convert_float):
+        if target != tl.float8e4nv:
+            return theirs(values, source, target, mode)
+        return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+def assert_rounded(codes, scales, x):
+    """To half a step: of three bits, or of the least subnormal."""
+    torch.testing.assert_close(scales, fp8.plain_quantize(x)[1], rtol=1e-4, atol=0)
+    assert ((fp8.dequantize(codes, scales) - x).abs() <= x.abs() / 16 + scales / 1024).all()
+
+
+@fused_fp8
+@dtypes
+@pytest.mark.parametrize("shape", [(5, 3, 48), (3, 5000)])
+def test_quantize(dtype, shape, rounded_as_on_a_gpu):
+    x = randn(*shape, dtype=dtype)
+    x[0], x[1], x[2, ..., 7] = 0, x[1] * 1e-6, 3e4
+    assert_rounded(*fp8.quantize(x), x.float())
+
+
+@fused_fp8
+@dtypes
+def test_rotate_and_store_in_fp8(dtype, rounded_as_on_a_gpu):
+    q, k, v = randn(4, 12, 48, dtype=dtype).split([6, 3, 3], 1)
+    scales, turns = tuple(norm.Scale(randn(48), 1e-6, 0.0) for _ in "qk"), angles(4, 32)
+    cache = KeysValues(*fp8.plain_quantize(torch.zeros(2, 3, 128, 48, device=DEVICE)))
+    slots, expected = torch.tensor([5, 127, 0, 64], device=DEVICE), torch.zeros(2, 3, 128, 48, device=DEVICE)
+    rotary.store(KeysValues(expected), slots, rotary.plain_norm_rotate(k.float(), scales[1], *turns), v.float())
+    rotary.rotate_and_store(q, k, v, scales, *turns, cache, slots)
+    assert_rounded(*cache, expected)
+
+
+@gpu_only
+@fused_fp8
+@pytest.mark.parametrize("rows", [1, 16, 200])
+def test_fp8_products(rows):
+    x, weight = randn(rows, 512, dtype=torch.bfloat16), fp8.quantize(randn(208, 512, dtype=torch.bfloat16))
+    assert relative_error(fp8.linear(x, *weight), fp8.plain_linear(x.float(), *weight)) < 1e-2
 
 
 @fused
@@ -172,7 +223,8 @@ def test_advance():
 @fused
 @dtypes
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(6, 2, 48), (16, 8, 128), (8, 2, 256)][: 3 if GPU else 1])
-def test_paged_attention(dtype, heads, kv_heads, size):
+@pytest.mark.parametrize("in_fp8", [False, pytest.param(True, marks=fused_fp8)])
+def test_paged_attention(dtype, heads, kv_heads, size, in_fp8):
     own, prompts, members = np.array([1, 64, 65, 130, 7, 2, 1]), np.array([300, 3]), np.array([6, 1])
     rows, rng = 8, np.random.default_rng(0)
     lengths = np.zeros(2 * rows, np.int32)
@@ -182,6 +234,7 @@ def test_paged_attention(dtype, heads, kv_heads, size):
     reads = paged.Reads(*(torch.from_numpy(x).to(DEVICE) for x in (tables, lengths, *plan)), tile=4)
     q, cache = randn(rows, heads, size, dtype=dtype), randn(2, kv_heads, 80 * paged.PAGE, size, dtype=dtype)
     cache[:, :, tables[0, 0] * paged.PAGE + 1 : (tables[0, 0] + 1) * paged.PAGE] = torch.nan  # never written
+    cache = KeysValues(*fp8.plain_quantize(cache)) if in_fp8 else KeysValues(cache)
     ours, theirs = paged.paged_attention(reads)(q, cache), paged.PlainAttention(reads)(q.float(), cache)
     assert relative_error(ours[:7], theirs[:7]) < (1e-5 if dtype == torch.float32 else 1e-2)
     assert ours.isfinite().all()

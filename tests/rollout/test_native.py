@@ -42,6 +42,23 @@ def test_a_small_cache_changes_no_token(checkpoint, monkeypatch, family):
             assert np.array_equal(one.routes, other.routes)
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_tight_engine_lends_its_cache_to_the_update(checkpoint, family):
+    parts = assemble(checkpoint(family), mixed_rows())
+    model = parts.model()
+    roomy, tight = parts.engine(model), parts.engine(model)
+    tight.tight = True
+
+    def held(engine):
+        return sum(tensor.nbytes for tensor in [*(layer.data for layer in engine.cache.kv), *engine.cache.states])
+
+    empty = held(tight)
+    for seed in range(3):
+        assert tokens(sample(parts, tight, seed=seed)) == tokens(sample(parts, roomy, seed=seed))
+        with tight.resting(), roomy.resting():
+            assert held(tight) == empty < held(roomy) / 10 and tight.decoder is None
+
+
 def test_thousands_of_completions_within_a_budget(checkpoint):
     rows = [{"problem": f"Question {n}"} for n in range(64)]
     parts = assemble(checkpoint(), rows, **{"rollout.cache_gib": 0.02, "rollout.max_batch": 100})
@@ -50,7 +67,7 @@ def test_thousands_of_completions_within_a_budget(checkpoint):
     model.layers["0"].register_forward_pre_hook(lambda _, inputs: batches.append(getattr(inputs[2], "rows", 0)))
     groups = sample(parts, engine, limits=(3,) * 40)
     assert sum(len(group.episodes) for group in groups) == 2560
-    assert sum(layer.nbytes for layer in engine.cache.kv) <= 0.02 * 2**30 + page_bytes(model.spec, model.dtype)
+    assert sum(layer.data.nbytes for layer in engine.cache.kv) <= 0.02 * 2**30 + page_bytes(model.spec, model.dtype)
     assert 40 < max(batches) <= 100
 
 

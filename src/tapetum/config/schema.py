@@ -132,6 +132,7 @@ class RolloutConfig(Section):
     engine: Literal["native", "vllm"] = "native"
     url: Annotated[list[Address], Field(min_length=1), BeforeValidator(comma_separated)] | None = None
     device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None = None
+    precision: Literal["fp8"] | None = None
     max_staleness: NonNegativeInt = 0
     cache_gib: PositiveFloat | None = None
     max_batch: PositiveInt = 1024
@@ -151,6 +152,7 @@ class RolloutConfig(Section):
         refuse(
             {
                 "rollout.url needs rollout.engine=vllm": native and self.url,
+                "rollout.precision needs the native engine": self.precision and not native,
                 "rollout.url names a server twice": self.url and len(set(self.url)) < len(self.url),
                 "rollout.device is for the native engine. Place vLLM with rollout.vllm.gpus": self.device
                 and not native,
@@ -338,6 +340,12 @@ class Config(Section):
             raise ValueError("algorithm.updates is more than rollout.prompts, and an update needs a whole group")
         if self.algorithm.overlong_buffer > self.longest_episode:
             raise ValueError("algorithm.overlong_buffer is longer than rollout.max_new_tokens")
+        if self.rollout.precision and self.model.quantize:
+            raise ValueError("rollout.precision would add an eight-bit copy of the four-bit weights of model.quantize")
+        if self.rollout.precision and not self.algorithm.importance_cap and self.algorithm.ratio == "trainer":
+            raise ValueError(
+                "rollout.precision needs a correction: algorithm.importance_cap or algorithm.ratio=sampler"
+            )
         if self.rollout.vllm.lora == "adapter" and (self.model.train_vision or not self.model.lora.enabled):
             raise ValueError("rollout.vllm.lora=adapter needs model.lora.rank, and cannot carry model.train_vision")
         return self

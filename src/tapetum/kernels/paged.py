@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tapetum.kernels import use_triton
-from tapetum.kernels.types import MAX_PIECES, PAGE, Reads
+from tapetum.kernels import fp8, use_triton
+from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads
 from tapetum.types import Array
 
 _PROGRAMS = 512  # about what keeps a large GPU's memory busy
@@ -81,25 +81,30 @@ class PlainAttention:
         self.own, self.prompts = (_slots(reads.tables[which], reads.lengths[which]) for which in (slice(rows), prompt))
 
     @staticmethod
-    def _attend(queries: Tensor, cache: Tensor, slots: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        heads = torch.arange(2 * cache.shape[1], device=cache.device).view(2, -1, 1, 1) * cache.shape[2]
-        keys, values = F.embedding(heads + slots, cache.flatten(0, 2)).float()
+    def _attend(queries: Tensor, cache: KeysValues, slots: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        _, kv_heads, length, _ = cache.data.shape
+        places = torch.arange(2 * kv_heads, device=slots.device).view(2, -1, 1, 1) * length + slots
+        if cache.scales is None:
+            keys, values = F.embedding(places, cache.data.flatten(0, 2)).float()
+        else:
+            codes = F.embedding(places, cache.data.view(torch.uint8).flatten(0, 2))
+            keys, values = fp8.dequantize(codes, F.embedding(places, cache.scales.flatten(0, 2)))
         scores = (queries @ keys.mT).add_(bias)
         peak = scores.amax(-1, keepdim=True)
         total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
         return (scores @ values).div_(total), total.log_().add_(peak)
 
-    def __call__(self, q: Tensor, cache: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, cache: KeysValues) -> Tensor:
         rows, _, size = q.shape
-        queries = (q.float() * size**-0.5).view(rows, cache.shape[1], -1, size).transpose(0, 1)
+        queries = (q.float() * size**-0.5).view(rows, cache.data.shape[1], -1, size).transpose(0, 1)
         out, lse = self._attend(queries, cache, *self.own)
         shared = self._attend(queries[:, self.tiled].flatten(2, 3), cache, *self.prompts)
         shared_out, shared_lse = (x.view(len(x), -1, queries.shape[2], x.shape[-1])[:, self.untiled] for x in shared)
         return out.lerp_(shared_out, (shared_lse - lse).sigmoid_()).transpose(0, 1).reshape(q.shape).to(q.dtype)
 
 
-def paged_attention(reads: Reads) -> Callable[[Tensor, Tensor], Tensor]:
-    """One step's attention, from queries [rows, heads, size] and a layer's cache [2, key heads, slots, size]."""
+def paged_attention(reads: Reads) -> Callable[[Tensor, KeysValues], Tensor]:
+    """One step's attention, from queries [rows, heads, size] and a layer's cache."""
     if not use_triton(reads.tables):
         return PlainAttention(reads)
     from tapetum.kernels.fused import paged

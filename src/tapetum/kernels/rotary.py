@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tapetum.kernels import use_triton
+from tapetum.kernels import fp8, use_triton
 from tapetum.kernels.norm import plain_rms_norm
-from tapetum.kernels.types import Scale
+from tapetum.kernels.types import KeysValues, Scale
 
 
 def plain_norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:
@@ -28,9 +28,9 @@ def norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Ten
 
 def rotate_and_store(
     q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None, cos: Tensor, sin: Tensor,
-    cache: Tensor, slots: Tensor,
+    cache: KeysValues, slots: Tensor,
 ) -> Tensor:  # fmt: skip
-    """Write the new keys and values to `cache`, [2, heads, slots, size], and return the rotated queries."""
+    """Write the new keys and values to `cache`, and return the rotated queries."""
     if use_triton(q):
         from tapetum.kernels.fused import rotary
 
@@ -40,6 +40,19 @@ def rotate_and_store(
     return plain_norm_rotate(q, q_scale, cos, sin)
 
 
-def store(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
-    cache[0].index_copy_(1, slots, k.transpose(0, 1))
-    cache[1].index_copy_(1, slots, v.transpose(0, 1))
+def store(cache: KeysValues, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    for half, new in enumerate((k, v)):
+        if cache.scales is None:
+            cache.data[half].index_copy_(1, slots, new.transpose(0, 1))
+        else:
+            codes, scales = fp8.quantize(new)
+            cache.data[half].view(torch.uint8).index_copy_(1, slots, codes.view(torch.uint8).transpose(0, 1))
+            cache.scales[half].index_copy_(1, slots, scales.transpose(0, 1))
+
+
+def load(cache: KeysValues, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys and values as [2, slots, heads, size]."""
+    if cache.scales is None:
+        return cache.data.index_select(2, slots).transpose(1, 2)
+    codes = cache.data.view(torch.uint8).index_select(2, slots)
+    return fp8.dequantize(codes, cache.scales.index_select(2, slots)).to(dtype).transpose(1, 2)

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 PAGE = 64  # tokens
 MAX_PIECES = 16  # of one sequence
+FP8 = torch.float8_e4m3fn
+FP8_LARGEST = torch.finfo(FP8).max
+LEAST_SCALE = 1e-20  # for a row of zeros
 
 
 class Scale(NamedTuple):
@@ -30,6 +34,13 @@ class DeltaInputs(NamedTuple):
         """Queries, keys, values, the logarithm of the decay, and the write strength."""
         decay = -self.log_rate.float().exp() * F.softplus(self.a.float() + self.a_bias.float())
         return self.q, self.k, self.v, decay, self.b.float().sigmoid()
+
+
+class KeysValues(NamedTuple):
+    """One layer's cache."""
+
+    data: Tensor  # [2, key heads, slots, size]
+    scales: Tensor | None = None  # [2, key heads, slots, 1], where the data is FP8
 
 
 class Reads(NamedTuple):

@@ -6,6 +6,7 @@ import torch
 
 from tapetum.config.schema import Config
 from tapetum.model.flops import tower_shape
+from tapetum.model.head import CHUNKS_PER_BLOCK, chunk_tokens
 from tapetum.model.spec import Spec
 from tapetum.utils.device import GIB
 
@@ -48,11 +49,27 @@ def bytes_per_token(spec: Spec, config: Config, recompute: bool) -> int:
     return values * (4 if config.model.dtype == "float32" else 2)
 
 
+def head_bytes(spec: Spec, config: Config, tokens: int) -> int:
+    """A chunk of float32 logits, and the softmax's gradient for a block of tokens."""
+    chunk = chunk_tokens(spec.vocab, on_gpu=True)
+    itemsize = 4 if config.model.dtype == "float32" else 2
+    return spec.vocab * (4 * chunk + itemsize * min(tokens, CHUNKS_PER_BLOCK * chunk))
+
+
+def _most_tokens(spec: Spec, config: Config, on_gpu: bool, memory: int, ways: int, recompute: bool) -> int:
+    per_token = bytes_per_token(spec, config, recompute)
+    usable = memory * 4 // 5
+    tokens = max(usable - (_RESERVE if on_gpu else 0), memory // 4) * ways // per_token
+    if on_gpu and usable < 3 * _RESERVE:  # a small micro-batch needs less than the whole reserve
+        fixed = head_bytes(spec, config, 0)
+        tokens = max(tokens, (usable - fixed) // (per_token + head_bytes(spec, config, 1) - fixed))
+    return max(1, tokens)
+
+
 def choose_budget(spec: Spec, config: Config, device: torch.device, memory: int, ways: int = 1) -> Budget:
     """`memory` is spare on each of the `ways` ranks that share a micro-batch."""
-    reserve = _RESERVE if device.type == "cuda" else 0
-    memory = max(memory * 4 // 5 - reserve, memory // 4) * ways
-    kept, recomputed = (max(1, memory // bytes_per_token(spec, config, recompute)) for recompute in (False, True))
+    kept = _most_tokens(spec, config, device.type == "cuda", memory, ways, recompute=False)
+    recomputed = _most_tokens(spec, config, device.type == "cuda", memory, ways, recompute=True)
     # Past these sizes, matrix products run no faster. Each expert sees only a share of the tokens.
     # A delta net launches many short kernels, which must each have enough to do.
     enough = 32768 if spec.experts else 16384 if spec.delta else 8192

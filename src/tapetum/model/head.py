@@ -11,7 +11,7 @@ from tapetum.model.layers import Norm, parameter
 from tapetum.model.spec import Spec
 
 CHUNK_LOGITS = {"cuda": 2**27, "other": 2**23}
-_CHUNKS_PER_BLOCK = 8
+CHUNKS_PER_BLOCK = 8
 
 
 def _score(
@@ -28,8 +28,12 @@ def _score(
     return logprobs, entropy
 
 
+def chunk_tokens(vocab: int, on_gpu: bool) -> int:
+    return 1 << max(1, CHUNK_LOGITS["cuda" if on_gpu else "other"] // vocab).bit_length() - 1
+
+
 def _chunk(x: Tensor, weight: Tensor) -> int:
-    return 1 << max(1, CHUNK_LOGITS["cuda" if x.is_cuda else "other"] // len(weight)).bit_length() - 1
+    return chunk_tokens(len(weight), x.is_cuda)
 
 
 class _Logprobs(torch.autograd.Function):
@@ -39,7 +43,7 @@ class _Logprobs(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, training: bool
     ) -> tuple[Tensor, Tensor]:
-        block = min(len(x), _CHUNKS_PER_BLOCK * _chunk(x, weight))
+        block = min(len(x), CHUNKS_PER_BLOCK * _chunk(x, weight))
         slopes = x.new_empty((block, len(weight))) if training else None
         logprobs, entropy = _score(x, weight, targets, banned, temperature, slopes)
         ctx.save_for_backward(x, weight, targets, banned, slopes)

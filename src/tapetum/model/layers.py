@@ -88,8 +88,13 @@ class Lora(nn.Module):
         if factors is None:
             return base
         down, up = factors
-        up = up if len(self.sizes) == 1 else (up[:, None] * self.blocks).flatten(1)
-        return base.addmm_(x @ down.T, up.T, alpha=self.factor)
+        return base.addmm_(x @ down.T, self._block_diagonal(up).T, alpha=self.factor)
+
+    def merged_into(self, weight: Tensor) -> Tensor:
+        return weight.addmm(self._block_diagonal(self.up), self.down, alpha=self.factor)
+
+    def _block_diagonal(self, up: Tensor) -> Tensor:
+        return up if len(self.sizes) == 1 else (up[:, None] * self.blocks).flatten(1)
 
     def pairs(self, value: Callable[[Tensor], Tensor] = Tensor.detach) -> list[tuple[Tensor, Tensor]]:
         """PEFT's A and B for each part."""

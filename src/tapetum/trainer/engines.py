@@ -16,25 +16,35 @@ from tapetum.model.plain import PlainModel
 from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.engine import Engine
 from tapetum.rollout.native.engine import NativeEngine
+from tapetum.rollout.native.fp8 import fp8_bytes
 from tapetum.rollout.native.replica import ReplicaEngine, replicate
 from tapetum.rollout.plain import PlainEngine
 from tapetum.rollout.trained import TrainedWeights
 from tapetum.rollout.vllm.engine import VllmEngine
 from tapetum.rollout.vllm.pool import ServerPool
 from tapetum.rollout.vllm.weights import ServedWeights, SyncedWeights
+from tapetum.trainer.memory import cache_budget, is_tight
 from tapetum.trainer.setup import sampling_device
-from tapetum.utils.device import GIB, pick_device, spare_memory
+from tapetum.utils.device import pick_device, spare_memory
 
 
 def native_engine(
-    rollout: RolloutConfig, pretrained: Pretrained, model: TrainableModel, memory: int | None = None
+    rollout: RolloutConfig,
+    pretrained: Pretrained,
+    model: TrainableModel,
+    memory: int | None = None,
+    takes_turns: bool = False,
 ) -> NativeEngine | PlainEngine:
-    """By default its cache may take most of the spare memory. Micro-batches fit into the rest."""
-    budget = int(rollout.cache_gib * GIB) if rollout.cache_gib else memory or spare_memory(model.device) * 3 // 5
+    """`memory` is for its cache. It `takes_turns` with a learner on its device, if they never work at once."""
+    spare = spare_memory(model.device)
     if isinstance(model, PlainModel):
+        budget = cache_budget(rollout, spare, False, memory)
         return PlainEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell)
     assert isinstance(model, Model)
-    return NativeEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell)
+    spare -= fp8_bytes(model) if rollout.precision else 0
+    tight = takes_turns and model.device.type == "cuda" and is_tight(spare)
+    budget = cache_budget(rollout, spare, tight, memory)
+    return NativeEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell, rollout.precision, tight)
 
 
 def replica_engine(rollout: RolloutConfig, backend: Backend, replica: TrainableModel) -> ReplicaEngine:
@@ -49,7 +59,7 @@ def engine_beside(config: Config, backend: Backend) -> Engine:
         return replica_engine(config.rollout, backend, backend.loader.load(device))
     if config.rollout.max_staleness:
         return replica_engine(config.rollout, backend, replicate(backend.model))
-    return native_engine(config.rollout, backend.loader.pretrained, backend.model)
+    return native_engine(config.rollout, backend.loader.pretrained, backend.model, takes_turns=True)
 
 
 def served_engine(config: Config, pretrained: Pretrained, dataset: PromptDataset, cleanup: ExitStack) -> Engine:

@@ -11,7 +11,7 @@ import torch
 
 from tapetum.config.schema import Config
 from tapetum.data.order import Cursor
-from tapetum.errors import Diverged
+from tapetum.errors import Diverged, UserError
 from tapetum.learn.learner import Learner
 from tapetum.learn.optimizer import learning_rate
 from tapetum.rollout.engine import Engine
@@ -22,6 +22,8 @@ from tapetum.trainer.metrics import StepMetrics
 from tapetum.trainer.recorder import Recorder
 from tapetum.trainer.source import Batch, BatchSource
 from tapetum.types import Group
+
+_MOST_FP8_GAP = 0.25  # past it, so many tokens reach the importance cap that the correction no longer holds
 
 
 class Trainer:
@@ -89,6 +91,11 @@ class Trainer:
         finally:
             if learned is not None:  # the step stands even if the engine never got its weights
                 line = self._record(batch, {**learned, "lr": lr}, start, sampled)
+        if self.config.rollout.precision and (line.get("logprob_gap") or 0) > _MOST_FP8_GAP:
+            raise UserError(
+                f"rollout.precision: in FP8 the sampler differs from the trainer by {line['logprob_gap']:.2f} in "
+                f"log-probability, and the most allowed is {_MOST_FP8_GAP}. Go on with rollout.precision=null."
+            )
         return line
 
     def _record(self, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:

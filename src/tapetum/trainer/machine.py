@@ -24,6 +24,12 @@ def vet_device(config: Config, device: torch.device) -> None:
         )
 
 
+def require_fp8(device: torch.device) -> None:
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9):
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+        raise UserError(f"rollout.precision=fp8 needs an NVIDIA Ada, Hopper or Blackwell GPU, not this {name}")
+
+
 def _vet_gpu(config: Config, device: torch.device) -> None:
     if config.model.dtype == "bfloat16" and default_dtype(device) != "bfloat16":
         raise UserError(f"model.dtype: the {torch.cuda.get_device_name(device)} has no bfloat16. Use float32.")

@@ -7,19 +7,37 @@ from typing import Any
 
 import torch
 
-from tapetum.config.schema import Config
-from tapetum.learn.budget import bytes_per_token, choose_budget
+from tapetum.config.schema import Config, RolloutConfig
+from tapetum.learn.budget import bytes_per_token, choose_budget, head_bytes
 from tapetum.model import int4
 from tapetum.model.load import ModelLoader
+from tapetum.model.spec import Spec
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.memory import gathered_bytes, keeps_gathered
 from tapetum.parallel.sharding import ShardingPlan, plan_for
-from tapetum.rollout.native.cache import page_bytes, pages_for, slot_bytes
+from tapetum.rollout.native.cache import kv_dtype, page_bytes, pages_for, slot_bytes
+from tapetum.rollout.native.fp8 import fp8_bytes
 from tapetum.trainer.teaching import open_teacher
 from tapetum.utils.device import GIB, capacity
 
 _RUNTIME = 2 * GIB  # CUDA's context, NCCL's buffers and the decode graphs: not the trainer's to use
+_CONTEXT = GIB // 2  # of that, all that one process with a small batch needs
 _HEAD_SCRATCH = 3 * GIB  # a block of the softmax's gradient, and a chunk of logits
+_PREFILL_SCRATCH = 5 * GIB // 4  # the tower, its features and a short prefill
+_ROOMY = 24 * GIB
+
+
+def is_tight(spare: int) -> bool:
+    """Beside a standing cache, micro-batches would be so small that each group repeats its prompt many times."""
+    return spare < _ROOMY
+
+
+def cache_budget(rollout: RolloutConfig, spare: int, tight: bool, default: int | None = None) -> int:
+    """Most of the spare memory. Micro-batches fit into the rest, or where it is `tight`, take the cache's place."""
+    if rollout.cache_gib:
+        return int(rollout.cache_gib * GIB)
+    standing = max(spare, GIB // 4) * 3 // 5
+    return default or (max(standing, min(spare * 3 // 4, spare - _PREFILL_SCRATCH)) if tight else standing)
 
 
 def _model_bytes(config: Config, plan: ShardingPlan, stage: int, distributed: bool, room: int) -> dict[str, int]:
@@ -68,24 +86,43 @@ def estimate(
     )
     sizes = max(stages, key=lambda sizes: sum(sizes.values()))
     if teacher := open_teacher(config, loader.pretrained):
-        tied = getattr(teacher.pretrained.spec.config, "tie_word_embeddings", False)
-        sizes["teacher"] = sum(weight.nbytes for weight in teacher.skeleton(tied).parameters()) // ranks.ranks
+        skeleton = teacher.skeleton(getattr(teacher.pretrained.spec.config, "tie_word_embeddings", False))
+        sizes["teacher"] = sum(weight.nbytes for weight in skeleton.parameters()) // ranks.ranks
+    rollout = config.rollout
+    native = config.samples and rollout.engine == "native" and not rollout.device
+    if native and rollout.precision:
+        sizes["FP8 weights"] = fp8_bytes(loader.native_skeleton(tied))
     if not prompts:
         return sizes
+    takes_turns = native and layout is None and not rollout.max_staleness and not loader.plain
+    spare = max(capacity(device) * 19 // 20 - _RUNTIME - sum(sizes.values()), GIB // 4)
+    tight = takes_turns and is_tight(spare)
+    if tight:
+        spare += _RUNTIME - _CONTEXT
+    cache = min(_cache_bytes(config, loader, ranks, prompts), cache_budget(rollout, spare, tight)) if native else 0
+    if tight:
+        update = _activation_bytes(config, spec, ranks, prompts, spare, tight)
+        return sizes | {"sampling cache, then activations": max(cache + _PREFILL_SCRATCH, update)}
+    if native:
+        sizes["sampling cache"] = cache
+    return sizes | {"activations": _activation_bytes(config, spec, ranks, prompts, max(spare - cache, GIB // 4), tight)}
+
+
+def _cache_bytes(config: Config, loader: ModelLoader, ranks: Layout, prompts: Sequence[int]) -> int:
     rollout = config.rollout
+    spec = loader.pretrained.spec
+    groups = -(-rollout.prompts // ranks.ranks)
+    slots = min(rollout.max_batch, groups * rollout.group)
+    pages = groups * pages_for(max(prompts)) + slots * pages_for(rollout.max_episode_tokens or config.longest_episode)
+    per_page = page_bytes(spec, kv_dtype(spec, loader.dtype, rollout.precision))
+    return pages * per_page + slots * slot_bytes(spec, loader.dtype)
 
-    def spare() -> int:
-        return max(capacity(device) * 19 // 20 - _RUNTIME - sum(sizes.values()), GIB // 4)
 
-    if config.samples and rollout.engine == "native" and not rollout.device:
-        groups = -(-rollout.prompts // ranks.ranks)
-        slots = min(rollout.max_batch, groups * rollout.group)
-        pages = groups * pages_for(max(prompts)) + slots * pages_for(
-            rollout.max_episode_tokens or config.longest_episode
-        )
-        needed = pages * page_bytes(spec, loader.dtype) + slots * slot_bytes(spec, loader.dtype)
-        sizes["sampling cache"] = min(needed, int(rollout.cache_gib * GIB) if rollout.cache_gib else spare() * 3 // 5)
-    budget = choose_budget(spec, config, torch.device("cuda"), spare(), ranks.ways)
+def _activation_bytes(
+    config: Config, spec: Spec, ranks: Layout, prompts: Sequence[int], spare: int, tight: bool
+) -> int:
+    rollout = config.rollout
+    budget = choose_budget(spec, config, torch.device("cuda"), spare, ranks.ways)
     branches = rollout.group * (rollout.max_episode_tokens or config.longest_episode)
     if config.method == "sft":  # a row's length includes its replies
         branches = 0
@@ -94,8 +131,8 @@ def estimate(
     tokens = min(max(prompts) + branches, max(budget.limit, max(prompts)))
     if trees > 1:
         tokens = max(tokens, trees * (typical + branches))
-    sizes["activations"] = tokens * bytes_per_token(spec, config, tokens > budget.kept) // ranks.ways + _HEAD_SCRATCH
-    return sizes
+    head = head_bytes(spec, config, tokens) if tight else _HEAD_SCRATCH
+    return tokens * bytes_per_token(spec, config, tokens > budget.kept) // ranks.ways + head
 
 
 def describe_memory(

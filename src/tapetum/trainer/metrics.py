@@ -155,7 +155,7 @@ class StepMetrics:
             warnings["masked"] = "every completion was truncated and masked. Raise rollout.max_new_tokens."
         elif line.get("tied") == 1 and not self.config.teacher.path:
             warnings["tied"] = "within every group the rewards are tied, so there is no advantage to learn from."
-        if (line.get("logprob_gap") or 0) > _SUSPECT_GAP:
+        if (line.get("logprob_gap") or 0) > _SUSPECT_GAP and not self.config.rollout.precision:
             warnings["gap"] = (
                 f"sampler and trainer differ by {line['logprob_gap']:.2f} in log-probability: too much for rounding."
             )

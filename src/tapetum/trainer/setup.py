@@ -20,7 +20,7 @@ from tapetum.kernels.delta_rule import use_tuned_scan
 from tapetum.model.load import ModelLoader
 from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import find_model
-from tapetum.trainer.machine import vet_device
+from tapetum.trainer.machine import require_fp8, vet_device
 from tapetum.utils.device import default_dtype, pick_device
 from tapetum.utils.files import read_json
 
@@ -29,7 +29,9 @@ def resolve(config: Config) -> Config:
     """Fill in what depends on the machine that will run it, and on an adapter's files."""
     require(config, "model.path")
     device = pick_device(config.device)
-    sampling_device(config)
+    sampler = sampling_device(config)
+    if config.rollout.precision:
+        require_fp8(sampler)
     vet_device(config, device)
     values = {"model.dtype": config.model.dtype or default_dtype(device)}
     return config.with_values(values | _adapter_settings(config))
@@ -76,6 +78,8 @@ def open_model(config: Config) -> ModelLoader:
     if pretrained.adapter and pretrained.adapter.fixed and config.rollout.vllm.lora == "adapter":
         name = min(pretrained.adapter.fixed)
         raise UserError(f"rollout.vllm.lora=adapter cannot carry {name}, which model.lora.path changes. Use merged.")
+    if config.rollout.precision and pretrained.spec.family.plain:
+        raise UserError("rollout.precision needs the native path, and transformers runs this model")
     if delta := pretrained.spec.delta:
         use_tuned_scan(pick_device(config.device), delta.key_size, delta.value_size)
     return ModelLoader(pretrained, config.model, config.seed)

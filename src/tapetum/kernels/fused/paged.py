@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tapetum.kernels.fused.overlap import await_inputs, overlapped, prefetch
-from tapetum.kernels.types import MAX_PIECES, PAGE, Reads
+from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads
 
 LAUNCH = {"num_warps": 4, "num_stages": 2}
 
@@ -13,6 +13,7 @@ LAUNCH = {"num_warps": 4, "num_stages": 2}
 def _read_piece(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor, pieces: tl.tensor,
     partial_out: tl.tensor, partial_lse: tl.tensor, cache_stride: int, table_stride: int,
+    key_scales: tl.tensor, value_scales: tl.tensor,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, SHARED: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
     EARLY: tl.constexpr, AHEAD: tl.constexpr,
@@ -32,7 +33,8 @@ def _read_piece(
     if AHEAD:  # noqa: SIM102 - this one is decided when the kernel is compiled
         if piece * span < end:  # its first keys travel while memory would be idle
             first_page = tl.load(tables + sequence * table_stride + piece * span // PAGE).to(tl.int64)
-            prefetch(keys + base + first_page * PAGE * SIZE, tl.minimum(end - piece * span, PAGE) * SIZE * 2)
+            key_bytes = SIZE * keys.dtype.element_ty.primitive_bitwidth // 8
+            prefetch(keys + base + first_page * PAGE * SIZE, tl.minimum(end - piece * span, PAGE) * key_bytes)
     await_inputs(EARLY)
     if served == 0:
         return
@@ -49,13 +51,19 @@ def _read_piece(
         page = tl.load(tables + sequence * table_stride + start // PAGE).to(tl.int64)
         at = base + (page * PAGE + start % PAGE) * SIZE + (token[:, None] * SIZE + column)
         written = start + token < end
-        k = tl.load(keys + at, written[:, None] & (column < SIZE), 0.0)
-        v = tl.load(values + at, written[:, None] & (column < SIZE), 0.0)
-        scores = tl.where(written[None, :], tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE, -1e30)
+        k = tl.load(keys + at, written[:, None] & (column < SIZE), 0.0).to(queries.dtype)
+        v = tl.load(values + at, written[:, None] & (column < SIZE), 0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE
+        if key_scales is not None:  # a token's scale goes on its score and its weight, which are narrow
+            slot = base // SIZE + page * PAGE + start % PAGE + token
+            scores *= tl.load(key_scales + slot, written, 0.0)[None, :]
+        scores = tl.where(written[None, :], scores, -1e30)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - higher[:, None])
         fade = tl.exp(peak - higher)
         total = total * fade + tl.sum(weights, 1)
+        if key_scales is not None:
+            weights *= tl.load(value_scales + slot, written, 0.0)[None, :]
         out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
         peak = higher
     total = tl.maximum(total, 1e-30)  # a piece past the end of its sequence
@@ -91,9 +99,10 @@ def _merge_pieces(
     tl.store(out + head * SIZE + column, merged / tl.maximum(total, 1e-30), column < SIZE)
 
 
-def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
+def paged_attention(q: Tensor, cache: KeysValues, reads: Reads) -> Tensor:
     rows, heads, size = q.shape
-    kv_heads = cache.shape[1]
+    kv_heads = cache.data.shape[1]
+    kv_scales = (None, None) if cache.scales is None else cache.scales
     places = 2 * MAX_PIECES
     block = triton.next_power_of_2(size)
     shared = heads // kv_heads
@@ -101,10 +110,10 @@ def paged_attention(q: Tensor, cache: Tensor, reads: Reads) -> Tensor:
     partial_lse = q.new_empty((rows, heads, places), dtype=torch.float32)
     launch = {**LAUNCH, "STEP": max(16, min(64, 2**14 // (block * q.element_size())))}  # to fit shared memory
     overlap = overlapped(q)
-    ahead = overlap["EARLY"] and q.dtype == torch.bfloat16 and size % 8 == 0  # it takes whole 16 bytes
+    ahead = overlap["EARLY"] and q.dtype == torch.bfloat16 and size * cache.data.itemsize % 16 == 0  # as it requires
     _read_piece[(len(reads.pieces) * kv_heads,)](
-        q, cache[0], cache[1], reads.tables, reads.lengths, reads.pieces, partial_out, partial_lse,
-        cache.stride(1), reads.tables.stride(0), size**-0.5, kv_heads, shared, size, places, PAGE,
+        q, *cache.data, reads.tables, reads.lengths, reads.pieces, partial_out, partial_lse,
+        cache.data.stride(1), reads.tables.stride(0), *kv_scales, size**-0.5, kv_heads, shared, size, places, PAGE,
         max(16, triton.next_power_of_2(reads.tile * shared)), block, **launch, **overlap, AHEAD=ahead,
     )  # fmt: skip
     out = torch.empty_like(q)

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tapetum.kernels.fused.fp8 import quantize_rows
 from tapetum.kernels.fused.norm import norm_backward
 from tapetum.kernels.fused.overlap import await_inputs, overlapped
-from tapetum.kernels.types import Scale
+from tapetum.kernels.types import KeysValues, Scale
 
 _BACKWARD_PROGRAMS = 2048
 
@@ -90,6 +91,7 @@ def _backward(
 def _rotate_and_store(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, cos: tl.tensor,
     sin: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, cache_stride: int,
+    key_scales: tl.tensor, value_scales: tl.tensor,
     KV_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, KV_ROWS: tl.constexpr, EARLY: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -103,9 +105,15 @@ def _rotate_and_store(
         column = tl.arange(0, BLOCK)[None, :]
         live = (head < KV_HEADS) & (column < SIZE)
         at = token * KV_STRIDE + head * SIZE + column
-        place = head * cache_stride + tl.load(slots + token) * SIZE + column
+        start = head * cache_stride + tl.load(slots + token) * SIZE
+        place = start + column
         value = tl.load(v + at, live)
         key = _norm_rotate(k + at, live, k_weight, cos, sin, token, column, EPS, OFFSET, SIZE, HALF)
+        if key_scales is not None:
+            key, key_scale = quantize_rows(key)
+            value, value_scale = quantize_rows(tl.where(live, value.to(tl.float32), 0.0))
+            tl.store(key_scales + start // SIZE, key_scale, head < KV_HEADS)
+            tl.store(value_scales + start // SIZE, value_scale, head < KV_HEADS)
         tl.store(keys + place, key, live)
         tl.store(values + place, value, live)
 
@@ -143,15 +151,16 @@ class NormRotate(torch.autograd.Function):
 
 def rotate_and_store(
     q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None, cos: Tensor, sin: Tensor,
-    cache: Tensor, slots: Tensor,
+    cache: KeysValues, slots: Tensor,
 ) -> Tensor:  # fmt: skip
     assert k.stride() == v.stride(), "keys and values are slices of one projection"
     q_weight, eps, offset = scales[0] if scales else (None, 0.0, 0.0)
     out = q.new_empty(q.shape)
     kv_heads = k.shape[1]
+    kv_scales = (None, None) if cache.scales is None else cache.scales
     _rotate_and_store[(len(q), 2)](
-        q, k, v, q_weight, scales[1].weight if scales else None, cos, sin, out, cache[0], cache[1], slots,
-        cache.stride(1), k.stride(0), kv_heads, triton.next_power_of_2(kv_heads), **_layout(q, cos, eps, offset),
-        **overlapped(q),
+        q, k, v, q_weight, scales[1].weight if scales else None, cos, sin, out, *cache.data, slots,
+        cache.data.stride(1), *kv_scales, k.stride(0), kv_heads, triton.next_power_of_2(kv_heads),
+        **_layout(q, cos, eps, offset), **overlapped(q),
     )  # fmt: skip
     return out

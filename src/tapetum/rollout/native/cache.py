@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.kernels.types import PAGE
+from tapetum.kernels.types import FP8, PAGE, KeysValues
 from tapetum.model.spec import Spec
 from tapetum.types import Array
 
@@ -13,8 +13,15 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def kv_dtype(spec: Spec, dtype: torch.dtype, precision: str | None) -> torch.dtype:
+    """Keys without a norm can have channels in the hundreds, whose rounding in FP8 would drown the others."""
+    return FP8 if precision == "fp8" and spec.family.qk_norm else dtype
+
+
 def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
-    return max(1, len(spec.attention_layers)) * 2 * spec.kv_heads * PAGE * spec.head_size * dtype.itemsize
+    """`dtype` is that of the keys and values."""
+    per_head = spec.head_size * dtype.itemsize + (4 if dtype == FP8 else 0)
+    return max(1, len(spec.attention_layers)) * 2 * spec.kv_heads * PAGE * per_head
 
 
 def slot_bytes(spec: Spec, dtype: torch.dtype) -> int:
@@ -32,17 +39,21 @@ def places(pages: list[int], tokens: int) -> Array:
 class Cache:
     """A tensor for each layer. Page 0 and slot 0 are never handed out: rows that only pad a batch write there."""
 
-    def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device, precision: str | None) -> None:
+        stored = kv_dtype(spec, dtype, precision)
+        self.page_bytes = page_bytes(spec, stored)
         self.pages = 0
         self.slots = 0
         self.free_pages: list[int] = []
         self.free_slots: list[int] = []
-        self.kv: list[Tensor] = []
+        self.kv: list[KeysValues] = []
         self.windows: list[Tensor] = []
         self.states: list[Tensor] = []
         with device:
             for _ in spec.attention_layers:
-                self.kv.append(torch.empty(2, spec.kv_heads, PAGE, spec.head_size, dtype=dtype))
+                data = torch.empty(2, spec.kv_heads, PAGE, spec.head_size, dtype=stored)
+                scales = torch.empty(2, spec.kv_heads, PAGE, 1, dtype=torch.float32) if stored == FP8 else None
+                self.kv.append(KeysValues(data, scales))
             if delta := spec.delta:
                 for _ in spec.delta_layers:
                     self.windows.append(torch.zeros(1, delta.width - 1, delta.channels, dtype=dtype))
@@ -50,16 +61,21 @@ class Cache:
 
     def resize(self, pages: int, slots: int) -> None:
         """What is in use stays, and has to fit. One layer at a time exists twice."""
-        for layer, old in enumerate(self.kv):
-            self.kv[layer] = old.new_empty(*old.shape[:2], (pages + 1) * PAGE, old.shape[3])
-            kept = (min(pages, self.pages) + 1) * PAGE
-            self.kv[layer][:, :, :kept] = old[:, :, :kept]
+        kept = (min(pages, self.pages) + 1) * PAGE
+
+        def resized(old: Tensor) -> Tensor:
+            new = old.new_empty(*old.shape[:2], (pages + 1) * PAGE, old.shape[3])
+            new[:, :, :kept] = old[:, :, :kept]
+            return new
+
+        for layer, (data, scales) in enumerate(self.kv):
+            self.kv[layer] = KeysValues(resized(data), None if scales is None else resized(scales))
         for tensors in (self.windows, self.states):
             for layer, old in enumerate(tensors):
                 tensors[layer] = old.new_zeros(slots + 1, *old.shape[1:])
-                tensors[layer][: len(old)] = old
+                tensors[layer][: len(old)] = old[: slots + 1]
         self.free_pages = [*range(pages, self.pages, -1), *(page for page in self.free_pages if page <= pages)]
-        self.free_slots = [*range(slots, self.slots, -1), *self.free_slots]
+        self.free_slots = [*range(slots, self.slots, -1), *(slot for slot in self.free_slots if slot <= slots)]
         self.pages = pages
         self.slots = slots
 

@@ -1,5 +1,6 @@
 """Decoding in bursts: the host lays out a batch, and the device then runs several tokens without being waited for."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,6 +141,12 @@ def _padded(rows: int) -> int:
     return -(-rows // 64) * 64
 
 
+@lru_cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, since cuBLAS keeps a workspace for every stream that it has met."""
+    return torch.cuda.Stream(device)
+
+
 class Decoder:
     """Keeps one batch, with its CUDA graph, for each padded size. A prompt or a sequence may have `span` pages."""
 
@@ -154,7 +161,6 @@ class Decoder:
         self._is_stop = upload(np.isin(np.arange(model.spec.vocab), list(stops)), model.device)
         self._batches: dict[_Shape, _Batch] = {}
         self._pool: Any = torch.cuda.graph_pool_handle() if self.graphed else None
-        self._stream = torch.cuda.Stream() if self.graphed else None
 
     @torch.inference_mode()
     def run(self, sequences: list[Sequence], steps: int, version: int, on_idle: OnIdle) -> None:
@@ -193,15 +199,15 @@ class Decoder:
 
     def _capture(self, batch: _Batch) -> torch.cuda.CUDAGraph:
         """Not `torch.cuda.graph`, which empties the allocator's cache and so slows the next update."""
-        assert self._stream is not None
+        stream = _capture_stream(self.model.device)
         graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with CAPTURE_LOCK, torch.cuda.stream(self._stream):
+        stream.wait_stream(torch.cuda.current_stream())
+        with CAPTURE_LOCK, torch.cuda.stream(stream):
             batch.step()  # compiles the kernels; an unloaded batch is all padding
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads pin images meanwhile
             try:
                 batch.step()
             finally:
                 graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self._stream)
+        torch.cuda.current_stream().wait_stream(stream)
         return graph

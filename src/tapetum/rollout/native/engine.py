@@ -1,5 +1,7 @@
 """Continuous batching inside a memory budget."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 
 import torch
@@ -7,8 +9,9 @@ import torch
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
 from tapetum.rollout.engine import Decode, Engine, OnIdle, Request, SequenceId, Turn, nothing
-from tapetum.rollout.native.cache import Cache, page_bytes, pages_for, slot_bytes
+from tapetum.rollout.native.cache import Cache, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
+from tapetum.rollout.native.fp8 import fp8_model, refresh_fp8
 from tapetum.rollout.native.prefill import ExtendRow, PrefillRow, run_row
 from tapetum.rollout.native.scheduler import Scheduler
 from tapetum.rollout.native.sequence import Sequence, SequenceGroup
@@ -16,21 +19,38 @@ from tapetum.types import Segment
 from tapetum.utils.device import GIB
 
 _PREFILL_TOKENS = {"cuda": 16384, "other": 2048}
+_TIGHT_PREFILL_TOKENS = 4096
 _SHORT_BURST = 16
 
 
 class NativeEngine(Engine):
-    """Reads the model's tensors in place, so an update costs no copy and the CUDA graphs see it."""
+    """Reads the model's tensors in place, so an update costs no copy and the CUDA graphs see it.
 
-    def __init__(self, model: Model, stops: frozenset[int], budget: int, max_batch: int, decode: Decode) -> None:
+    With a `precision`, decoding reads a copy in it. Prefill, which is not bound by reading them, does not.
+    Where memory is `tight`, the cache exists only while it samples, and the update has that memory too.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        stops: frozenset[int],
+        budget: int,
+        max_batch: int,
+        decode: Decode,
+        precision: str | None = None,
+        tight: bool = False,
+    ) -> None:
         self.model = model
         self.stops = stops
         self.budget = budget
         self.max_batch = max_batch
         self.decode = decode
+        self.tight = tight
         self.version = 0
-        self.cache = Cache(model.spec, model.dtype, model.device)
-        self.scheduler = Scheduler(self.cache, _PREFILL_TOKENS["cuda" if model.device.type == "cuda" else "other"])
+        self.decode_model = fp8_model(model) if precision == "fp8" else model
+        self.cache = Cache(model.spec, model.dtype, model.device, precision)
+        prefill_tokens = _PREFILL_TOKENS["cuda" if model.device.type == "cuda" else "other"]
+        self.scheduler = Scheduler(self.cache, min(prefill_tokens, _TIGHT_PREFILL_TOKENS) if tight else prefill_tokens)
         self.decoder: Decoder | None = None
         self.prefill_seconds = 0.0
         self.decode_seconds = 0.0
@@ -46,6 +66,19 @@ class NativeEngine(Engine):
 
     def refresh(self, version: int) -> None:
         self.version = version
+        if self.decode_model is not self.model:
+            refresh_fp8(self.decode_model)
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        lends = self.tight and not self._groups
+        if lends:
+            self.decoder = None
+            self.cache.resize(0, 0)
+            torch.cuda.empty_cache()  # so that neither phase finds the memory cut into the other's sizes
+        yield
+        if lends:
+            torch.cuda.empty_cache()
 
     def submit(self, request: Request) -> None:
         if not self.busy:  # turns tend to be as long as the last batch's
@@ -117,7 +150,7 @@ class NativeEngine(Engine):
     def _size_cache(self) -> None:
         """Grow it until it holds every sequence at its longest, or is as large as the budget allows."""
         cache = self.cache
-        per_page = page_bytes(self.model.spec, self.model.dtype)
+        per_page = cache.page_bytes
         per_slot = slot_bytes(self.model.spec, self.model.dtype)
         sequences = [sequence for group in self._groups.values() for sequence in group.sequences.values()]
         slots = min(self.max_batch, len(sequences), max(1, self.budget // 2 // (per_slot or 1)))
@@ -141,5 +174,5 @@ class NativeEngine(Engine):
             cache.resize(pages, slots)
         span = pages_for(max(prompt, longest + GPU_BURST))
         if self.decoder is None or self.decoder.span < span:
-            self.decoder = Decoder(self.model, cache, 2 * span, self.stops)
+            self.decoder = Decoder(self.decode_model, cache, 2 * span, self.stops)
         self._sized = True

@@ -8,7 +8,7 @@ from tapetum.kernels.attention import cached_attention, tree_attention
 from tapetum.kernels.convolution import tree_convolution, windows
 from tapetum.kernels.delta_rule import scan, tree_delta_rule
 from tapetum.kernels.forest import Spans
-from tapetum.kernels.rotary import store
+from tapetum.kernels.rotary import load, store
 from tapetum.kernels.softmax import draw
 from tapetum.kernels.types import DeltaInputs, Scale
 from tapetum.model.decoder import Model
@@ -113,7 +113,7 @@ class ExtendRow(TreeRow):
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         q, k = self.rotate(q, k, scales)
         store(self.cache.kv[index], self._written, k, v)
-        keys, values = self.cache.kv[index].index_select(2, self._read).transpose(1, 2)
+        keys, values = load(self.cache.kv[index], self._read, q.dtype)
         return cached_attention(q, keys, values, self.forest.prompts, self._keys)
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
