@@ -41,19 +41,37 @@ def trees_of(groups):
     return [Tree.of(group.problem.prompt, group.episodes) for group in groups]
 
 
-def least_work(model, groups, lora):
-    """FLOPs of vision, prefill and update, and bytes that decoding must move. A prompt counts once."""
-    spec, trees = model.spec, trees_of(groups)
-    flops = tower_flops(spec, (item for tree in trees for item in tree.media))
+def matrix_flops(spec, groups, config):
+    """Of vision, prefill and update. A prompt counts once."""
+    trees, algorithm = trees_of(groups), config.algorithm
+    forward_only = bool(algorithm.kl) + (algorithm.updates - 1) / algorithm.updates  # the reference, and the old policy
+    tower_passes = 4 + forward_only if config.model.train_vision else 1
+    flops = tower_passes * tower_flops(spec, (item for tree in trees for item in tree.media))
     flops += decoder_flops(spec, [Tree(tree.prompt, []) for tree in trees], 1, 1)
     flops += 2 * layer_weights(spec) * sum(tree.observed for tree in trees)
-    flops += decoder_flops(spec, trees, 2 if lora else 3, 3)
+    return flops + decoder_flops(spec, trees, (2 if config.model.lora.enabled else 3) + forward_only, 3 + forward_only)
+
+
+def decode_work(model, groups):
+    """FLOPs and bytes at each decode position, with everything unquantised. A prompt's keys are read once."""
+    spec = model.spec
     # The places of the tokens that a decode step reads in: those sampled, but for each turn's last.
     decoded = [[np.flatnonzero(e.mask[:-1] & e.mask[1:]) for e in group.episodes] for group in groups]
-    longest = np.array([max(map(len, places)) for places in decoded])
-    own = np.concatenate([places for group in decoded for places in group])
-    keys = (longest * [len(tree.prompt) for tree in trees]).sum() + (own + 1).sum()
+    rows, keys = np.zeros((2, max(len(places) for group in decoded for places in group)))
+    for group, own in zip(groups, decoded, strict=True):
+        keys[: max(map(len, own))] += len(group.problem.prompt)
+        for places in own:
+            rows[: len(places)] += 1
+            keys[: len(places)] += places + 1
     head = model.inner.get_output_embeddings() if spec.family.plain else model.head
-    weights = sum(weight.nbytes for part in (model.layers, head) for weight in part.parameters())
-    states = 2 * len(own) * slot_bytes(spec, model.dtype)  # a delta net's state is read and written
-    return flops, int(longest.max() * weights + keys * page_bytes(spec, model.dtype) // PAGE + states)
+    weights = sum(
+        w.nbytes for part in (model.layers, head) for name, w in part.named_parameters() if "packed" not in name
+    )
+    states = 2 * rows * slot_bytes(spec, model.dtype)  # a delta net's state is read and written
+    flops = 2 * rows * (layer_weights(spec) + spec.vocab * spec.hidden)
+    return flops, weights + keys * page_bytes(spec, model.dtype) / PAGE + states
+
+
+def least_seconds(work, rate, bandwidth):
+    flops, decode_flops, decode_bytes = work
+    return flops / rate + float(np.maximum(decode_flops / rate, decode_bytes / bandwidth).sum())

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 
+import numpy as np
 import psutil
 import torch
 
@@ -103,11 +104,12 @@ def measure_supervised(trainer, workload):
         flops = line["mfu"] * line["step_seconds"] * trainer.metrics.peak
         lines.append({**line, "step_seconds": seconds, "flops": flops, "mfu": flops / seconds / trainer.metrics.peak})
     result = {key: median(line[key] for line in lines[1:]) for key in lines[0]}
-    return {**result, "bytes": 0, "peak_gib": peak_gib(), "step_mfu": result["mfu"]}
+    work = [(line["flops"], np.zeros(0), np.zeros(0)) for line in lines[1:]]
+    return {**result, "peak_gib": peak_gib(), "step_mfu": result["mfu"]}, work
 
 
 def measure(trainer, workload):
-    engine, sampled, lines = native_engine(trainer), [], []
+    engine, sampled, lines, work = native_engine(trainer), [], [], []
     model = engine.model
     fix_lengths(trainer, workload, sampled)
     for step in range(workload.steps):
@@ -118,7 +120,7 @@ def measure(trainer, workload):
         line["step_seconds"] = time.perf_counter() - start  # with the logs written and the device idle
         if step == 0:
             startup, compiled = time.time() - psutil.Process().create_time(), compiled_kernels()
-        line["flops"], line["bytes"] = floor.least_work(model, sampled, trainer.config.model.lora.rank)
+        work.append((floor.matrix_flops(model.spec, sampled, trainer.config), *floor.decode_work(model, sampled)))
         if workload.wait:  # its waits, and the rest of its time is spent in the engine
             line["longest_wait_seconds"] = max(e.transcript.waited for group in sampled for e in group.episodes)
         line |= {"prefill_seconds": engine.prefill_seconds, "decode_seconds": engine.decode_seconds}
@@ -129,8 +131,8 @@ def measure(trainer, workload):
         )
     # With staleness, the first steps fill the decode batch and the last drain it. Those between vary widely.
     stale = trainer.config.rollout.max_staleness
-    timed, middle = (lines[4:-stale], fmean) if stale else (lines[1:], median)
-    result = {key: middle([line[key] for line in timed]) for key in lines[0] if lines[0][key] is not None}
+    timed, middle = (slice(4, -stale), fmean) if stale else (slice(1, None), median)
+    result = {key: middle([line[key] for line in lines[timed]]) for key in lines[0] if lines[0][key] is not None}
     cuda = model.device.type == "cuda"
     result |= {"peak_gib": peak_gib(), "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}
     result |= {"prompt_tokens": len(sampled[0].problem.prompt), "tied": max(line["tied"] for line in lines)}
@@ -143,7 +145,7 @@ def measure(trainer, workload):
     if model.spec.experts:
         flops = decoder_flops(model.spec, floor.trees_of(sampled), 3, 3, head=False)
         result["layer_mfu"] = flops / (result["update_seconds"] - head_seconds(trainer, sampled)) / trainer.metrics.peak
-    return result
+    return result, work[timed]
 
 
 def simulate_card(gigabytes):
@@ -161,10 +163,10 @@ def main(name, model, rows, output):
         os.environ.update(local_only())
         world = World(0, 1, 0, 1, torch.distributed.HashStore) if ALL[name].one_rank else None
         trainer = open_trainer(configure(ALL[name], model, rows, output), cleanup, world)
-        result = (measure_supervised if ALL[name].supervised else measure)(trainer, ALL[name])
+        result, work = (measure_supervised if ALL[name].supervised else measure)(trainer, ALL[name])
     rate, bandwidth = floor.ceilings(pick_device(), trainer.learner.model.dtype)
     result |= {"tflops": rate / 1e12, "tb_per_second": bandwidth / 1e12}
-    print(json.dumps({**result, "floor_seconds": result["flops"] / rate + result["bytes"] / bandwidth}))
+    print(json.dumps({**result, "floor_seconds": median(floor.least_seconds(step, rate, bandwidth) for step in work)}))
 
 
 if __name__ == "__main__":

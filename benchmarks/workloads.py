@@ -49,6 +49,8 @@ class Workload:
 TAIL = {"new_tokens": 4096, "mean_length": 600, "side": 0}
 SMALL_CARD = {"new_tokens": 512, "mean_length": 400, "side": 0, "steps": 3}
 LORA = {"model.lora.rank": 16}
+THINKING = {"new_tokens": 8192, "mean_length": 3000, "side": 0, "steps": 2}
+FP8 = {"rollout.precision": "fp8"}
 RECIPE = {"algorithm.kl": 0.01, "algorithm.updates": 4, "model.train_vision": True}
 LONG_PROMPT = {"prompts": 4, "side": 704, "frames": 32, "steps": 3}
 GPU = {
@@ -57,7 +59,11 @@ GPU = {
     "long-tail": Workload("qwen3_vl", "2b", 64, 5, 2048, 448, long_tail=True, steps=3),
     "tail": Workload("qwen3_vl", "2b", **TAIL),
     "tail-stale": Workload("qwen3_vl", "2b", **TAIL, steps=12, keys={"rollout.max_staleness": 2}),
-    "thinking": Workload("qwen3_vl", "2b", new_tokens=8192, mean_length=3000, side=0, steps=2),
+    "thinking": Workload("qwen3_vl", "2b", **THINKING),
+    "thinking-fp8": Workload("qwen3_vl", "2b", **THINKING, keys=FP8),
+    "qwen2.5-7b-lora": Workload("qwen2_5_vl", "7b", side=0, steps=3, keys=LORA),
+    "qwen3.5-9b-lora": Workload("qwen3_5", "9b", side=0, steps=3, keys=LORA),
+    "internvl": Workload("internvl", "2b", steps=3),
     "recipe": Workload("qwen3_vl", "2b", 256, 5, 2048, 0, mean_length=400, steps=2, keys=RECIPE),
     "reference-transformers": Workload(
         "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers"}
@@ -65,13 +71,15 @@ GPU = {
     "2b-lora-12gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=12, keys=LORA),
     "2b-full-24gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=24, keys={"optim.offload": True}),
     "8b-lora-24gb": Workload("qwen3_vl", "8b", **SMALL_CARD, card=24, keys=LORA),
+    "8b-int4-12gb": Workload("qwen3_vl", "8b", **SMALL_CARD, card=12, keys={**LORA, "model.quantize": "int4"}),
     "long-prompt": Workload("qwen3_vl", "2b", **LONG_PROMPT),
     # A budget that no two completions fit into gives each its own copy of the prompt.
     "long-prompt-repeated": Workload("qwen3_vl", "2b", **LONG_PROMPT, keys={"optim.tokens_per_microbatch": 1}),
-    "8b-lora": Workload("qwen3_vl", "8b", steps=3, keys={"model.lora.rank": 16}),
+    "8b-lora": Workload("qwen3_vl", "8b", steps=3, keys=LORA),
+    "8b-lora-fp8": Workload("qwen3_vl", "8b", steps=3, keys=LORA | FP8),
     "8b-full": Workload("qwen3_vl", "8b", steps=3, keys={"optim.name": "adafactor"}),
     "sharded": Workload("qwen3_vl", "2b", one_rank=True),
-    "8b-lora-sharded": Workload("qwen3_vl", "8b", steps=3, one_rank=True, keys={"model.lora.rank": 16}),
+    "8b-lora-sharded": Workload("qwen3_vl", "8b", steps=3, one_rank=True, keys=LORA),
     "megatron": Workload("qwen3_vl", "2b", keys={"parallel.backend": "megatron"}),
     "agent": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, trl=True, steps=6),
     "agent-waiting": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, wait=0.5, steps=4),

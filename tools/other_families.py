@@ -79,6 +79,19 @@ def internvl():
     )
 
 
+def internvl_2b():
+    """InternViT-300M, which is transformers' default, on Qwen3-1.7B's shape."""
+    tiny, settings = internvl()
+    size = {"height": 448, "width": 448}
+    images = tf.GotOcr2ImageProcessor(size=size, max_patches=12)
+    text = dict(
+        model_type="qwen3", hidden_size=2048, intermediate_size=6144, num_hidden_layers=28, vocab_size=151936,
+        num_attention_heads=16, num_key_value_heads=8, head_dim=128, max_position_embeddings=32768,
+    )  # fmt: skip
+    settings |= dict(text_config=text, vision_config={"attention_bias": True}, image_seq_length=256)
+    return tf.InternVLProcessor(images, tiny.tokenizer, tf.InternVLVideoProcessor(size=size), 256), settings
+
+
 def llava_onevision():
     words = tokenizer([*CHATML, "<image>", "<video>"], template(CHATML_TURN, "<image>", "<video>"), "<|im_end|>")
     size = {"height": 32, "width": 32}
@@ -215,9 +228,9 @@ def granite():
     return tokenizer(CHATML, template(CHATML_TURN), "<|im_end|>"), {**TEXT, "logits_scaling": 4.0}
 
 
-def write_config(family, folder):
+def write_config(family, folder, size="tiny"):
     """And the processor's files. Gives the config and the tokenizer."""
-    processor, settings = globals()[family]()
+    processor, settings = globals()[family if size == "tiny" else f"{family}_{size}"]()
     words = getattr(processor, "tokenizer", processor)
     processor.chat_template = words.chat_template
     processor.save_pretrained(folder)
