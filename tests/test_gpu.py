@@ -63,6 +63,25 @@ def test_sampling_ahead_and_on_another_device(checkpoint, tmp_path, keys):
     assert all(line["grad_norm"] > 0 for line in run.metrics)
 
 
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        *((family, {}) for family in ("smolvlm", "internvl", "llava_onevision", "gemma3", "glm4v")),
+        ("qwen3_vl", {"model.implementation": "transformers"}),
+        ("qwen3_vl", {"algorithm.entropy": 0.01}),
+        ("qwen3_vl", {"rollout.precision": "fp8"}),
+        ("qwen2_5_vl", {"rollout.precision": "fp8", "model.lora.rank": 8}),
+    ],
+    ids=str,
+)
+def test_other_families_and_settings_in_bf16(checkpoint, tmp_path, family, keys):
+    if "rollout.precision" in keys and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    keys = {"steps": 3, "model.dtype": "bfloat16", "rollout.max_new_tokens": 80, **keys}
+    run = quick_train(checkpoint(family, exaggerate=False), mixed_rows(video=False), tmp_path, **keys)
+    assert all(line["logprob_gap"] < 0.03 and line["grad_norm"] > 0 for line in run.metrics)
+
+
 @pytest.mark.parametrize("name", ["adamw", "adafactor"])
 def test_offloaded_moments_give_the_same_update(name):
     states = []
