@@ -31,11 +31,10 @@ def template(turn, image="", video="", start=""):
     )
 
 
-def tokenizer(specials, chat, eos, bos=None, **named):
+def tokenizer(specials, chat, eos, bos=None, fillers=0, **named):
     """With `bos`, it puts that before every text, as Gemma's and Mistral's do."""
-    backend = Tokenizer(
-        models.BPE({piece: i for i, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"Ġw{i}" for i in range(fillers))]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(list(dict.fromkeys([*specials, *named.values()])))
@@ -62,11 +61,12 @@ def smolvlm():
     )
 
 
-def internvl():
+def internvl(fillers=0):
     named = dict(
         start_image_token="<img>", end_image_token="</img>", context_image_token="<IMG_CONTEXT>", video_token="<video>"
     )
-    words = tokenizer(CHATML, template(CHATML_TURN, "<IMG_CONTEXT>\n", "<video>\n"), "<|im_end|>", **named)
+    chat = template(CHATML_TURN, "<IMG_CONTEXT>\n", "<video>\n")
+    words = tokenizer(CHATML, chat, "<|im_end|>", fillers=fillers, **named)
     size = {"height": 32, "width": 32}
     images = tf.GotOcr2ImageProcessor(size=size, max_patches=4)
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
@@ -81,7 +81,7 @@ def internvl():
 
 def internvl_2b():
     """InternViT-300M, which is transformers' default, on Qwen3-1.7B's shape."""
-    tiny, settings = internvl()
+    tiny, settings = internvl(fillers=151936 - TEXT["vocab_size"])
     size = {"height": 448, "width": 448}
     images = tf.GotOcr2ImageProcessor(size=size, max_patches=12)
     text = dict(

@@ -1,0 +1,33 @@
+"""The estimate for small cards, which the README's table restates."""
+
+import pytest
+from support import assemble
+
+from tapetum.trainer import memory
+from tapetum.utils import device
+from tools.make_checkpoint import make_without_weights
+
+LORA = {"model.lora.rank": 16}
+BATCH = {"model.dtype": "bfloat16", "rollout.prompts": 16, "rollout.group": 8, "rollout.max_new_tokens": 512}
+
+
+@pytest.mark.parametrize(
+    ("size", "keys", "too_small", "enough"),
+    [
+        ("2b", LORA, 6, 8),
+        ("2b", {"optim.offload": True}, 16, 24),
+        ("8b", LORA, 16, 24),
+        ("8b", {**LORA, "model.quantize": "int4"}, 8, 12),
+    ],
+    ids=str,
+)
+def test_cache_and_activations_take_turns_on_a_small_card(tmp_path, monkeypatch, size, keys, too_small, enough):
+    def estimate(gigabytes):
+        monkeypatch.setattr(device, "ASSUMED_GPU", int((gigabytes - 0.5) * device.GIB))
+        return memory.estimate(parts.config, parts.loader, parts.device, None, [200, 600, 1500])
+
+    parts = assemble(make_without_weights("qwen3_vl", tmp_path, size), device="cpu", **BATCH, **keys)
+    assert sum(estimate(too_small).values()) > device.ASSUMED_GPU
+    sizes = estimate(enough)
+    assert sum(sizes.values()) < device.ASSUMED_GPU and "sampling cache, then activations" in sizes
+    assert {"sampling cache", "activations"} <= estimate(80).keys()
