@@ -96,7 +96,7 @@ def stand_ins(memory, loader, budget, gathered):
         "tapetum.parallel.partition.copy": mock.Mock(**{"deepcopy.return_value": loader.skeleton(tied=False)}),
         "tapetum.model.load.ModelLoader.skeleton": mock.Mock(return_value=loader.skeleton(tied=False)),
         "tapetum.model.load.ModelLoader.load_frozen_tower": frozen_tower,
-        "tapetum.model.vision.Tower.forward": tower,
+        "tapetum.model.vision.GridTower.forward": tower,
         "tapetum.model.head.CHUNK_LOGITS": {"other": head.CHUNK_LOGITS["cuda"]},
         "tapetum.model.experts.grouped_linear": lambda x, w, ends: torch.nn.functional.grouped_mm(x, w.mT, offs=ends),
         "tapetum.parallel.collectives.row_counts": even_routing,

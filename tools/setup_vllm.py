@@ -1,7 +1,8 @@
 """Set up a real vLLM server for x86 CPUs, for the tests. Prints the path of its `vllm` command.
 
 vLLM publishes no CPU wheel, and its own CPU build fetches oneDNN. So this takes the Python code from its wheel and
-compiles the AVX2 kernels, without oneDNN, from its source archive. It needs g++ 12 or later. The result is cached.
+compiles the AVX2 kernels, without oneDNN, from its source archive. It needs g++ 12 or later. The result is cached,
+and takes head sizes of 32, 48 and 64 only.
 """
 
 import importlib.metadata
@@ -22,6 +23,12 @@ GPU_ONLY = re.compile(
     r"torch|PyNvVideoCodec|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming"
 )
 FLAGS = "-std=gnu++20 -O1 -fPIC -fopenmp -w -DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DPy_LIMITED_API=3"
+# Attention is compiled for each head size and cache type. The tiny checkpoints need a seventh of those.
+FEW_ATTENTION_KERNELS = """
+import generate_cpu_attn_dispatch as dispatch
+dispatch.HEAD_DIMS_32, dispatch.HEAD_DIMS_16, dispatch.ISA_FOR_FP8 = [32, 64], [48], []
+dispatch.main()
+"""
 
 
 def cache_folder() -> Path:
@@ -95,7 +102,7 @@ def set_up(folder: Path, scratch: Path) -> None:
     venv.create(folder, clear=True, with_pip=True)
     borrow_torch(folder)
     source = fetch_source(folder, scratch)
-    run(sys.executable, "generate_cpu_attn_dispatch.py", cwd=source / "csrc" / "cpu")
+    run(sys.executable, "-c", FEW_ATTENTION_KERNELS, cwd=source / "csrc" / "cpu")
     listed = re.search(r"set\(VLLM_EXT_SRC_AVX2(.*?)\)", (source / "cmake" / "cpu_extension.cmake").read_text(), re.S)
     names = [name for name in re.findall(r'"(.+?)"', listed[1]) if "dnnl" not in name]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

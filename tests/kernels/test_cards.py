@@ -20,7 +20,7 @@ SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # fo
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-@pytest.mark.parametrize("capability", [75, 89, *map(exhaustive, (80, 86, 90, 100, 120))])
+@pytest.mark.parametrize("capability", [75, *map(exhaustive, (80, 86, 89, 90, 100, 120))])
 def test_every_kernel_compiles_and_fits_the_cards_shared_memory(capability):
     command = [sys.executable, "-m", "tools.compile_kernels", str(capability)]
     shared = json.loads(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout)

@@ -40,6 +40,7 @@ def cluster(tmp_path_factory):
         "PYTHONPATH": os.pathsep.join([ENVIRONMENT["PYTHONPATH"], os.environ.get("PYTHONPATH", "")]),
         "RAY_AUTH_MODE": "token",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # or other tests would starve its workers
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it would swap loopback for an outside address, by probing
     }
     token = [sys.executable, "-m", "ray.scripts.scripts", "get-auth-token", "--generate"]

@@ -17,7 +17,7 @@ slow = pytest.mark.slow
 
 def case(family, kinds):
     marks = [] if (family, kinds) in QUICK else [slow]
-    if marks and family == "qwen3_vl_moe":  # the other family has its layers too
+    if marks and (family == "qwen3_vl_moe" or len(kinds) == 1):  # the other family's pairs cover these
         marks.append(pytest.mark.exhaustive)
     return pytest.param(family, kinds, marks=marks, id="-".join([family, *kinds]))
 

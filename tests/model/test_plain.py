@@ -238,7 +238,7 @@ def test_glm_stops_on_the_next_roles_tag_and_learns_it(checkpoint):
     ("family", "keys"),
     [
         ("gemma4", {"model.train_vision": True, "algorithm.kl": 0.1, "optim.activation_checkpointing": True}),
-        ("glm4v", {"model.lora.rank": 2, "teacher": True, **GAME}),
+        exhaustive("glm4v", {"model.lora.rank": 2, "teacher": True, **GAME}),
         exhaustive("llava_onevision", {"model.train_vision": True, "parallel.tensor": 2}),
     ],
     ids=str,

@@ -44,7 +44,8 @@ def largest_gap(run):
     return max(line["logprob_gap"] for line in run.metrics)
 
 
-@pytest.mark.parametrize("family", [name if name == "qwen3_5_moe" else exhaustive(name) for name in QWEN_VL])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", QWEN_VL)
 def test_each_family_loads_from_final_and_trains(checkpoint, tmp_path, family):
     """On text, images and a clip. The LoRA run finds the server with the full run's weights, tower and all."""
     model = quick_train(checkpoint(family), mixed_rows(), tmp_path / "first", steps=1).path / "final"
@@ -198,7 +199,7 @@ def test_the_nccl_protocol_with_a_socket_in_place_of_nccl(checkpoint, tmp_path, 
 
 
 @shared
-@pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 4, "rollout.vllm.lora": "adapter"}], ids=str)
+@pytest.mark.parametrize("lora", [{}, exhaustive({"model.lora.rank": 4, "rollout.vllm.lora": "adapter"})], ids=str)
 def test_sampling_goes_on_during_updates(checkpoint, tmp_path, server, lora):
     keys = {"steps": 5, "rollout.max_staleness": 2, "rollout.max_new_tokens": 40, "data.shuffle": False, **lora}
     run = train(checkpoint(), tmp_path, server.url, **keys)

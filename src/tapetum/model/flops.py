@@ -1,6 +1,7 @@
 """The arithmetic that a model needs: two FLOPs a multiply-add, nothing recomputed, a shared prompt counted once."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -21,6 +22,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return rated or measured_flops(device, dtype, 4096 if device.type == "cuda" else 1024)
 
 
+@cache
 def measured_flops(device: torch.device, dtype: torch.dtype, size: int, repeats: int = 5) -> float:
     matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     seconds = []
