@@ -34,6 +34,7 @@ def test_the_demo_learns_from_an_installed_wheel(tmp_path):
 
 
 @pytest.mark.skipif(not OUTSIDE_DATA.exists(), reason="set TAPETUM_TEST_DATA")
+@pytest.mark.exhaustive
 def test_smolvlm_trains_on_mathvision_as_it_stands(tmp_path):
     run = tapetum.train(
         config=demo.write_task(tmp_path / "task"),

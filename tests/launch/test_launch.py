@@ -84,6 +84,7 @@ def test_one_process_then_two_ranks_then_one_again(checkpoint, tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_supervised_start_and_its_distillation_on_two_ranks(checkpoint, tmp_path):
     """The second rank builds the pixels of later turns, and the teacher's, for itself."""
     turns = [("user", "<image>One?"), ("assistant", "Yes"), ("user", "And <image>?"), ("assistant", "No")]

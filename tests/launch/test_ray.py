@@ -84,6 +84,7 @@ def test_a_lost_worker_costs_no_step_and_doubles_none(checkpoint, tmp_path, clus
     assert (run / f"checkpoints/step-{len(read_lines(run / 'metrics.jsonl')):06}").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_vllm_server_is_placed_beside_the_learner(checkpoint, tmp_path, cluster):
     address, environment, _ = cluster
     keys = {**managed(), "parallel.ray": address}

@@ -13,6 +13,7 @@ QUICK = [("qwen3_vl_moe", ("tensor", "expert")), ("qwen3_5_moe", ("context", "pi
 LORA = {"model.lora.rank": 4}
 TOWER = {"model.train_vision": True}
 slow = pytest.mark.slow
+rare = [slow, pytest.mark.exhaustive]
 
 
 def case(family, kinds):
@@ -35,19 +36,19 @@ def test_each_kind_and_each_pair(checkpoint, tmp_path, family, kinds):
     ("family", "size", "layout", "settings"),
     [
         ("qwen3_vl", 3, {"pipeline": 3}, TOWER),  # uneven and tied, with DeepStack past the first stage
-        pytest.param("qwen3_vl_moe", 4, {"pipeline": 4}, TOWER, marks=slow),
-        pytest.param("qwen3_5_moe", 4, {"tensor": 4}, {}, marks=slow),  # more ranks than key heads
-        pytest.param("qwen3_5", 4, {"context": 4}, TOWER, marks=slow),
+        pytest.param("qwen3_vl_moe", 4, {"pipeline": 4}, TOWER, marks=rare),
+        pytest.param("qwen3_5_moe", 4, {"tensor": 4}, {}, marks=rare),  # more ranks than key heads
+        pytest.param("qwen3_5", 4, {"context": 4}, TOWER, marks=rare),
         pytest.param("qwen2_5_vl", 4, {"tensor": 4}, TOWER, marks=slow),  # with biases
         pytest.param("qwen3_5_moe", 3, {}, TOWER, marks=slow),  # uneven shards, and ranks without images
-        pytest.param("qwen3_vl_moe", 4, {"expert": 4}, {"optim.tokens_per_microbatch": 4096}, marks=slow),
+        pytest.param("qwen3_vl_moe", 4, {"expert": 4}, {"optim.tokens_per_microbatch": 4096}, marks=rare),
         ("qwen3_5_moe", 4, {"tensor": 4, "expert": 2}, {**LORA, "algorithm.kl": 0.1}),
         pytest.param(
             "qwen3_vl_moe", 4, {"context": 2, "pipeline": 2}, {**LORA, **TOWER, "algorithm.kl": 0.1}, marks=slow
         ),
         pytest.param("qwen3_vl", 4, {"pipeline": 2}, {"algorithm.kl": 0.1, "algorithm.loss": "gspo"}, marks=slow),
         pytest.param(
-            "qwen3_5_moe", 4, {"tensor": 2, "expert": 4}, {"optim.activation_checkpointing": True}, marks=slow
+            "qwen3_5_moe", 4, {"tensor": 2, "expert": 4}, {"optim.activation_checkpointing": True}, marks=rare
         ),
         pytest.param("qwen3_vl", 2, {"context": 2}, {"algorithm.updates": 2, "optim.offload": True}, marks=slow),
     ],

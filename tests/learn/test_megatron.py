@@ -27,7 +27,7 @@ def stand_in_for_cuda():
 @pytest.mark.parametrize(
     ("family", "size", "layout", "settings"),
     [
-        ("qwen3_vl", 2, {"tensor": 2}, TOWER),
+        exhaustive("qwen3_vl", 2, {"tensor": 2}, TOWER),
         exhaustive("qwen3_5", 2, {"tensor": 2}, {"optim.weight_decay": 0.5}),
         exhaustive("qwen3_vl_moe", 2, {"tensor": 2}, {}),
         exhaustive("qwen3_5_moe", 2, {"expert": 2}, {}),

@@ -57,9 +57,9 @@ def test_each_family_loads_from_final_and_trains(checkpoint, tmp_path, family):
             assert gap < (BF16_GAP if hybrid else 1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "family",
-    ["mistral3", *map(exhaustive, ("smolvlm", "idefics3", "internvl", "llava_onevision", "gemma3", "gemma4", "glm4v"))],
+    "family", ["mistral3", "smolvlm", "idefics3", "internvl", "llava_onevision", "gemma3", "gemma4", "glm4v"]
 )
 def test_families_whose_images_the_server_processes(checkpoint, tmp_path, monkeypatch, family):
     for name, value in ENVIRONMENT.items():
@@ -145,6 +145,7 @@ def test_ways_to_sync(checkpoint, tmp_path, server, monkeypatch, keys):
 
 
 @shared
+@pytest.mark.exhaustive
 def test_a_supervised_start_is_evaluated_and_its_adapter_trained_further(checkpoint, tmp_path, server):
     keys = {**QUICK, "model.lora.rank": 4, "model.lora.targets": "v_proj,up_proj", "optim.lr": 1e-2, "reward": VARIED}
     data = {"train": answered_rows(), "eval": answered_rows()}
@@ -341,6 +342,7 @@ def test_a_hung_request_is_tried_again_and_a_dead_server_ends_the_run(checkpoint
 
 
 @shared
+@pytest.mark.exhaustive
 def test_a_server_that_is_killed_and_returns_gets_the_weights_first(checkpoint, tmp_path, server):
     def kill_while_sampling(route, body, forward):
         if route == GENERATE and body and len(read_lines(tmp_path / "metrics.jsonl")) == 2 and not seen:

@@ -166,6 +166,7 @@ def test_a_signal_saves_and_exits(checkpoint, tmp_path, number):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_twenty_kills_change_nothing(checkpoint, tmp_path):
     rows, run, rng = image_rows_file(tmp_path), tmp_path / "run", random.Random(0)
     keys = {"steps": 120, "checkpoint.every": 2, "data.eval": rows, "eval.every": 3, "optim.schedule": "cosine"}
@@ -187,6 +188,7 @@ def test_twenty_kills_change_nothing(checkpoint, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_host_memory_is_flat_over_300_steps(checkpoint, tmp_path):
     rows = [{"problem": f"Row {n}", "images": [encoded(noise(n, (192, 192)))]} for n in range(600)]
     keys = {**QUICK, "model.path": checkpoint(), "data.train": rows, "reward": VARIED, "output": tmp_path, "steps": 300}
