@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+import uuid
 import zlib
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class Game:
 
     def reset(self, seed):
         if self.start == "differs":
-            return [picture(os.getpid())]
+            return [picture(uuid.uuid4().int)]
         return self.start and [picture(seed), "Begin."]
 
     async def step(self, text):
@@ -40,7 +41,7 @@ class Fragile:
 
     def reset(self, folder, fault, **_):
         self.folder, self.fault, self.turns = Path(folder), fault, 0
-        self.marker = self.folder / f"open-{os.getpid()}"
+        self.marker = self.folder / f"open-{uuid.uuid4()}"
         self.marker.touch()
         if fault == "reset" and self.is_first():
             raise KeyError("no such level")
@@ -64,7 +65,7 @@ class Fragile:
             if self.fault in nonsense:
                 return nonsense[self.fault]
         if self.turns == 3:
-            (self.folder / f"ended-{os.getpid()}").touch()
+            (self.folder / f"ended-{uuid.uuid4()}").touch()
         return "ok", len(text), self.turns == 3, False, {}
 
     def close(self):
