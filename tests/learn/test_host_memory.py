@@ -41,6 +41,7 @@ def weights_and_optimizer(model, groups, folder):
 
 
 @pytest.mark.xdist_group("200m")
+@pytest.mark.exhaustive
 def test_four_ranks_each_hold_a_quarter(checkpoint, model, tmp_path):
     tiny = assemble(checkpoint("qwen3"), mixed_rows("qwen3"))
     groups, largest = sample(tiny, tiny.engine(tiny.model()), (3, 2)), {}
