@@ -29,6 +29,7 @@ from support import (
 import tapetum
 from tapetum.cli import main
 from tapetum.model import plain
+from tapetum.model.plain_cache import SPARE_TOKENS
 from tapetum.run.folder import read_lines
 
 ROWS = mixed_rows(video=False)
@@ -102,6 +103,18 @@ def test_work_is_shared_dropped_and_chunked(checkpoint, monkeypatch):
     assert batches[::2] == [(1, len(group.problem.prompt)) for group in groups] and len(batches) == 2 * len(groups)
     distinct = {item.key: item.tokens for group in groups for item in group.problem.prompt.media}
     assert model.features.encoded_tokens == sum(distinct.values()) and max(logits) == 12
+
+
+def test_the_cache_grows_past_its_room_while_rows_end(checkpoint):
+    parts = assemble(checkpoint("mistral3"), ROWS[:2], **{"rollout.max_new_tokens": 150})
+    engine = parts.engine(parts.model())
+    engine.stops = frozenset()
+    limits = (3, SPARE_TOKENS + 5, 2 * SPARE_TOKENS + 9, SPARE_TOKENS)
+    oracle = ChatOracle(checkpoint("mistral3"))
+    for row, group in zip(ROWS, sample(parts, engine, limits=limits), strict=False):
+        assert tuple(episode.length for episode in group.episodes) == limits
+        for episode in group.episodes:
+            assert np.abs(episode.logprobs - oracle.logprobs(row, episode.ids.tolist()).detach().numpy()).max() < 1e-4
 
 
 def test_a_small_cache_and_batch_change_no_sample(checkpoint):

@@ -9,6 +9,7 @@ from torch import Tensor
 from tapetum.kernels.softmax import draw
 from tapetum.kernels.types import PAGE
 from tapetum.model.plain import Context, PlainModel
+from tapetum.model.plain_cache import SPARE_TOKENS, grow_in_place
 from tapetum.rollout.engine import Decode, Engine, OnIdle, Request, SequenceId, Turn, nothing
 from tapetum.rollout.native.cache import page_bytes
 from tapetum.rollout.native.sequence import Sequence, SequenceGroup
@@ -82,7 +83,7 @@ class PlainEngine(Engine):
             contexts.add(sequence.history_key)
             longest = max(longest, len(sequence.group.prompt) + len(sequence))
             most_new = max(most_new, sequence.remaining)
-            too_large = (count + 1) * (longest + most_new) > self._cache_tokens or (
+            too_large = (count + 1) * (longest + most_new + SPARE_TOKENS) > self._cache_tokens or (
                 len(contexts) > 1 and len(contexts) * longest > prefill_tokens
             )
             if count and (too_large or sequence.group.distribution != distribution):
@@ -99,6 +100,7 @@ class PlainEngine(Engine):
         contexts = [Segment.join([sequence.group.prompt, sequence.tokens()]) for sequence in distinct.values()]
         hidden, context = self.model.read(contexts, self.model.features, keep=True)
         rows = upload(np.array([numbers[sequence.history_key] for sequence in self._running]), self.model.device)
+        grow_in_place(context.cache)
         self._context = context.select(rows)
         return hidden[rows, -1]
 
