@@ -3,6 +3,7 @@ import gc
 import importlib
 import logging
 import os
+import shutil
 
 import pytest
 import torch
@@ -23,8 +24,9 @@ with hidden_module("fla"):
     for kind in ("qwen3_5", "qwen3_5_moe"):
         importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-with hidden_module("kernels"):  # PEFT imports bitsandbytes, which would look for a kernel on the hub
-    importlib.import_module("bitsandbytes")
+if not shutil.which("nvidia-smi"):  # there it would start CUDA, which a fork cannot follow
+    with hidden_module("kernels"):  # PEFT imports bitsandbytes, which would look for a CPU kernel on the hub
+        importlib.import_module("bitsandbytes")
 
 
 def pytest_collection_modifyitems(items):

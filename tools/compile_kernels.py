@@ -20,8 +20,8 @@ from tapetum import kernels
 from tapetum.kernels import adamw, convolution, delta_rule, fp8, norm, paged, rotary, softmax, swiglu
 from tapetum.kernels.forest import Forest
 from tapetum.kernels.fused import adamw as fused_adamw
-from tapetum.kernels.fused import attention, head_draw, overlap, skinny
-from tapetum.kernels.types import KeysValues
+from tapetum.kernels.fused import attention, head_draw, hopper_attention, overlap, skinny
+from tapetum.kernels.types import FP8, KeysValues, LowRank, Projection
 
 VOCAB = 151936
 
@@ -75,8 +75,18 @@ def launch_all(dtype, capability):
             adamw.adamw_step(values(4096), torch.zeros(4096, dtype=torch.int16), *state, step)
             fused_adamw.accumulate(state[0], values(4096))
         if dtype == torch.bfloat16 and capability == 90:
-            for kind in ("plain", "gated", "parts"):
-                skinny.product(values(128, 4096), values(4096, 4096), kind)
+            lora = LowRank(values(48, 4096), values(4096, 16), values(4096, 3, 1), 2.0)
+            packed = torch.zeros(4096, 2048, dtype=torch.uint8)
+            for projection in (
+                Projection(values(4096, 4096), values(4096), lora=lora),
+                Projection(torch.zeros(4096, 4096, dtype=FP8), scales=torch.zeros(4096)),
+                Projection(packed, scales=torch.zeros(4096, 64), levels=torch.zeros(16), lora=lora),
+            ):
+                for kind in ("plain", "gated", "parts"):
+                    skinny.product(values(128, 4096), projection, kind)
+            with torch.enable_grad():
+                qkv = values(16, 32, 128), values(16, 8, 128), values(16, 8, 128)
+                backward(hopper_attention.RunAttention.apply(*qkv, forest.runs))
             head_draw.draw(values(128, 2048), torch.empty(VOCAB, 2048, dtype=dtype), banned, torch.zeros(128), 1.0)
 
 

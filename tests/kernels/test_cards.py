@@ -31,6 +31,7 @@ def test_every_kernel_compiles_and_fits_the_cards_shared_memory(capability):
     }
     used = {
         "skinny": capability == 90,
+        "hopper_attention": capability == 90,
         "head_draw": capability == 90,
         "adamw": capability >= 80,
         "fp8": capability >= 89,

@@ -11,8 +11,10 @@ import torch
 from support import relative_error
 
 from tapetum.kernels import adamw, attention, convolution, delta_rule, fp8, matmul, norm, paged, rotary, softmax, swiglu
-from tapetum.kernels.forest import Forest
-from tapetum.kernels.types import KeysValues
+from tapetum.kernels.forest import Forest, Runs
+from tapetum.kernels.types import KeysValues, Projection
+from tapetum.model.int4 import Packed
+from tapetum.model.layers import Lora
 
 GPU = torch.cuda.is_available()
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -20,6 +22,7 @@ DEVICE = torch.device("cuda" if GPU else "cpu")
 fused = pytest.mark.skipif(not GPU and not INTERPRETED, reason="run by test_in_the_interpreter")
 fused_fp8 = pytest.mark.skipif(torch.cuda.get_device_capability() < (8, 9), reason="needs FP8") if GPU else fused
 gpu_only = pytest.mark.skipif(not GPU, reason="needs a GPU")
+hopper_only = pytest.mark.skipif(not GPU or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU else [torch.float32], ids=str)
 
 
@@ -298,22 +301,67 @@ def test_adamw_step():
     assert relative_error(*moved) < 1e-5
 
 
-@gpu_only
+def stored_as(storage, weight):
+    """A projection, and the float32 weight that it stands for."""
+    if storage == "fp8":
+        codes, scales = fp8.quantize(weight)
+        return Projection(codes, scales=scales), fp8.dequantize(codes, scales)
+    if storage == "nf4":
+        packed = Packed(weight)
+        return packed.projection(), packed.unpack().float()
+    return Projection(weight), weight.float()
+
+
+@hopper_only
 @torch.no_grad()
-@pytest.mark.parametrize("rows", [3, 100])
-@pytest.mark.parametrize(("inputs", "outputs"), [(512, 208), (4608, 256)])
-def test_products_of_few_rows(rows, inputs, outputs):
-    x, weight = randn(rows, inputs, dtype=torch.bfloat16) / inputs**0.5, randn(outputs, inputs, dtype=torch.bfloat16)
-    expected = x.float() @ weight.float().T
-    assert relative_error(matmul.linear(x, weight), expected) < 4e-3
-    assert relative_error(matmul.linear_swiglu(x, weight), swiglu.plain_swiglu(expected)) < 6e-3
-    stream, scale = randn(rows, outputs, dtype=torch.bfloat16), norm.Scale(randn(outputs), 1e-6, 0.0)
-    _, total = norm.add_rms_norm(matmul.linear_in_parts(x, weight), stream, scale, x.dtype)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "rank"), [(3, 512, 208, 0), (100, 4608, 256, 8), (30, 1024, 96, 40)]
+)
+@pytest.mark.parametrize("storage", ["bf16", "fp8", "nf4"])
+def test_products_of_few_rows(rows, inputs, outputs, rank, storage):
+    bf16 = torch.bfloat16
+    x = randn(rows, inputs, dtype=bf16) / inputs**0.5
+    projection, weight = stored_as(storage, randn(outputs, inputs, dtype=bf16))
+    expected = (fp8.dequantize(*fp8.quantize(x)) if storage == "fp8" else x.float()) @ weight.T
+    if rank:
+        sizes = [outputs - 48, 16, 32]
+        lora = Lora(weight.to(bf16), sizes, [True] * 3, rank, 2.0, torch.Generator().manual_seed(0))
+        lora.up.normal_(0, (inputs / rank) ** 0.5)
+        projection = projection._replace(bias=randn(outputs, dtype=bf16), lora=lora.low_rank())
+        added = torch.cat([x.float() @ down.float().T @ up.float().T for down, up in lora.pairs()], 1)
+        expected += projection.bias + 2 * added
+    assert relative_error(matmul.skinny_product(x, projection, "plain"), expected) < 4e-3
+    assert relative_error(matmul.skinny_product(x, projection, "gated"), swiglu.plain_swiglu(expected)) < 6e-3
+    stream, scale = randn(rows, outputs, dtype=bf16), norm.Scale(randn(outputs), 1e-6, 0.0)
+    _, total = norm.add_rms_norm(matmul.skinny_product(x, projection, "parts"), stream, scale, bf16)
     assert relative_error(total, expected + stream) < 4e-3
 
 
+@hopper_only
+@torch.no_grad()
+def test_four_bits_are_unpacked_to_the_bit_as_the_trainer_does():
+    projection, weight = stored_as("nf4", randn(64, 512, dtype=torch.bfloat16))
+    picks = torch.eye(512, device=DEVICE, dtype=torch.bfloat16).split(128)
+    assert torch.equal(torch.cat([matmul.skinny_product(x, projection, "plain") for x in picks]).float(), weight.T)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a GPU reaches it through the two tests below")
+@pytest.mark.parametrize("causal", [True, False])
+def test_hoppers_attention(causal):
+    from tapetum.kernels.fused.hopper_attention import RunAttention
+
+    trees = Forest([70, 2, 3], [[140, 0, 1], [0], [2]], DEVICE)
+    runs = trees.runs if causal else Runs.apart(trees.segments.bounds)
+    plain = attention.plain_tree_attention if causal else attention.plain_block_attention
+    assert_agree(
+        lambda x: RunAttention.apply(*x.split([4, 2, 2], 1), runs),
+        lambda x: plain(*x.split([4, 2, 2], 1), trees if causal else runs),
+        [randn(trees.tokens, 8, 16)],
+    )
+
+
 @gpu_only
-@pytest.mark.parametrize("size", [32, 128, 256])
+@pytest.mark.parametrize("size", [32, 64, 128, 256])
 @pytest.mark.parametrize("shape", ["mixed", "single tokens", "no branches"])
 def test_tree_attention(size, shape):
     trees = (
@@ -327,15 +375,12 @@ def test_tree_attention(size, shape):
 
 
 @gpu_only
-def test_block_attention():
-    bounds, qkv = (
-        torch.tensor([0, 16, 300, 304], dtype=torch.int32, device=DEVICE),
-        randn(304, 12, 72, dtype=torch.bfloat16),
-    )
+@pytest.mark.parametrize("size", [64, 72])
+def test_block_attention(size):
+    runs = Runs.apart(torch.tensor([0, 16, 300, 304], dtype=torch.int32, device=DEVICE))
+    versions = attention.block_attention, attention.plain_block_attention
     assert_agree(
-        lambda x: attention.block_attention(*x.chunk(3, 1), bounds, 284),
-        lambda x: attention.plain_block_attention(*x.chunk(3, 1), bounds),
-        [qkv],
+        *(lambda x, f=f: f(*x.chunk(3, 1), runs) for f in versions), [randn(304, 12, size, dtype=torch.bfloat16)]
     )
 
 

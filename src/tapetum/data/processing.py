@@ -1,6 +1,5 @@
 """One image or clip through the model's processor. One at a time bounds the memory, and lets each have its options."""
 
-import hashlib
 import io
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
+from xxhash import xxh3_128_hexdigest
 
 from tapetum.config.data import DataConfig
 from tapetum.data.images import asked_size, load_image, thumbnail
@@ -166,8 +166,8 @@ class MediaProcessor:
 
     def _media(self, pixels: Tensor, grid: tuple[int, int, int], tokens: int, seconds: float = 1.0) -> Media:
         pixels = torch.empty(pixels.shape, dtype=self.dtype, pin_memory=self.pin).copy_(pixels)
-        digest = hashlib.sha256(pixels.view(torch.uint8).numpy().data)
-        return Media(pixels, grid, tokens, f"{digest.hexdigest()[:32]}{grid}", seconds)
+        digest = xxh3_128_hexdigest(pixels.view(torch.uint8).numpy().data)
+        return Media(pixels, grid, tokens, f"{digest}{grid}", seconds)
 
     def _seen_size(self, encoded: Any) -> Size | None:
         """Where the processor's outputs tell. Of a tiled image, that of one tile."""
@@ -188,7 +188,7 @@ class MediaProcessor:
             patch = np.max(getattr(self.spec.config.vision_config, "patch_size", 14))
             grid = pixels.shape[:-3].numel(), int(pixels.shape[-2] // patch), int(pixels.shape[-1] // patch)
         media = self._media(pixels, grid, tokens)
-        others = hashlib.sha256(b"".join(value.numpy().tobytes() for value in inputs.values())).hexdigest()[:16]
+        others = xxh3_128_hexdigest(b"".join(value.numpy().tobytes() for value in inputs.values()))
         return replace(media, key=media.key + others, clip=clip, inputs=inputs)
 
     def _tiles(self, encoded: Any, ids: list[int]) -> list[Media]:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import use_triton
-from tapetum.kernels.forest import Forest, Spans
+from tapetum.kernels.forest import Forest, Runs, Spans
 
 _BUNDLE = 128  # short branches share a masked call up to this many tokens
 
@@ -44,8 +44,16 @@ def _has_flash(q: Tensor) -> bool:
     return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and use_triton(q)
 
 
+def _has_hopper_kernel(q: Tensor) -> bool:
+    return _has_flash(q) and q.shape[-1] in (64, 128) and torch.cuda.get_device_capability(q.device)[0] == 9
+
+
 def tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
     """Causal attention in which a branch sees its prompt and itself. All are [tokens, heads, size]."""
+    if _has_hopper_kernel(q):
+        from tapetum.kernels.fused.hopper_attention import RunAttention
+
+        return RunAttention.apply(q, k, v, forest.runs)
     if not _has_flash(q):
         return plain_tree_attention(q, k, v, forest)
     from tapetum.kernels.fused.attention import TreeAttention
@@ -70,15 +78,19 @@ def cached_attention(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Span
     return attention.cached_attention(q, k, v, queries, keys)
 
 
-def plain_block_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-    sizes = bounds.diff().tolist()
+def plain_block_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
+    sizes = np.diff(runs.bounds).tolist()
     return torch.cat([_attend(*block) for block in zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True)])
 
 
-def block_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
-    """Full attention inside each span of `bounds`, none of which is longer than `longest`."""
+def block_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
+    """Full attention inside each run."""
+    if _has_hopper_kernel(q):
+        from tapetum.kernels.fused.hopper_attention import RunAttention
+
+        return RunAttention.apply(q, k, v, runs)
     if not _has_flash(q):
-        return plain_block_attention(q, k, v, bounds)
+        return plain_block_attention(q, k, v, runs)
     from tapetum.kernels.fused.attention import BlockAttention
 
-    return BlockAttention.apply(q, k, v, bounds, longest)
+    return BlockAttention.apply(q, k, v, runs.spans.bounds, max(runs.spans.lengths))

@@ -25,6 +25,54 @@ class Spans(NamedTuple):
         return cls(lengths, upload(bounds, device), bounds)
 
 
+class Runs:
+    """Runs of tokens that lie end to end. Each has a span that it `sees` in full, and one of `readers` that see it.
+
+    Both are [runs, 2]. If they are `causal`, a run's tokens also see their own earlier ones.
+    """
+
+    def __init__(self, bounds: Array, sees: Array, readers: Array, causal: bool, device: torch.device) -> None:
+        self.bounds = bounds
+        self.sees = sees
+        self.readers = readers
+        self.causal = causal
+        self.device = device
+        self._tiles: dict[tuple[int, bool], Tensor] = {}
+
+    @classmethod
+    def apart(cls, bounds: Tensor) -> "Runs":
+        """Each sees all of itself, and nothing else."""
+        host = bounds.cpu().numpy()
+        spans = np.stack([host[:-1], host[1:]], 1)
+        return cls(host, spans, spans, False, bounds.device)
+
+    @cached_property
+    def spans(self) -> Spans:
+        return Spans.of(np.diff(self.bounds).tolist(), self.device)
+
+    def query_tiles(self, size: int) -> Tensor:
+        return self._cut(size, keys=False)
+
+    def key_tiles(self, size: int) -> Tensor:
+        return self._cut(size, keys=True)
+
+    def _cut(self, size: int, keys: bool) -> Tensor:
+        """[tiles, 5]: its first token, its run's span, and the other span. Those with the most work come first."""
+        if (size, keys) not in self._tiles:
+            counts = -(-np.diff(self.bounds) // size)
+            run = np.repeat(np.arange(len(counts)), counts)
+            start = self.bounds[run]
+            end = self.bounds[run + 1]
+            first = start + size * (np.arange(len(run)) - (np.cumsum(counts) - counts)[run])
+            other = (self.readers if keys else self.sees)[run]
+            work = other[:, 1] - other[:, 0]
+            if self.causal:
+                work = work + (end - first if keys else first - start)
+            table = np.column_stack([first, start, end, other])[np.argsort(-work, kind="stable")]
+            self._tiles[size, keys] = upload(table.astype(np.int32), self.device)
+        return self._tiles[size, keys]
+
+
 class Forest:
     """A row holds all its prompts first, then the branches, tree by tree. A branch may be empty."""
 
@@ -82,6 +130,17 @@ class Forest:
     def branches_by_tree(self) -> Spans:
         """All the branches of a tree as one run."""
         return Spans.of([sum(tree) for tree in self.branch_lengths], self.device)
+
+    @cached_property
+    def runs(self) -> Runs:
+        """A branch sees its prompt."""
+        trees = len(self.prompt_lengths)
+        bounds = np.cumsum([0, *self.prompt_lengths, *self._lengths])
+        by_tree = np.cumsum([self.prompt_tokens, *map(sum, self.branch_lengths)])
+        sees, readers = np.zeros((2, len(bounds) - 1, 2), np.int64)
+        sees[trees:] = np.stack([bounds[self.tree_of], bounds[self.tree_of + 1]], 1)
+        readers[:trees] = np.stack([by_tree[:-1], by_tree[1:]], 1)
+        return Runs(bounds, sees, readers, True, self.device)
 
     @cached_property
     def parents(self) -> Tensor:

@@ -1,13 +1,13 @@
 """Matrix products that keep float32 where bf16 would lose it: in logits and in summed gradients."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import use_triton
-from tapetum.kernels.swiglu import swiglu
+from tapetum.kernels.types import Projection
 
 
 def matmul_float32(a: Tensor, b: Tensor) -> Tensor:
@@ -77,30 +77,20 @@ def is_skinny(x: Tensor) -> bool:
     return fits and x.is_cuda and use_triton(x) and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
-def _skinny(x: Tensor, weight: Tensor, kind: str) -> Tensor:
-    from tapetum.kernels.fused.skinny import product
-
-    return product(x, weight, kind)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is None and is_skinny(x):
-        return _skinny(x, weight, "plain")
-    if x.is_cpu and len(x) <= 64 and bias is None and not torch.is_grad_enabled():
-        return (weight @ x.T).T.contiguous()  # MKL is about half again as fast this way round for a few rows
-    return _Linear.apply(x, weight, bias) if _has_buffer(weight) else F.linear(x, weight, bias)
-
-
-def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
-    return _skinny(x, weight, "gated") if is_skinny(x) else swiglu(linear(x, weight))
-
-
-def linear_in_parts(x: Tensor, weight: Tensor) -> Tensor:
-    """`linear`, or float32 partial sums of it as [parts, rows, outputs], for a caller that adds them anyway.
+def skinny_product(x: Tensor, projection: Projection, kind: Literal["plain", "gated", "parts"]) -> Tensor:
+    """Where `is_skinny(x)`. "gated" takes the SwiGLU too. "parts" gives float32 [parts, rows, outputs], to be summed.
 
     With few rows and few outputs, only cutting the inner dimension gives every multiprocessor a large tile.
     """
-    return _skinny(x, weight, "parts") if is_skinny(x) else linear(x, weight)
+    from tapetum.kernels.fused.skinny import product
+
+    return product(x, projection, kind)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.is_cpu and len(x) <= 64 and bias is None and not torch.is_grad_enabled():
+        return (weight @ x.T).T.contiguous()  # MKL is about half again as fast this way round for a few rows
+    return _Linear.apply(x, weight, bias) if _has_buffer(weight) else F.linear(x, weight, bias)
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:

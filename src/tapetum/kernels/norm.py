@@ -16,7 +16,7 @@ def plain_rms_norm(x: Tensor, scale: Scale) -> Tensor:
 def add_to_stream(x: Tensor, stream: Tensor | None) -> Tensor:
     """The residual stream is float32: its rounding would be the largest error of a bf16 model.
 
-    `x` may come as [parts, rows, width], the unsummed result of `linear_in_parts`.
+    `x` may come as [parts, rows, width], the unsummed result of `skinny_product`.
     """
     return x if stream is None else (x if x.dim() == 2 else x.sum(0)).float() + stream
 

@@ -11,6 +11,7 @@ MAX_PIECES = 16  # of one sequence
 FP8 = torch.float8_e4m3fn
 FP8_LARGEST = torch.finfo(FP8).max
 LEAST_SCALE = 1e-20  # for a row of zeros
+NF4_BLOCK = 64  # values that share a scale
 
 
 class Scale(NamedTuple):
@@ -19,6 +20,25 @@ class Scale(NamedTuple):
     weight: Tensor
     eps: float
     offset: float
+
+
+class LowRank(NamedTuple):
+    """A pair of LoRA factors for each part of a stacked projection."""
+
+    down: Tensor  # [pairs * rank, inputs]
+    up: Tensor  # [outputs, rank]
+    blocks: Tensor  # [outputs, pairs, 1]: 1 where the pair is that output's
+    factor: float
+
+
+class Projection(NamedTuple):
+    """All that a linear layer computes with."""
+
+    weight: Tensor  # [outputs, inputs]; in NF4, two values to a byte
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # in FP8 one for each output, in NF4 for each block
+    levels: Tensor | None = None  # what NF4's 16 codes stand for
+    lora: LowRank | None = None
 
 
 class DeltaInputs(NamedTuple):

@@ -6,12 +6,13 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tapetum.kernels.types import NF4_BLOCK, Projection
 from tapetum.utils.imports import hidden_module
 
-BLOCK = 64  # values that share a scale
-BYTES = 1 / 2 + 4 / BLOCK  # for each value
+BYTES = 1 / 2 + 4 / NF4_BLOCK  # for each value
 
 
 @cache
@@ -23,21 +24,37 @@ def _operations() -> Any:
     return torch.ops.bitsandbytes
 
 
+@cache
+def _levels(device: torch.device) -> Tensor:
+    from bitsandbytes.functional import get_4bit_type
+
+    return get_4bit_type("nf4", device)
+
+
 class Packed(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.shape = weight.shape
         self.dtype = weight.dtype
-        codes, scales = _operations().quantize_4bit(weight.detach(), BLOCK, "nf4", torch.uint8)
+        codes, scales = _operations().quantize_4bit(weight.detach(), NF4_BLOCK, "nf4", torch.uint8)
         self.codes = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(scales, requires_grad=False)
 
     def unpack(self) -> Tensor:
         return (
             _operations()
-            .dequantize_4bit(self.codes, self.scales, BLOCK, "nf4", self.shape, self.dtype)
+            .dequantize_4bit(self.codes, self.scales, NF4_BLOCK, "nf4", self.shape, self.dtype)
             .view(self.shape)
         )
+
+    def projection(self) -> Projection:
+        return Projection(self.codes.view(self.shape[0], -1), scales=self.scales, levels=_levels(self.codes.device))
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.is_cuda and not torch.is_grad_enabled():  # for a few rows, it does not unpack the weight
+            return _operations().gemm_4bit(x, self.codes, self.shape, self.scales, NF4_BLOCK, "nf4", bias)
+        out = self(x, F.linear)
+        return out if bias is None else out + bias
 
     def forward(self, x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """`product(x, weight)`, which is linear in `x`, and whose adjoint is that with the weight transposed."""

@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tapetum.kernels.matmul import embedding, linear, linear_in_parts, linear_swiglu
+from tapetum.kernels.matmul import embedding, is_skinny, linear, skinny_product
 from tapetum.kernels.norm import add_rms_norm
 from tapetum.kernels.swiglu import swiglu
-from tapetum.kernels.types import Scale
+from tapetum.kernels.types import LowRank, Projection, Scale
 from tapetum.model.int4 import Packed
 from tapetum.model.spec import Spec
 
@@ -83,12 +82,14 @@ class Lora(nn.Module):
         blocks = torch.eye(len(sizes)).repeat_interleave(torch.tensor(sizes), 0)
         self.register_buffer("blocks", blocks[:, :, None].to(self.up), persistent=False)
 
-    def forward(self, x: Tensor, base: Tensor) -> Tensor:
+    def low_rank(self) -> LowRank | None:
         factors = self.start if self.at_start else (self.down, self.up)
-        if factors is None:
+        return None if factors is None else LowRank(*factors, self.blocks, self.factor)
+
+    def forward(self, x: Tensor, base: Tensor) -> Tensor:
+        if (factors := self.low_rank()) is None:
             return base
-        down, up = factors
-        return base.addmm_(x @ down.T, self._block_diagonal(up).T, alpha=self.factor)
+        return base.addmm_(x @ factors.down.T, self._block_diagonal(factors.up).T, alpha=self.factor)
 
     def merged_into(self, weight: Tensor) -> Tensor:
         return weight.addmm(self._block_diagonal(self.up), self.down, alpha=self.factor)
@@ -112,21 +113,19 @@ class Linear(nn.Module):
         self.lora: Lora | None = None
         self.packed: Packed | None = None  # in place of `weight`
 
-    @property
-    def bare(self) -> bool:
-        """Nothing is added to the product, so a fused kernel can stand in for `forward`."""
-        return self.bias is None and self.lora is None and self.packed is None
+    def projection(self) -> Projection:
+        base = Projection(self.weight) if self.packed is None else self.packed.projection()
+        return base._replace(bias=self.bias, lora=None if self.lora is None else self.lora.low_rank())
 
     def forward(self, x: Tensor, into_stream: bool = False) -> Tensor:
         """What goes `into_stream` is summed by the next norm, so it may come in parts."""
-        if into_stream and self.bare:
-            return linear_in_parts(x, self.weight)
-        if self.packed is None:
-            out = linear(x, self.weight, self.bias)
-        else:
-            out = self.packed(x, F.linear)
-            out = out if self.bias is None else out + self.bias
+        if is_skinny(x):
+            return skinny_product(x, self.projection(), "parts" if into_stream else "plain")
+        out = linear(x, self.weight, self.bias) if self.packed is None else self.packed.linear(x, self.bias)
         return out if self.lora is None else self.lora(x, out)
+
+    def gated(self, x: Tensor) -> Tensor:
+        return skinny_product(x, self.projection(), "gated") if is_skinny(x) else swiglu(self(x))
 
 
 class Mlp(nn.Module):
@@ -136,8 +135,7 @@ class Mlp(nn.Module):
         self.down = Linear(width, [hidden], dtype, bias)
 
     def forward(self, x: Tensor, into_stream: bool = False) -> Tensor:
-        inner = linear_swiglu(x, self.gate_up.weight) if self.gate_up.bare else swiglu(self.gate_up(x))
-        return self.down(inner, into_stream)
+        return self.down(self.gate_up.gated(x), into_stream)
 
 
 class Rotary(nn.Module):

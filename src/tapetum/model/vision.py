@@ -6,8 +6,8 @@ Level 0 takes the place of a placeholder's embedding. Later levels are DeepStack
 import copy
 import importlib
 import inspect
-from collections.abc import Collection, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tapetum.errors import UserError
 from tapetum.kernels.attention import block_attention
+from tapetum.kernels.forest import Runs
 from tapetum.kernels.rotary import norm_rotate
 from tapetum.model.spec import Spec
 from tapetum.types import Media
@@ -47,12 +48,17 @@ class _PackedAttention(nn.Module):
         self.heads = original.num_heads
 
     def forward(
-        self, x: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], longest: int, **_: Any
+        self,
+        x: Tensor,
+        cu_seqlens: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        runs_of: Callable[[Tensor], Runs],
+        **_: Any,
     ) -> Tensor:
         qk, v = self.qkv(x).unflatten(1, (3 * self.heads, -1)).split([2 * self.heads, self.heads], 1)
         cos, sin = position_embeddings
         q, k = norm_rotate(qk, None, cos.float(), sin.float()).chunk(2, 1)
-        return self.proj(block_attention(q, k, v, cu_seqlens, longest).flatten(1))
+        return self.proj(block_attention(q, k, v, runs_of(cu_seqlens)).flatten(1))
 
 
 class Tower(nn.Module):
@@ -86,7 +92,7 @@ class GridTower(Tower):
     def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
         pixels = self._pixels(media, recompute)
         grids = upload(torch.tensor([item.grid for item in media]), pixels.device)
-        out = self.encoder(pixels, grids, longest=max(item.grid[1] * item.grid[2] for item in media))
+        out = self.encoder(pixels, grids, runs_of=cache(Runs.apart))  # layers share their bounds
         return torch.stack([out.pooler_output, *(getattr(out, "deepstack_features", None) or [])], 1)
 
 

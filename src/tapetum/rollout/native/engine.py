@@ -13,14 +13,13 @@ from tapetum.rollout.native.cache import Cache, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
 from tapetum.rollout.native.fp8 import fp8_model, refresh_fp8
 from tapetum.rollout.native.prefill import ExtendRow, PrefillRow, run_row
-from tapetum.rollout.native.scheduler import Scheduler
+from tapetum.rollout.native.scheduler import SHORT_BURST, Scheduler
 from tapetum.rollout.native.sequence import Sequence, SequenceGroup
 from tapetum.types import Segment
 from tapetum.utils.device import GIB
 
 _PREFILL_TOKENS = {"cuda": 16384, "other": 2048}
 _TIGHT_PREFILL_TOKENS = 4096
-_SHORT_BURST = 16
 
 
 class NativeEngine(Engine):
@@ -57,7 +56,7 @@ class NativeEngine(Engine):
         self.decode_steps = 0
         self._groups: dict[int, SequenceGroup] = {}
         self._sized = True  # the cache, for what has been asked
-        self._burst = _SHORT_BURST
+        self._burst = SHORT_BURST
         self._shortest_turn = 0  # since the engine was last idle
 
     @property
@@ -82,7 +81,7 @@ class NativeEngine(Engine):
 
     def submit(self, request: Request) -> None:
         if not self.busy:  # turns tend to be as long as the last batch's
-            self._burst = max(_SHORT_BURST, self._shortest_turn)
+            self._burst = max(SHORT_BURST, self._shortest_turn)
             self._shortest_turn = max(request.max_tokens)
         self._groups[request.id] = SequenceGroup(request, self.decode)
         self.scheduler.waiting.append(self._groups[request.id])
@@ -128,14 +127,14 @@ class NativeEngine(Engine):
     def _decode(self, on_idle: OnIdle) -> None:
         assert self.decoder is not None
         running = self.scheduler.running
-        burst = _SHORT_BURST if self.scheduler.paused else self._burst  # an observation may arrive at any time
+        burst = SHORT_BURST if self.scheduler.paused else self._burst  # an observation may arrive at any time
         steps = self.scheduler.schedule_decode(min(burst, self.decoder.burst))
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in running):
             alike = [sequence for sequence in running if sequence.group.distribution == distribution]
             self.decoder.run(alike, steps, self.version, on_idle)
             self.decode_steps += steps
         # A burst wastes the rows that end inside it, so it grows only while none does.
-        self._burst = 3 * steps if all(sequence.remaining for sequence in running) else _SHORT_BURST
+        self._burst = 3 * steps if all(sequence.remaining for sequence in running) else SHORT_BURST
 
     def _end_turn(self, sequence: Sequence) -> Turn:
         self._shortest_turn = min(self._shortest_turn, len(sequence.ids))

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from tapetum.kernels import fp8
+from tapetum.kernels.matmul import is_skinny, skinny_product
+from tapetum.kernels.swiglu import swiglu
+from tapetum.kernels.types import Projection
 from tapetum.model.decoder import Model
 from tapetum.model.layers import Linear
 
 
 class Fp8Linear(nn.Module):
     """Stands in for `source`, with its LoRA merged in. Eight bits round far more coarsely than that merge does."""
-
-    bare = False
 
     def __init__(self, source: Linear) -> None:
         super().__init__()
@@ -33,8 +34,16 @@ class Fp8Linear(nn.Module):
         self.scales.copy_(scales)
 
     def forward(self, x: Tensor, into_stream: bool = False) -> Tensor:
+        if is_skinny(x):
+            return skinny_product(x, self._projection(), "parts" if into_stream else "plain")
         out = fp8.linear(x, self.codes, self.scales)
         return out if self.source.bias is None else out + self.source.bias
+
+    def gated(self, x: Tensor) -> Tensor:
+        return skinny_product(x, self._projection(), "gated") if is_skinny(x) else swiglu(self(x))
+
+    def _projection(self) -> Projection:
+        return Projection(self.codes, self.source.bias, self.scales)
 
 
 def _projections(model: Model) -> list[Linear]:

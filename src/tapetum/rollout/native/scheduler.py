@@ -5,7 +5,8 @@ from collections import deque
 from tapetum.rollout.native.cache import Cache, pages_for
 from tapetum.rollout.native.sequence import Sequence, SequenceGroup
 
-_HEADROOM = 256  # tokens that every running sequence can still grow by when another is let in
+SHORT_BURST = 16
+_HEADROOM = 64  # tokens that every running sequence can still grow by when another is let in
 
 
 def _pages_wanted(sequence: Sequence, more: int) -> int:
@@ -124,10 +125,15 @@ class Scheduler:
     def schedule_decode(self, burst: int) -> int:
         """Give every running sequence pages for a burst, and say how long that is.
 
-        Where pages are too few, paused sequences are preempted first, and then the newest.
+        Where pages are too few, the burst is short. Then paused sequences are preempted, and then the newest.
         """
-        while sum(_pages_wanted(sequence, burst) for sequence in self.running) > len(self.cache.free_pages):
+        if not self._has_pages_for(burst):
+            burst = min(burst, SHORT_BURST)
+        while not self._has_pages_for(burst):
             self.preempt(self.paused[0] if self.paused else self.running[-1])
         for sequence in self.running:
             self.cache.grow(sequence.pages, len(sequence) + min(burst, sequence.remaining))
         return min(burst, max(sequence.remaining for sequence in self.running))
+
+    def _has_pages_for(self, burst: int) -> bool:
+        return sum(_pages_wanted(sequence, burst) for sequence in self.running) <= len(self.cache.free_pages)

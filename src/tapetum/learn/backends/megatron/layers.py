@@ -12,6 +12,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor, nn
 
 from tapetum.kernels.norm import add_to_stream
+from tapetum.kernels.swiglu import swiglu
 from tapetum.model.decoder import Layer
 from tapetum.model.experts import Experts, route, run_padded
 from tapetum.model.layers import Linear
@@ -20,8 +21,6 @@ from tapetum.model.mixers import Core
 
 class ParallelLinear(nn.Module):
     """Stands where one of our `Linear`s stood. Its `sizes` are this rank's."""
-
-    bare = False
 
     def __init__(self, linear: Linear, by_outputs: bool, sizes: list[int], config: Any) -> None:
         super().__init__()
@@ -38,6 +37,9 @@ class ParallelLinear(nn.Module):
 
     def forward(self, x: Tensor, into_stream: bool = False) -> Tensor:
         return self.inner(x.unsqueeze(1))[0].squeeze(1)
+
+    def gated(self, x: Tensor) -> Tensor:
+        return swiglu(self(x))
 
 
 class _Slot(nn.Module):
