@@ -103,7 +103,7 @@ ALL = {**GPU, **CPU}
 
 def _png(image):
     encoded = io.BytesIO()
-    image.save(encoded, "PNG")
+    image.save(encoded, "PNG", compress_level=1)
     return {"bytes": encoded.getvalue(), "path": None}
 
 

@@ -351,7 +351,7 @@ def test_hoppers_attention(causal):
     from tapetum.kernels.fused.hopper_attention import RunAttention
 
     trees = Forest([70, 2, 3], [[140, 0, 1], [0], [2]], DEVICE)
-    runs = trees.runs if causal else Runs.apart(trees.segments.bounds)
+    runs = trees.runs if causal else Runs.apart(trees.segments.bounds, DEVICE)
     plain = attention.plain_tree_attention if causal else attention.plain_block_attention
     assert_agree(
         lambda x: RunAttention.apply(*x.split([4, 2, 2], 1), runs),
@@ -377,7 +377,7 @@ def test_tree_attention(size, shape):
 @gpu_only
 @pytest.mark.parametrize("size", [64, 72])
 def test_block_attention(size):
-    runs = Runs.apart(torch.tensor([0, 16, 300, 304], dtype=torch.int32, device=DEVICE))
+    runs = Runs.apart(torch.tensor([0, 16, 300, 304]), DEVICE)
     versions = attention.block_attention, attention.plain_block_attention
     assert_agree(
         *(lambda x, f=f: f(*x.chunk(3, 1), runs) for f in versions), [randn(304, 12, size, dtype=torch.bfloat16)]

@@ -9,7 +9,7 @@ from tapetum.data.dataset import PromptDataset
 from tapetum.data.order import Cursor, Order, WeightedOrder
 from tapetum.errors import PromptTooLong, RowError, UserError
 from tapetum.types import Problem
-from tapetum.utils.device import same_gpu
+from tapetum.utils.device import beside_gpu
 
 log = logging.getLogger("tapetum")
 
@@ -24,7 +24,7 @@ class PromptLoader:
         sets = dataset.sets
         if len(sets) > 1 and any(rows.weight for rows in sets):
             self._order = WeightedOrder(list(map(len, sets)), [rows.weight or 1.0 for rows in sets], seed)
-        self._pool = ThreadPoolExecutor(threads, "tapetum-data", same_gpu()) if threads else None
+        self._pool = ThreadPoolExecutor(threads, "tapetum-data", beside_gpu()) if threads else None
         self._ahead: dict[int, Future[Problem | RowError]] = {}  # by row
         self._last_take: tuple[int, int | None] = 0, None
 
@@ -35,7 +35,7 @@ class PromptLoader:
             self._ahead = {row: self._ahead.get(row) or self._pool.submit(self.dataset.build, row) for row in rows}
 
     def prepare(self) -> None:
-        """Start on as many rows as were last taken. Their threads would slow a prefill, so the engine says when."""
+        """Start on as many rows as were last taken. Their threads slow kernel launches, so callers say when."""
         if not self._ahead:
             self._submit(*self._last_take)
 

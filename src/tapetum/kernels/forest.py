@@ -40,11 +40,11 @@ class Runs:
         self._tiles: dict[tuple[int, bool], Tensor] = {}
 
     @classmethod
-    def apart(cls, bounds: Tensor) -> "Runs":
+    def apart(cls, bounds: Tensor, device: torch.device) -> "Runs":
         """Each sees all of itself, and nothing else."""
         host = bounds.cpu().numpy()
         spans = np.stack([host[:-1], host[1:]], 1)
-        return cls(host, spans, spans, False, bounds.device)
+        return cls(host, spans, spans, False, device)
 
     @cached_property
     def spans(self) -> Spans:

@@ -11,6 +11,7 @@ from tapetum.launch.pixels import group_without_pixels
 from tapetum.launch.rpc import CollectiveRpc
 from tapetum.learn.learner import Learner
 from tapetum.model.base import TrainableModel
+from tapetum.rollout.engine import OnIdle, nothing
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.run.signals import Signals
 from tapetum.types import Group
@@ -37,7 +38,8 @@ class DistributedLearner(Learner):
         self._gathered.cache_clear()
         return self.call(method, groups, *more, sent=(list(map(group_without_pixels, groups)), *more))
 
-    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
+    def update(self, groups: Sequence[Group], lr: float, on_idle: OnIdle = nothing) -> dict[str, float | None]:
+        on_idle()
         self.whole = False  # after a failure the ranks are out of step, and cannot save
         learned = self._call_with_groups("update", groups, lr)
         self.version += 1

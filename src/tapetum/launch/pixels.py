@@ -17,7 +17,7 @@ from tapetum.data.dataset import PromptDataset
 from tapetum.errors import UserError
 from tapetum.learn.packing import PackedGroup
 from tapetum.types import Episode, Group, Media, Problem, Segment, Task, Window
-from tapetum.utils.device import same_gpu
+from tapetum.utils.device import beside_gpu
 
 
 def _missing(item: Media) -> bool:
@@ -83,7 +83,7 @@ class PixelStore:
         for problem in problems:
             if _lacks_row_pixels(problem):
                 self._dataset(problem.table)  # opened here, so that the threads do not each open it
-        with ThreadPoolExecutor(self._threads, initializer=same_gpu()) as pool:
+        with ThreadPoolExecutor(self._threads, initializer=beside_gpu()) as pool:
             return list(pool.map(self._restore, problems))
 
     def _restore(self, problem: Problem) -> Problem:

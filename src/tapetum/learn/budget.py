@@ -1,5 +1,6 @@
 """How many tokens a micro-batch may hold, from an estimate of the activations that a token keeps."""
 
+from bisect import bisect
 from dataclasses import dataclass
 
 import torch
@@ -38,32 +39,35 @@ def _layer_values(spec: Spec) -> list[int]:
     return values
 
 
-def bytes_per_token(spec: Spec, config: Config, recompute: bool) -> int:
+def activation_bytes(spec: Spec, config: Config, tokens: int, recompute: bool) -> tuple[int, int]:
+    """What a micro-batch keeps for its backward pass, and what one layer needs on top of that."""
+    itemsize = 4 if config.model.dtype == "float32" else 2
     layers = _layer_values(spec)
-    values = 3 * spec.hidden * len(layers) + 3 * max(layers) if recompute else sum(layers) + 2 * max(layers)
+    kept = 4 * spec.hidden * len(layers) if recompute else itemsize * sum(layers)
     if config.model.train_vision:  # as if every token were an image's
         depth, hidden, mlp = tower_shape(spec)
         patches = getattr(spec.config, "scale_factor", 2) ** 2
         block = 10 * hidden + mlp
-        values += patches * (depth * hidden + 3 * block if recompute else depth * block)
-    return values * (4 if config.model.dtype == "float32" else 2)
+        kept += itemsize * patches * (depth * hidden + 3 * block if recompute else depth * block)
+    return tokens * kept, tokens * itemsize * 2 * max(layers)
 
 
-def head_bytes(spec: Spec, config: Config, tokens: int) -> int:
-    """A chunk of float32 logits, and the softmax's gradient for a block of tokens."""
+def peak_bytes(spec: Spec, config: Config, tokens: int, recompute: bool) -> int:
+    """On a GPU. The head's logits, and the softmax's gradient for a block, are gone before the layers' turn."""
+    kept, layer = activation_bytes(spec, config, tokens, recompute)
     chunk = chunk_tokens(spec.vocab, on_gpu=True)
     itemsize = 4 if config.model.dtype == "float32" else 2
-    return spec.vocab * (4 * chunk + itemsize * min(tokens, CHUNKS_PER_BLOCK * chunk))
+    head = spec.vocab * (4 * chunk + itemsize * min(tokens, CHUNKS_PER_BLOCK * chunk))
+    return kept + max(layer, head + 16 * tokens * spec.hidden)
 
 
 def _most_tokens(spec: Spec, config: Config, on_gpu: bool, memory: int, ways: int, recompute: bool) -> int:
-    per_token = bytes_per_token(spec, config, recompute)
     usable = memory * 4 // 5
-    tokens = max(usable - (_RESERVE if on_gpu else 0), memory // 4) * ways // per_token
+    per_token = sum(activation_bytes(spec, config, 1, recompute))
+    tokens = max(usable - (_RESERVE if on_gpu else 0), memory // 4) // per_token
     if on_gpu and usable < 3 * _RESERVE:  # a small micro-batch needs less than the whole reserve
-        fixed = head_bytes(spec, config, 0)
-        tokens = max(tokens, (usable - fixed) // (per_token + head_bytes(spec, config, 1) - fixed))
-    return max(1, tokens)
+        tokens = max(tokens, bisect(range(2**20), usable, key=lambda n: peak_bytes(spec, config, n, recompute)) - 1)
+    return max(1, tokens * ways)
 
 
 def choose_budget(spec: Spec, config: Config, device: torch.device, memory: int, ways: int = 1) -> Budget:
@@ -78,7 +82,7 @@ def choose_budget(spec: Spec, config: Config, device: torch.device, memory: int,
         target = min(enough, kept)
         limit = kept
         kept = 2**62
-    elif config.optim.activation_checkpointing or kept < enough // 4:
+    elif config.optim.activation_checkpointing or kept < enough // 2:
         target = min(enough, recomputed)
         limit = recomputed
         kept = 0 if config.optim.activation_checkpointing else kept

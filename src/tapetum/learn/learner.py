@@ -17,6 +17,7 @@ from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, by_prompt
 from tapetum.learn.stage import Scored, ScoringModel
 from tapetum.learn.teacher import Teacher
 from tapetum.model.flops import decoder_flops, tower_flops
+from tapetum.rollout.engine import OnIdle, nothing
 from tapetum.rollout.trained import TrainedWeights
 from tapetum.run.checkpoints import Checkpoint, checksums
 from tapetum.types import Array, Episode, Group
@@ -30,8 +31,8 @@ class Learner(TrainedWeights, Protocol):
 
     whole: bool  # false once an update that was cut short has changed some weights
 
-    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
-        """Train on a step's groups, and give its metrics."""
+    def update(self, groups: Sequence[Group], lr: float, on_idle: OnIdle = nothing) -> dict[str, float | None]:
+        """Train on a step's groups, and give its metrics. `on_idle` is called when the device has work queued."""
 
     def save(self, folder: Path) -> dict[str, str]:
         """Write everything that training has changed, and give each file's checksum."""
@@ -70,7 +71,7 @@ class LocalLearner(Learner):
         self.frozen = {name: backend.frozen_model(name) for name in objective.frozen_models}
         self._names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
 
-    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
+    def update(self, groups: Sequence[Group], lr: float, on_idle: OnIdle = nothing) -> dict[str, float | None]:
         if self.teacher is not None:
             self.teacher.score([e for group in groups for e in group.episodes if self.objective.counts(e)])
         count = min(self.updates, len(groups))
@@ -85,7 +86,7 @@ class LocalLearner(Learner):
         losses = []
         norms = []
         for share, batches in zip(shares, by_update, strict=True):
-            losses.append(self._accumulate_within_memory(share, batches, means))
+            losses.append(self._accumulate_within_memory(share, batches, means, on_idle))
             self.whole = False
             norms.append(self.backend.step(lr))
         self.version += 1
@@ -111,11 +112,13 @@ class LocalLearner(Learner):
     def micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         return self.backend.pack([one for group in groups for one in by_prompt(group, self.objective.select(group))])
 
-    def _accumulate_within_memory(self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means) -> Tensor:
+    def _accumulate_within_memory(
+        self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means, on_idle: OnIdle
+    ) -> Tensor:
         """Where memory runs out, the update starts again, and smaller micro-batches take the place of `batches`."""
         while True:
             try:
-                loss = self.accumulate(groups, batches, attempt := _Means())
+                loss = self.accumulate(groups, batches, attempt := _Means(), on_idle)
                 means.merge(attempt)
                 return loss
             except torch.OutOfMemoryError:
@@ -131,7 +134,9 @@ class LocalLearner(Learner):
             for batch in batches if old else ():
                 batch.old = torch.cat([old[episode] for episode in batch.episodes])
 
-    def accumulate(self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means | None = None) -> Tensor:
+    def accumulate(
+        self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means | None = None, on_idle: OnIdle = nothing
+    ) -> Tensor:
         """Add the gradient of the loss over `groups`, and give that loss. `batches` hold the part that is run."""
         objective = self.objective
         means = means or _Means()
@@ -139,6 +144,8 @@ class LocalLearner(Learner):
         total = torch.zeros((), device=self.backend.device)
 
         def loss_of(batch: MicroBatch, scored: Scored) -> Tensor:
+            if batch is batches[:2][-1]:  # after a whole micro-batch, the host is well ahead
+                on_idle()
             if not batch.groups:
                 return scored.logprobs.sum()  # of nothing, but its backward pass reaches every layer
             tokens, copies = self._tokens(batch, scored, means)

@@ -1,6 +1,7 @@
 """The model: embedding, layers and head, with an optional vision tower before them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ from tapetum.model.spec import Spec
 from tapetum.model.vision import build_tower
 from tapetum.types import Array, Media
 from tapetum.utils.device import upload
+
+# No layer draws random numbers, and the checks would cost the host more than a small micro-batch costs the GPU.
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
 
 
 class Visual(NamedTuple):
@@ -117,8 +121,10 @@ class Model(TrainableModel):
             chosen = None
             if replay is not None and index in self.spec.expert_layers:
                 chosen = replay[:, self.spec.expert_layers.index(index)]
-            inputs = (x, stream, core, chosen)
-            x, stream, preferred = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+            if recompute:  # only the sum is kept
+                x, stream, preferred = _recomputed(layer, add_to_stream(x, stream), None, core, chosen)
+            else:
+                x, stream, preferred = layer(x, stream, core, chosen)
             if visual is not None and index + 1 < len(visual.levels):
                 level = visual.levels[index + 1].float()
                 if stream is None:

@@ -7,7 +7,7 @@ import copy
 import importlib
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig
 from transformers.initialization import no_init_weights
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from tapetum.errors import UserError
 from tapetum.kernels.attention import block_attention
@@ -80,6 +81,17 @@ class Tower(nn.Module):
         return torch.cat([upload(item.pixels, weight.device) for item in media]).to(weight.dtype)
 
 
+@lru_cache(256)
+def _patch_places(grid: tuple[int, int, int], merge: int, learned: tuple[int, str, bool] | None) -> dict[str, Tensor]:
+    """The inputs that transformers takes precomputed. `learned` says how a table of positions is resampled."""
+    sizes = torch.tensor([grid])
+    places = {"position_ids": get_vision_position_ids(sizes, merge)}
+    if learned is not None:
+        indices, weights = get_vision_interpolation_indices_and_weights(sizes, *learned, merge)
+        places |= {"interp_indices": indices, "interp_weights": weights}
+    return places
+
+
 class GridTower(Tower):
     """Qwen's, for images of any size."""
 
@@ -91,8 +103,15 @@ class GridTower(Tower):
 
     def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
         pixels = self._pixels(media, recompute)
-        grids = upload(torch.tensor([item.grid for item in media]), pixels.device)
-        out = self.encoder(pixels, grids, runs_of=cache(Runs.apart))  # layers share their bounds
+        # Whatever follows from the sizes is worked out on the host, so that it never waits for the device.
+        encoder = self.encoder
+        learned = None
+        if hasattr(encoder, "pos_embed"):
+            learned = encoder.num_grid_per_side, encoder.interpolation_mode, encoder.interpolation_align_corners
+        each = [_patch_places(item.grid, encoder.spatial_merge_size, learned) for item in media]
+        places = {name: upload(torch.cat([one[name] for one in each]), pixels.device) for name in each[0]}
+        runs_of = cache(partial(Runs.apart, device=pixels.device))  # layers share their bounds
+        out = encoder(pixels, torch.tensor([item.grid for item in media]), runs_of=runs_of, **places)
         return torch.stack([out.pooler_output, *(getattr(out, "deepstack_features", None) or [])], 1)
 
 

@@ -83,7 +83,7 @@ class Trainer:
         try:
             with nullcontext() if self.engine is None else self.engine.resting(), self.signals.held():
                 probed = None if batch.probe is None else self.learner.gap([batch.probe])
-                learned = self.learner.update(batch.trained, lr)
+                learned = self.learner.update(batch.trained, lr, batch.on_idle)
                 if learned["logprob_gap"] is None:
                     learned["logprob_gap"] = probed
             if self.engine is not None and self.config.method == "grpo":

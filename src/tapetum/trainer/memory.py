@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tapetum.config.schema import Config, RolloutConfig
-from tapetum.learn.budget import bytes_per_token, choose_budget, head_bytes
+from tapetum.learn.budget import activation_bytes, choose_budget, peak_bytes
 from tapetum.model import int4
 from tapetum.model.load import ModelLoader
 from tapetum.model.spec import Spec
@@ -131,8 +131,9 @@ def _activation_bytes(
     tokens = min(max(prompts) + branches, max(budget.limit, max(prompts)))
     if trees > 1:
         tokens = max(tokens, trees * (typical + branches))
-    head = head_bytes(spec, config, tokens) if tight else _HEAD_SCRATCH
-    return tokens * bytes_per_token(spec, config, tokens > budget.kept) // ranks.ways + head
+    if tight:
+        return peak_bytes(spec, config, tokens, tokens > budget.kept)
+    return sum(activation_bytes(spec, config, tokens, tokens > budget.kept)) // ranks.ways + _HEAD_SCRATCH
 
 
 def describe_memory(

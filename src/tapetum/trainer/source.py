@@ -14,7 +14,7 @@ from tapetum.config.schema import Config
 from tapetum.data.loader import PromptLoader
 from tapetum.data.order import Cursor
 from tapetum.errors import UserError
-from tapetum.rollout.engine import Request
+from tapetum.rollout.engine import OnIdle, Request, nothing
 from tapetum.trainer.collector import (
     PROBE_STREAM,
     TRAINING_STREAM,
@@ -40,6 +40,7 @@ class Batch:
     cursor: Cursor
     seconds: Seconds
     probe: Group | None = None  # a few tokens from the newest weights, where the batch's are older
+    on_idle: OnIdle = nothing  # for the learner to call
 
 
 class BatchSource(Protocol):
@@ -58,8 +59,7 @@ class ReplySource(BatchSource):
         seconds: Seconds = defaultdict(float)
         with _timed(seconds, "data_seconds"):
             groups = [with_reply(problem) for _, problem in self.prompts.take(self.rows)]
-        self.prompts.prepare()
-        return Batch(groups, groups, self.prompts.cursor, dict(seconds))
+        return Batch(groups, groups, self.prompts.cursor, dict(seconds), on_idle=self.prompts.prepare)
 
 
 def with_reply(problem: Problem) -> Group:

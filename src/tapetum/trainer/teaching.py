@@ -12,7 +12,7 @@ from tapetum.model.load import ModelLoader
 from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.episode import Opening
 from tapetum.types import Episode, Group, Problem, Window
-from tapetum.utils.device import same_gpu
+from tapetum.utils.device import beside_gpu
 
 
 def teacher_config(config: Config) -> Config:
@@ -73,7 +73,7 @@ class TeacherViews:
         self.threads = max(1, threads)
 
     def add_to(self, groups: Sequence[Group]) -> None:
-        with ThreadPoolExecutor(self.threads, initializer=same_gpu()) as pool:
+        with ThreadPoolExecutor(self.threads, initializer=beside_gpu()) as pool:
             list(pool.map(self._add_to, groups))
 
     def _add_to(self, group: Group) -> None:

@@ -37,6 +37,22 @@ def same_gpu() -> Callable[[], None]:
     return partial(torch.cuda.set_device, torch.cuda.current_device()) if torch.cuda.is_initialized() else lambda: None
 
 
+def beside_gpu() -> Callable[[], None]:
+    """The same for threads that prepare images side by side. Each would otherwise start a worker on every core."""
+    select_gpu = same_gpu()
+    usual = torch.get_num_threads()
+
+    def start() -> None:
+        select_gpu()
+        if torch.cuda.is_initialized():
+            torch.get_num_threads()  # a thread's first call would undo the next line
+            torch.set_num_threads(1)
+            # That also set the default for later threads, which only another thread can restore.
+            threading.Thread(target=torch.set_num_threads, args=[usual]).start()
+
+    return start
+
+
 def default_dtype(device: torch.device) -> str:
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
     return "bfloat16" if has_bfloat16 else "float32"
