@@ -101,6 +101,13 @@ Size: TypeAlias = tuple[int, int]  # width and height
 
 
 @dataclass(frozen=True)
+class PickledImage:
+    """An environment's PIL image, which stays as it came until it is processed."""
+
+    data: bytes
+
+
+@dataclass(frozen=True)
 class RowImage:
     stored: str | bytes | None  # an absolute path or a file's bytes, if the row has either
     open: Callable[[], Any]  # gives a PIL image, as a viewer shows it

@@ -2,6 +2,7 @@
 
 import io
 import math
+import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from tapetum.data.references import describe, open_cell, unwrap
 from tapetum.errors import RowError, brief
+from tapetum.types import PickledImage
 
 MAX_ASPECT = 200  # Qwen's processors refuse more
 _MAX_PADDED_PIXELS = 2**22
@@ -25,6 +27,8 @@ def check_size(width: int, height: int, max_pixels: int) -> None:
 def load_image(cell: Any, folders: Sequence[Path], max_pixels: int) -> Image.Image:
     cell, _ = unwrap(cell)
     try:
+        if isinstance(cell, PickledImage):
+            cell = pickle.loads(cell.data)
         if isinstance(cell, Image.Image):
             return _as_shown(cell, max_pixels)
         with open_cell(cell, folders) as file, Image.open(file) as image:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ import torch
 
 from tapetum.config.schema import Config
 from tapetum.data.chat import ChatTemplate
+from tapetum.data.image_workers import ImageWorkers
 from tapetum.data.images import load_image
 from tapetum.data.objects import declared_objects
-from tapetum.data.positions import mrope_positions
+from tapetum.data.positions import Grid, mrope_positions
 from tapetum.data.processing import MediaProcessor, Processed
 from tapetum.data.references import MediaRef, stored_form
 from tapetum.data.rows import Row
@@ -54,6 +55,8 @@ class PromptBuilder:
         self.process = MediaProcessor(
             pretrained, config.data, getattr(torch, str(config.model.dtype)), pin, server_processes
         )
+        self.workers: ImageWorkers | None = None
+        self._encode = lru_cache(64)(self._encode_anew)  # observations tend to repeat their text
         control = pretrained.control_tokens | self.template.special_tokens()
         self.control_token = re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
         if typed := self.control_token.search(config.data.response_prefix):
@@ -127,9 +130,10 @@ class PromptBuilder:
         if len(pieces) // 2 != len(media):
             raise RowError(f"the chat template shows {len(pieces) // 2} of its {len(media)} images and clips")
         processed: list[Processed] = []
+        process = self.workers or self.process
         several = sum(isinstance(item, MediaRef) and item.kind == "image" for item in media) > 1
         for item, placeholder in zip(media, pieces[1::2], strict=True):
-            processed.append(item if isinstance(item, Processed) else self.process(item, placeholder, several))
+            processed.append(item if isinstance(item, Processed) else process(item, placeholder, several))
             limit -= processed[-1].tokens
             if limit < 0:
                 break
@@ -139,17 +143,23 @@ class PromptBuilder:
         """Without the first `dropped` of its images."""
         kept = rendered.processed[dropped:]
 
-        def ids_with(expansions: list[str]) -> Array:
+        def text_with(expansions: list[str]) -> str:
             between = [""] * dropped + expansions + [""]
-            text = "".join(piece + media for piece, media in zip(rendered.texts, between, strict=True))
-            return np.asarray(self.tokenizer(text, add_special_tokens=False)["input_ids"], np.int64)
+            return "".join(piece + media for piece, media in zip(rendered.texts, between, strict=True))
 
-        ids = ids_with([item.text for item in kept])
+        grids = tuple(grid for item in kept for grid in item.grids)
+        ids, positions = self._encode(text_with([item.text for item in kept]), grids)
         pngs = tuple(item.png for item in kept if item.png is not None)
-        unprocessed = Unprocessed(ids_with([item.placeholder for item in kept]), pngs) if pngs else None
-        grids = [grid for item in kept for grid in item.grids]
-        positions = mrope_positions(np.isin(ids, self.spec.placeholders), grids) if grids else text_positions(len(ids))
-        return Segment(ids, positions, tuple(part for item in kept for part in item.media), unprocessed=unprocessed)
+        unprocessed = None
+        if pngs:
+            unprocessed = Unprocessed(self._encode(text_with([item.placeholder for item in kept]), ())[0], pngs)
+        media = tuple(part for item in kept for part in item.media)
+        return Segment(ids.copy(), positions.copy(), media, unprocessed=unprocessed)
+
+    def _encode_anew(self, text: str, grids: tuple[Grid, ...]) -> tuple[Array, Array]:
+        """Ids and positions."""
+        ids = np.asarray(self.tokenizer(text, add_special_tokens=False)["input_ids"], np.int64)
+        return ids, mrope_positions(np.isin(ids, self.spec.placeholders), grids) if grids else text_positions(len(ids))
 
 
 def _require_unicode(text: str) -> None:

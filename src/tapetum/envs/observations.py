@@ -1,11 +1,13 @@
 """What an environment or a tool returns, as the parts of a message."""
 
+import pickle
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from tapetum.errors import brief
+from tapetum.types import PickledImage
 
 Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image", "image": ...}
 _CELLS = ("image", "image_url", "url", "path")
@@ -25,8 +27,9 @@ def _is_image(value: Any) -> bool:
 def _image_part(value: Any) -> Part:
     if isinstance(value, np.ndarray):
         value = Image.fromarray(value)
-    # A copy is loaded, and free of whatever file or subclass would not travel to the trainer.
-    return {"type": "image", "image": value.copy() if isinstance(value, Image.Image) else value}
+    if isinstance(value, Image.Image):  # a copy is free of whatever file or subclass would not travel to the trainer
+        value = PickledImage(pickle.dumps(value.copy()))
+    return {"type": "image", "image": value}
 
 
 def observation_parts(observation: Any) -> list[Part]:

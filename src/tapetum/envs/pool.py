@@ -1,14 +1,15 @@
 """The trainer's handles on the processes that play episodes."""
 
 import os
+import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import cloudpickle
 from tapetum.config.schema import Config
 from tapetum.envs.session import Setup
 from tapetum.errors import UserError
+from tapetum.utils.channel import Channel
 
 _LOAD_SECONDS = 600  # a file may load a model
 _CLOSE_SECONDS = 5
@@ -30,19 +32,19 @@ class EpisodeFailed(Exception):
 class EnvironmentProcess:
     """Plays one episode at a time."""
 
-    def __init__(self, connection: Connection, pid: int, timeout: float) -> None:
-        self._connection = connection
+    def __init__(self, channel: Channel, pid: int, timeout: float) -> None:
+        self._channel = channel
         self._pid = pid
         self._timeout = timeout
         self.alive = True
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         try:
-            self._connection.send_bytes(cloudpickle.dumps((method, arguments)))
-            if not self._connection.poll(timeout or self._timeout):
+            self._channel.send(cloudpickle.dumps((method, arguments)))
+            if not self._channel.poll(timeout or self._timeout):
                 self.stop()
                 raise EpisodeFailed(f"{method} gave no result within rollout.env_timeout={self._timeout:g} s")
-            worked, result = self._connection.recv()
+            worked, result = pickle.loads(self._channel.receive())
         except (EOFError, OSError):
             self.stop()
             raise EpisodeFailed(f"its process died in {method}") from None
@@ -142,10 +144,10 @@ class EnvironmentPool:
             if self._idle:
                 return self._idle.pop()
             try:
-                ours, theirs = Pipe()
+                ours, theirs = socket.socketpair()
                 with theirs:
                     send_handle(self._connection, theirs.fileno(), self._parent.pid)
-                process = EnvironmentProcess(ours, self._connection.recv(), self._timeout)
+                process = EnvironmentProcess(Channel(ours), self._connection.recv(), self._timeout)
             except (EOFError, OSError) as error:
                 raise UserError(
                     f"{self._key}: cannot start another process ({error!r}). Lower rollout.env_workers."

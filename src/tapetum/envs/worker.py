@@ -8,6 +8,7 @@ import faulthandler
 import os
 import pickle
 import signal
+import socket
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -15,17 +16,18 @@ from multiprocessing.reduction import recv_handle
 
 from tapetum.envs.observations import Nonsense
 from tapetum.envs.session import Session, Toolkit
+from tapetum.utils.channel import Channel
 from tapetum.utils.user_code import describe_error
 
 
-def _play(connection: Connection, toolkit: Toolkit, timeout: float) -> None:
+def _play(channel: Channel, toolkit: Toolkit, timeout: float) -> None:
     """Answers each call with whether it worked, and its result or its error."""
     session = Session(toolkit, asyncio.Runner())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that one that hangs is still closed
     with open(os.devnull, "w") as nowhere:
         try:
             while True:
-                method, arguments = connection.recv()
+                method, arguments = pickle.loads(channel.receive())
                 # Ends a hang by itself if the trainer is no longer there to kill it.
                 faulthandler.dump_traceback_later(timeout + 10, file=nowhere, exit=True)
                 try:
@@ -34,7 +36,7 @@ def _play(connection: Connection, toolkit: Toolkit, timeout: float) -> None:
                 except Exception as error:
                     answer = pickle.dumps((False, str(error) if isinstance(error, Nonsense) else describe_error(error)))
                 faulthandler.cancel_dump_traceback_later()
-                connection.send_bytes(answer)
+                channel.send(answer)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             faulthandler.dump_traceback_later(timeout, file=nowhere, exit=True)
@@ -61,7 +63,7 @@ def serve(connection: Connection) -> None:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             connection.close()
             os.set_inheritable(descriptor, False)
-            _play(Connection(descriptor), toolkit, timeout)
+            _play(Channel(socket.socket(fileno=descriptor)), toolkit, timeout)
         finally:
             os._exit(0)
 

@@ -77,6 +77,8 @@ def choose_budget(spec: Spec, config: Config, device: torch.device, memory: int,
     # Past these sizes, matrix products run no faster. Each expert sees only a share of the tokens.
     # A delta net launches many short kernels, which must each have enough to do.
     enough = 32768 if spec.experts else 16384 if spec.delta else 8192
+    if config.method == "sft" and spec.hidden <= 2048:  # the host also runs the tower, and reads the next rows
+        enough = max(enough, 16384)
     enough = enough * ways if device.type == "cuda" else 2048
     if config.optim.activation_checkpointing is False:
         target = min(enough, kept)

@@ -1,5 +1,6 @@
 """The arithmetic that a model needs: two FLOPs a multiply-add, nothing recomputed, a shared prompt counted once."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from time import perf_counter
@@ -72,7 +73,10 @@ def decoder_flops(spec: Spec, trees: Sequence[Tree], weight_passes: int, mixing_
 
 def tower_flops(spec: Spec, media: Iterable[Media]) -> int:
     """Forward FLOPs of the tower and its projectors, for each distinct item."""
-    return sum(_tower_flops(spec, item) for item in {item.key: item for item in media}.values())
+    by_size = defaultdict(list)
+    for item in {item.key: item for item in media}.values():
+        by_size[item.grid, item.tokens, item.pixels.numel()].append(item)
+    return sum(len(items) * _tower_flops(spec, items[0]) for items in by_size.values())
 
 
 def tower_shape(spec: Spec) -> tuple[int, int, int]:

@@ -17,7 +17,7 @@ class Pretrained:
     def __init__(self, settings: ModelConfig) -> None:
         self.name = str(settings.path)
         adapter = settings.lora.path
-        folder = find_model(self.name, weights=False, code=settings.trust_remote_code)
+        self.folder = folder = find_model(self.name, weights=False, code=settings.trust_remote_code)
         self.spec = read_spec(folder, settings.implementation, settings.trust_remote_code, self.name)
         self.processor = load_processor(folder, self.spec, settings.processor)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)

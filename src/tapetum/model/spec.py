@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ class Spec:
     def attention_layers(self) -> tuple[int, ...]:
         return tuple(index for index in range(self.layers) if index not in self.delta_layers)
 
-    @property
+    @cached_property
     def context(self) -> int:
         return getattr(self.text, "max_position_embeddings", None) or 2**31
 

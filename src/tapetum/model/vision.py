@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ from tapetum.kernels.attention import block_attention
 from tapetum.kernels.forest import Runs
 from tapetum.kernels.rotary import norm_rotate
 from tapetum.model.spec import Spec
-from tapetum.types import Media
+from tapetum.types import Array, Media
 from tapetum.utils.device import upload
 
 
@@ -82,14 +83,14 @@ class Tower(nn.Module):
 
 
 @lru_cache(256)
-def _patch_places(grid: tuple[int, int, int], merge: int, learned: tuple[int, str, bool] | None) -> dict[str, Tensor]:
+def _patch_places(grid: tuple[int, int, int], merge: int, learned: tuple[int, str, bool] | None) -> dict[str, Array]:
     """The inputs that transformers takes precomputed. `learned` says how a table of positions is resampled."""
     sizes = torch.tensor([grid])
     places = {"position_ids": get_vision_position_ids(sizes, merge)}
     if learned is not None:
         indices, weights = get_vision_interpolation_indices_and_weights(sizes, *learned, merge)
         places |= {"interp_indices": indices, "interp_weights": weights}
-    return places
+    return {name: values.numpy() for name, values in places.items()}
 
 
 class GridTower(Tower):
@@ -109,7 +110,7 @@ class GridTower(Tower):
         if hasattr(encoder, "pos_embed"):
             learned = encoder.num_grid_per_side, encoder.interpolation_mode, encoder.interpolation_align_corners
         each = [_patch_places(item.grid, encoder.spatial_merge_size, learned) for item in media]
-        places = {name: upload(torch.cat([one[name] for one in each]), pixels.device) for name in each[0]}
+        places = {name: upload(np.concatenate([one[name] for one in each]), pixels.device) for name in each[0]}
         runs_of = cache(partial(Runs.apart, device=pixels.device))  # layers share their bounds
         out = encoder(pixels, torch.tensor([item.grid for item in media]), runs_of=runs_of, **places)
         return torch.stack([out.pooler_output, *(getattr(out, "deepstack_features", None) or [])], 1)

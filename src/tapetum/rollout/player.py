@@ -21,7 +21,7 @@ from tapetum.utils.log import WarnOnce
 # An observation is waited for this long before the engine goes on without it. Quick ones then run together, and in the
 # same batches every time. A GPU waits only when it has nothing else to do.
 _GRACE_SECONDS = {"cpu": 0.25, "gpu": 0.05}
-_PREPARING_THREADS = 6  # more only fight over the interpreter, also with the thread that launches kernels
+_PREPARING_THREADS = 3  # more only fight over the interpreter, unless other processes do their work
 
 
 class Player:
@@ -35,7 +35,8 @@ class Player:
         rollout = builder.config.rollout
         self.capacity = max(rollout.env_workers, rollout.group, builder.config.eval.samples)
         self.threads = ThreadPoolExecutor(self.capacity, "tapetum-episode")
-        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "tapetum-observation", beside_gpu())
+        threads = max(_PREPARING_THREADS, builder.workers.count if builder.workers else 0)
+        self._preparing = ThreadPoolExecutor(threads, "tapetum-observation", beside_gpu())
         self.warn = WarnOnce()
         pool.tool_schemas()
 

@@ -47,6 +47,7 @@ from tapetum.trainer.setup import (
     open_model,
     plain_path_note,
     require_a_task,
+    start_image_workers,
 )
 from tapetum.trainer.source import BatchSource, ReplySource, RolloutSource
 from tapetum.trainer.teaching import TeacherViews, open_teacher, teacher_config
@@ -163,6 +164,7 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     on_vllm = config.samples and config.rollout.engine == "vllm"
     servers = find_servers(config, pretrained, device, local_ranks) if on_vllm else None
     datasets = open_datasets(config, pretrained)
+    start_image_workers([rows.builder for rows in datasets.values()], device, cleanup)
     dataset, *held_out = datasets.values()
     run_identity = {"data.train": dataset.vet(), **identity(config, pretrained)}
     for rows in held_out:

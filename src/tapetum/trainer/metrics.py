@@ -126,7 +126,8 @@ class StepMetrics:
         return figures
 
     def _tower_flops(self, groups: list[Group]) -> int:
-        media = [item for group in groups for item in Tree.of(group.problem.prompt, group.episodes).media]
+        media = [item for group in groups for item in group.problem.prompt.media]
+        media += [item for episode in episodes_of(groups) for item in episode.media]
         if (
             self.device.type != "cuda" and not self.config.model.train_vision
         ):  # features may be kept from an earlier step

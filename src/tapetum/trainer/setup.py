@@ -1,6 +1,7 @@
 """The first steps of every command: finish the config, and open the model's and the data's files."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from tapetum.config.data import DataSource
 from tapetum.config.load import require
 from tapetum.config.schema import Config
 from tapetum.data.dataset import WITH_REPLIES, PromptDataset
+from tapetum.data.image_workers import ImageWorkers
 from tapetum.data.prompts import PromptBuilder
 from tapetum.data.tables import open_table
 from tapetum.envs.pool import EnvironmentPool
@@ -130,6 +132,21 @@ def require_a_task(config: Config) -> None:
 def data_threads(device: torch.device, ranks: int = 1) -> int:
     """On a CPU, preparing rows ahead would only take cores from the model."""
     return 0 if device.type == "cpu" else 4 * min(4, ranks)
+
+
+def image_processes(device: torch.device) -> int:
+    """A quarter of the cores is left to the trainer."""
+    return min(12, len(os.sched_getaffinity(0)) * 3 // 4) if device.type == "cuda" else 0
+
+
+def start_image_workers(builders: list[PromptBuilder], device: torch.device, cleanup: ExitStack) -> None:
+    """The builders have one model, and share them."""
+    first = builders[0]
+    if first.spec.family.tower and not first.config.model.text_only and (count := image_processes(device)):
+        workers = ImageWorkers(first.process, first.pretrained.folder, first.config.model, count)
+        cleanup.callback(workers.close)
+        for builder in builders:
+            builder.workers = workers
 
 
 @contextmanager

@@ -75,6 +75,9 @@ def spare_memory(device: torch.device) -> int:
 def upload(values: Array | Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work queued on it."""
     tensor = torch.as_tensor(values)
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    if device.type != "cuda":
+        return tensor.to(device)
+    if not isinstance(values, Tensor):  # torch's copy would wait for a thread on every core, however busy they are
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        tensor.numpy()[...] = values
+    return tensor.pin_memory().to(device, non_blocking=True)
