@@ -1,14 +1,16 @@
 """Sampling that overlaps updates."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import pytest
 import torch
-from support import assemble, image_rows_file, mixed_rows, quick_train, sample
+from support import assemble, build_problems, image_rows_file, mixed_rows, quick_train, sample
 
 import tapetum
 from tapetum.learn.backends.single import SingleDeviceBackend
+from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.rollout.native.engine import NativeEngine
 from tapetum.run.folder import read_lines
 from tapetum.trainer.collector import Collector
@@ -39,6 +41,24 @@ def test_the_sampler_keeps_its_weights_until_it_is_refreshed(checkpoint, keys):
     engine.refresh(learner.version)
     fresh = sample(parts, engine)
     assert fresh[0].episodes[0].version == 2 and learner.update(fresh, 0.0)["logprob_gap"] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("limits", "keys", "waits"), [((1, 9), {}, True), ((9, 9), {}, False), ((1, 9), {"tools": ["zoom"]}, False)]
+)
+def test_stragglers_let_an_update_go_first(checkpoint, limits, keys, waits):
+    keys = {"rollout.max_staleness": 1, "rollout.prompts": 1, "rollout.group": 2, **keys}
+    parts = assemble(checkpoint(), mixed_rows()[:1], **keys)
+    _, engine = parts.learner_and_engine(parts.model())
+    engine.engine.stops = frozenset()
+    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(2, 9), limits))
+    assert len(engine.step()) == limits.count(1)
+    with ThreadPoolExecutor(1) as sampler:
+        with engine.resting():
+            step = sampler.submit(engine.step)
+            wait([step], 0.3 if waits else 60)
+            assert step.done() != waits
+        assert step.result(60) == []
 
 
 @pytest.mark.parametrize("staleness", [1, 2])

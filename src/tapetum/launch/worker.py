@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -57,7 +57,7 @@ class Worker:
             None if teacher is None else self._teacher_backend(teacher_config(config), teacher, Layout(layout.ranks))
         )
         self.learner = build_learner(config, self.backend, frozen)
-        self.engine = None if replica is None else replica_engine(config.rollout, self.backend, replica)
+        self.engine = None if replica is None else replica_engine(config, self.backend, replica, layout.ranks)
 
     def _pixel_store(self, config: Config, loader: ModelLoader, layout: Layout) -> PixelStore:
         prompts = -(-config.rows_per_step // layout.data)
@@ -70,7 +70,8 @@ class Worker:
         return _backend_class("torch", teacher)(layout, teacher, config, self.device, pixels.fetch, None)
 
     def update(self, groups: Sequence[Group], lr: float) -> dict[str, float | None]:
-        return self.learner.update(groups, lr)
+        with nullcontext() if self.engine is None else self.engine.resting():
+            return self.learner.update(groups, lr)
 
     def gap(self, groups: Sequence[Group]) -> float:
         return self.learner.gap(groups)

@@ -47,18 +47,22 @@ def native_engine(
     return NativeEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell, rollout.precision, tight)
 
 
-def replica_engine(rollout: RolloutConfig, backend: Backend, replica: TrainableModel) -> ReplicaEngine:
+def replica_engine(config: Config, backend: Backend, replica: TrainableModel, ranks: int = 1) -> ReplicaEngine:
+    rollout = config.rollout
     make_engine = partial(native_engine, rollout, backend.loader.pretrained)
-    return ReplicaEngine(replica, backend.copy_weight, make_engine, buffered=rollout.max_staleness > 0)
+    # An episode that waited for an update would leave its environment idle too.
+    competes = replica.device == backend.device and not config.multi_turn
+    full_batch = rollout.prompts // ranks * rollout.group if competes else 0
+    return ReplicaEngine(replica, backend.copy_weight, make_engine, rollout.max_staleness > 0, full_batch)
 
 
 def engine_beside(config: Config, backend: Backend) -> Engine:
     """The native engine for a single device's back end: on the same tensors, where that can be."""
     device = sampling_device(config)
     if device != backend.device:
-        return replica_engine(config.rollout, backend, backend.loader.load(device))
+        return replica_engine(config, backend, backend.loader.load(device))
     if config.rollout.max_staleness:
-        return replica_engine(config.rollout, backend, replicate(backend.model))
+        return replica_engine(config, backend, replicate(backend.model))
     return native_engine(config.rollout, backend.loader.pretrained, backend.model, takes_turns=True)
 
 

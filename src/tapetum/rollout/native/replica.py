@@ -2,7 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -24,6 +25,8 @@ class ReplicaEngine(Engine):
     """An engine whose weights are copies. `copy_weight` writes the learner's weight of some name into a tensor.
 
     If `buffered`, new weights wait in a third copy until the engine is between two steps, so that neither side waits.
+    With fewer than `full_batch` turns under way, it lets an update go first. A token costs nearly as much for a few
+    stragglers as for many rows, and only the update's end lets more rows in.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class ReplicaEngine(Engine):
         copy_weight: Callable[[str, Tensor], None],
         make_engine: Callable[[TrainableModel], Engine],
         buffered: bool,
+        full_batch: int,
     ) -> None:
         self._replica = replica
         self._copy_weight = copy_weight
@@ -39,6 +43,10 @@ class ReplicaEngine(Engine):
         self._waiting = {name: weight.clone() for name, weight in self._weights.items()} if buffered else self._weights
         self._version: int | None = None  # of the waiting weights, until they are taken
         self._handover = threading.Lock()
+        self._full_batch = full_batch
+        self._open_turns = 0
+        self._between_updates = threading.Event()
+        self._between_updates.set()
         self.engine = make_engine(replica)
 
     @property
@@ -46,18 +54,32 @@ class ReplicaEngine(Engine):
         return self.engine.busy
 
     def submit(self, request: Request) -> None:
+        self._open_turns += len(request.max_tokens)
         self.engine.submit(request)
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
+        self._open_turns += 1
         self.engine.extend(sequence, observation, max_new_tokens)
 
     def release(self, sequence: SequenceId) -> None:
         self.engine.release(sequence)
 
     def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
+        if 0 < self._open_turns < self._full_batch:
+            self._between_updates.wait()
         with selected(self._replica.device):
             self._take_new_weights()
-            return self.engine.step(on_idle)
+            turns = self.engine.step(on_idle)
+        self._open_turns -= len(turns)
+        return turns
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        self._between_updates.clear()
+        try:
+            yield
+        finally:
+            self._between_updates.set()
 
     def refresh(self, version: int) -> None:
         with self._handover:
