@@ -13,7 +13,7 @@ from vllm_support import ENVIRONMENT, managed
 
 from tapetum.run.folder import read_lines
 
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.xdist_group("ray")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 TWO_NODES = """
 import sys
 from ray.cluster_utils import Cluster
@@ -84,6 +84,7 @@ def test_a_lost_worker_costs_no_step_and_doubles_none(checkpoint, tmp_path, clus
     assert (run / f"checkpoints/step-{len(read_lines(run / 'metrics.jsonl')):06}").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_vllm_server_is_placed_beside_the_learner(checkpoint, tmp_path, cluster):
     address, environment, _ = cluster
     keys = {**managed(), "parallel.ray": address}
@@ -99,6 +100,7 @@ def test_a_vllm_server_is_placed_beside_the_learner(checkpoint, tmp_path, cluste
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(checkpoint("qwen3")) in (p.info["cmdline"] or [])]
 
 
+@pytest.mark.exhaustive
 def test_supervised_training(checkpoint, tmp_path, cluster):
     address, environment, _ = cluster
     rows = write_lines(tmp_path / "rows.jsonl", answered_rows("qwen3"))

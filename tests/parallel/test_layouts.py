@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import OUTSIDE_DATA, ROOT, arguments, assemble, image_rows_file, mixed_rows, quick_train
+from support import OUTSIDE_DATA, ROOT, arguments, assemble, exhaustive, image_rows_file, mixed_rows, quick_train
 
 import tapetum
 from tapetum.cli import main
@@ -133,8 +133,7 @@ def test_the_large_shapes_are_the_published_ones(large):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("size", "gib"), [("30b", 53.9), ("235b", 51.2)])
+@pytest.mark.parametrize(("size", "gib"), [("30b", 49.3), exhaustive("235b", 55.5)])
 def test_a_step_of_the_large_recipes_on_fake_tensors(size, gib):
     command = [sys.executable, "-m", "tools.fake_step", size, RECIPES[size]]
     shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

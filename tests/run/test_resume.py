@@ -188,7 +188,6 @@ def test_twenty_kills_change_nothing(checkpoint, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_host_memory_is_flat_over_300_steps(checkpoint, tmp_path):
     rows = [{"problem": f"Row {n}", "images": [encoded(noise(n, (192, 192)))]} for n in range(600)]
     keys = {**QUICK, "model.path": checkpoint(), "data.train": rows, "reward": VARIED, "output": tmp_path, "steps": 300}
