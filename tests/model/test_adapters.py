@@ -6,6 +6,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from chat_oracle import ChatOracle
 from oracle import Oracle
 from safetensors.torch import load_file, save_file
 from support import assemble, final_weights, mixed_rows, quick_train, sample
@@ -61,6 +62,21 @@ def test_logits_equal_pefts_before_training_and_after_export(checkpoint, tmp_pat
     trained.model = peft.PeftModel.from_pretrained(trained.model, run.path / "adapter").eval()
     assert error_against(trained, run.path / "final") < 1e-4 < error_against(oracle, run.path / "final")
     assert error_against(Oracle(run.path / "final"), run.path / "final") < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", ["gemma4", "internvl"])
+@pytest.mark.parametrize("train_vision", [False, True])
+def test_an_adapter_with_a_trained_tower_goes_on_and_loads_in_peft(checkpoint, tmp_path, family, train_vision):
+    """Gemma 4's tower has buffers, and InternVL's has modules with both weights and submodules."""
+    base, keys = checkpoint(family), {"steps": 1, "optim.lr": 1e-2}
+    first = quick_train(base, ROWS, tmp_path / "first", **keys, **{"model.lora.rank": 2, "model.train_vision": True})
+    keys |= {"model.lora.path": first.path / "adapter", "model.train_vision": train_vision}
+    second = quick_train(base, ROWS, tmp_path / "second", **keys)
+    trained = ChatOracle(base)
+    trained.model = peft.PeftModel.from_pretrained(trained.model, second.path / "adapter").eval()
+    assert error_against(trained, second.path / "final") < 1e-4 < error_against(trained, first.path / "final")
+    assert error_against(ChatOracle(first.path / "final"), base, **keys) < 1e-4
 
 
 def test_names_from_before_transformers_4_52(checkpoint, tmp_path):

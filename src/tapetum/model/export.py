@@ -114,6 +114,12 @@ def _published_config(model: TrainableModel, source: Source) -> dict[str, Any]:
     return config
 
 
+def _outermost_modules(tensors: set[str]) -> list[str]:
+    """PEFT wants every tensor of a module that is saved, and cannot save one inside another."""
+    modules = {name.rpartition(".")[0] for name in tensors}
+    return sorted(own for own in modules if not any(own.startswith(f"{other}.") for other in modules))
+
+
 def export_adapter(model: TrainableModel, base: Pretrained, folder: Path, value: Value) -> None:
     """A trained tower goes along as one of PEFT's `modules_to_save`. So does what an earlier adapter had fixed."""
     family = model.spec.family
@@ -129,18 +135,18 @@ def export_adapter(model: TrainableModel, base: Pretrained, folder: Path, value:
         elif entry.parameter.requires_grad:
             whole[name] = entry.published(value)
     saved = list(family.tower_modules) if model.trains_tower else []
-    carried = sorted(base.adapter.fixed - whole.keys()) if base.adapter else []
-    for name in carried:  # PEFT wants every tensor of a module that is saved
-        module = name.rpartition(".")[0]
-        if module_name(module, family) not in saved:
-            saved.append(module_name(module, family))
+    buffers = {}
+    if isinstance(model, PlainModel):
+        buffers = stored_buffers(model)
+        tower = tuple(f"{model.inner.base_model_prefix}.{module}." for module in saved)
+        whole |= {name: buffer for name, buffer in buffers.items() if name.startswith(tower)}
+    for module in _outermost_modules(base.adapter.fixed - whole.keys() if base.adapter else set()):
+        saved.append(module_name(module, family))
         inside = [own for own in (table if family.plain else base.source.names) if own.startswith(f"{module}.")]
         whole |= {own: table[own].published(value) if family.plain else base.source.read(own) for own in inside}
+        whole |= {name: buffer for name, buffer in buffers.items() if name.startswith(f"{module}.")}
     targets = [module_name(name, family).removesuffix(".weight") for name in pairs]
     tensors = {module_name(name, family): tensor for name, tensor in whole.items()}
-    if isinstance(model, PlainModel):
-        kept = tuple(f"{model.inner.base_model_prefix}.{module}." for module in saved)
-        tensors |= {name: buffer for name, buffer in stored_buffers(model).items() if name.startswith(kept)}
     for module, halves in zip(targets, pairs.values(), strict=True):
         tensors |= {f"{module}.lora_{letter}.weight": half for letter, half in zip("AB", halves, strict=True)}
     stored = {f"base_model.model.{name}": tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -43,7 +43,7 @@ def read_weights(folder: Path, spec: Spec, dtype: torch.dtype) -> Any:
 def apply_fixed(inner: Any, spec: Spec, adapter: Adapter) -> None:
     """An adapter's changes outside the layers that it goes on training."""
     head = inner.get_output_embeddings()
-    weights = dict(inner.named_parameters(remove_duplicate=False))
+    weights = inner.state_dict(keep_vars=True)  # a saved module brings its buffers too
     if unknown := sorted((adapter.pairs.keys() | adapter.replaced.keys()) - weights.keys()):
         raise UserError(f"model.lora.path: it changes {unknown[0]}, which the model lacks. Was it trained on another?")
     if any(weights[name] is head.weight for name in adapter.fixed):  # PEFT changes one end of a tied pair alone
