@@ -16,8 +16,12 @@ import tapetum
 ROWS = mixed_rows(video=False)[:2]
 
 
+def oracle_of(folder):
+    return (ChatOracle if "llava" in (folder / "config.json").read_text() else Oracle)(folder)
+
+
 def write_adapter(base, folder, **settings):
-    oracle = Oracle(base)
+    oracle = oracle_of(base)
     torch.manual_seed(0)
     oracle.model = peft.get_peft_model(oracle.model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6, **settings})).eval()
     with torch.no_grad():
@@ -43,6 +47,7 @@ KINDS = {
     "rsLoRA": ("qwen3_5", {"target_modules": ["in_proj_qkv", "o_proj", "up_proj"], "use_rslora": True}),
     "patterns": ("qwen3_vl", {**ATTENTION, "rank_pattern": {"1.self_attn.q_proj": 7}, "alpha_pattern": {"v_proj": 20}}),
     "a saved head": ("qwen3_vl", {**ATTENTION, "modules_to_save": ["lm_head"]}),
+    "a saved head of another name": ("llava_onevision", {**ATTENTION, "modules_to_save": ["lm_head"]}),
     "a saved embedding": ("qwen3_vl", {**ATTENTION, "modules_to_save": ["embed_tokens", "merger"]}),
     "tied ends": ("qwen3_vl", {**ATTENTION, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "adapted ends": ("qwen3_vl", {"target_modules": ["k_proj", "lm_head", "embed_tokens"]}),
@@ -58,10 +63,10 @@ def test_logits_equal_pefts_before_training_and_after_export(checkpoint, tmp_pat
     assert error_against(oracle, base) > 1e-2
     assert error_against(oracle, base, **{"model.lora.path": tmp_path / "adapter"}) < 1e-4
     run = quick_train(base, ROWS, tmp_path / "run", steps=1, **{"model.lora.path": tmp_path / "adapter"})
-    trained = Oracle(base)
+    trained = oracle_of(base)
     trained.model = peft.PeftModel.from_pretrained(trained.model, run.path / "adapter").eval()
     assert error_against(trained, run.path / "final") < 1e-4 < error_against(oracle, run.path / "final")
-    assert error_against(Oracle(run.path / "final"), run.path / "final") < 1e-4
+    assert error_against(oracle_of(run.path / "final"), run.path / "final") < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

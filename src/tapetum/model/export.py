@@ -141,7 +141,7 @@ def export_adapter(model: TrainableModel, base: Pretrained, folder: Path, value:
         tower = tuple(f"{model.inner.base_model_prefix}.{module}." for module in saved)
         whole |= {name: buffer for name, buffer in buffers.items() if name.startswith(tower)}
     for module in _outermost_modules(base.adapter.fixed - whole.keys() if base.adapter else set()):
-        saved.append(module_name(module, family))
+        saved.append(module_name(f"{module}.", family).removesuffix("."))
         inside = [own for own in (table if family.plain else base.source.names) if own.startswith(f"{module}.")]
         whole |= {own: table[own].published(value) if family.plain else base.source.read(own) for own in inside}
         whole |= {name: buffer for name, buffer in buffers.items() if name.startswith(f"{module}.")}
