@@ -56,7 +56,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show(text: str) -> None:
-    print(printable(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    encoding = sys.stdout.encoding or "utf-8"  # a StringIO has none
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _complain(text: str) -> None:

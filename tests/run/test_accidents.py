@@ -1,10 +1,12 @@
 """Whatever happens to a run, nothing is lost and nothing is claimed that is not so."""
 
+import io
 import json
 import os
 import shutil
 import signal
 import time
+from contextlib import redirect_stdout
 
 import psutil
 import pytest
@@ -105,6 +107,13 @@ def test_a_closed_pipe_saves_and_is_no_success(checkpoint, rows, run):
         next(line for line in process.stderr if line.startswith("step 2/"))
         process.stderr.close()
     assert process.returncode == 141 and saved(run) == [len(read_lines(run / "metrics.jsonl"))]
+
+
+def test_output_may_go_to_a_stream_without_an_encoding(checkpoint, rows, run):
+    quick_train(checkpoint(), rows, run, steps=1)
+    with redirect_stdout(io.StringIO()) as shown:
+        main(["report", str(run)])
+    assert shown.getvalue().strip().endswith("report.html")
 
 
 @pytest.mark.slow
