@@ -77,6 +77,7 @@ def test_families_whose_images_the_server_processes(checkpoint, tmp_path, monkey
     assert largest_gap(quick_train(checkpoint(family), rows, tmp_path / "run", **keys)) < 1e-4
 
 
+@pytest.mark.exhaustive
 def test_our_own_servers_are_started_restarted_and_stopped(checkpoint, tmp_path, monkeypatch, caplog):
     def servers():
         return [p for p in psutil.Process().children(recursive=True) if str(model) in p.cmdline()]
