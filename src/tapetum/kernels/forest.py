@@ -12,6 +12,11 @@ from tapetum.types import Array
 from tapetum.utils.device import upload
 
 
+def counting(sizes: Array) -> Array:
+    """0 .. size - 1 for each size in turn."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+
+
 class Spans(NamedTuple):
     """Runs of tokens that lie end to end."""
 
@@ -63,7 +68,7 @@ class Runs:
             run = np.repeat(np.arange(len(counts)), counts)
             start = self.bounds[run]
             end = self.bounds[run + 1]
-            first = start + size * (np.arange(len(run)) - (np.cumsum(counts) - counts)[run])
+            first = start + size * counting(counts)
             other = (self.readers if keys else self.sees)[run]
             work = other[:, 1] - other[:, 0]
             if self.causal:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import fp8, use_triton
+from tapetum.kernels.forest import counting
 from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads
 from tapetum.types import Array
 
@@ -32,7 +33,7 @@ def split_kv(own: Array, prompts: Array, members: Array, rows: int, tile: int, k
     """
     tiles = -(-members // tile)
     prompt = np.repeat(np.arange(len(prompts)), tiles)
-    within = _counting(tiles) * tile
+    within = counting(tiles) * tile
     first = np.concatenate([np.arange(len(own)), (np.cumsum(members) - members)[prompt] + within])
     served = np.concatenate([np.ones_like(own), np.minimum(tile, members[prompt] - within)])
     sequence = np.concatenate([np.arange(len(own)), rows + prompt])
@@ -43,7 +44,7 @@ def split_kv(own: Array, prompts: Array, members: Array, rows: int, tile: int, k
         size += PAGE
     row_cuts = np.repeat(cuts[len(own) :], served[len(own) :])  # a row's prompt results come first
     source = np.repeat(np.arange(len(cuts)), cuts)
-    piece = _counting(cuts)
+    piece = counting(cuts)
     place = piece + np.concatenate([row_cuts, np.zeros_like(prompt)])[source]
     table = np.stack([first[source], served[source], sequence[source], piece, cuts[source], place], 1)
     pieces = np.zeros((room, 6), np.int32)
@@ -51,11 +52,6 @@ def split_kv(own: Array, prompts: Array, members: Array, rows: int, tile: int, k
     pieces[: len(table)] = table[np.argsort(-(length / cuts)[source], kind="stable")]
     counts[: len(own)] = row_cuts + cuts[: len(own)]
     return pieces, counts
-
-
-def _counting(sizes: Array) -> Array:
-    """0 .. size - 1 for each size in turn."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
 def _slots(tables: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
