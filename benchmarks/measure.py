@@ -1,5 +1,6 @@
 """Time one workload through the real trainer, and print one JSON line. `benchmarks.run` starts this."""
 
+import gc
 import json
 import os
 import resource
@@ -157,6 +158,7 @@ def simulate_card(gigabytes):
 
 
 def main(name, model, rows, output):
+    gc.freeze()  # as the command line does after its imports
     if ALL[name].card:
         simulate_card(ALL[name].card)
     with ExitStack() as cleanup:

@@ -5,8 +5,12 @@ import torch
 from support import mixed_rows, quick_train
 
 from tapetum import kernels
+from tapetum.config.load import load_config
+from tapetum.model.offload import offload_tower, offloaded_bytes
 from tapetum.rollout.native.cache import Cache
-from tapetum.trainer import memory
+from tapetum.trainer import engines, memory
+from tapetum.trainer.setup import open_model
+from tapetum.types import Media
 from tools.make_checkpoint import make
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -61,3 +65,30 @@ def test_a_small_card_gives_up_its_cache_for_each_update(checkpoint, tmp_path, m
     monkeypatch.setattr(Cache, "resize", lambda self, pages, slots: sizes.append(pages) or resize(self, pages, slots))
     assert_trains(checkpoint(family, exaggerate=False), tmp_path, **keys)
     assert [pages > 0 for pages in sizes][-6:] == [True, False] * 3
+
+
+def tower_of(folder):
+    config = load_config(None, {"model.path": str(folder), "model.dtype": "bfloat16"})
+    return open_model(config).load(torch.device("cuda")).tower
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "internvl", "llava_onevision"])
+def test_on_a_small_card_the_tower_waits_on_the_host(checkpoint, tmp_path, monkeypatch, family):
+    towers = []
+    monkeypatch.setattr(memory, "_ROOMY", 2**60)
+    monkeypatch.setattr(engines, "offload_tower", lambda tower, gpu: towers.append(tower) or offload_tower(tower, gpu))
+    model = checkpoint(family, exaggerate=False)
+    assert_trains(model, tmp_path)
+    (tower,) = towers
+    assert sum(weight.nbytes for weight in tower.parameters() if weight.is_cpu) == offloaded_bytes(tower) > 0
+    torch.testing.assert_close(tower_of(tmp_path / "final").state_dict(), tower_of(model).state_dict(), rtol=0, atol=0)
+
+
+def test_a_tower_on_the_host_gives_the_same_features_from_less_memory(checkpoint):
+    tower = tower_of(checkpoint())
+    media = [Media(torch.randn(16, tower.encoder.patch_embed.proj.weight[0].numel()), (1, 4, 4), 4, "")]
+    expected = tower(media)
+    before = torch.cuda.memory_allocated()
+    offload_tower(tower, torch.device("cuda"))
+    assert torch.equal(tower(media), expected)
+    assert torch.cuda.memory_allocated() <= before - offloaded_bytes(tower)

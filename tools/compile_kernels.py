@@ -55,6 +55,7 @@ def launch_all(dtype, capability):
             paged.advance(reads, rows, torch.zeros(rotated), 1.0)
             for cache in caches:
                 rotary.rotate_and_store(q, kv, kv, (scale, scale), *angles, cache, rows)
+                rotary.load(cache, rows, dtype)
                 paged.paged_attention(reads)(q, cache)
             lse = torch.zeros(heads, 8)
             attention._merge[(1, heads)](q, lse, q, lse, 4, 8, heads, size, 16, size)

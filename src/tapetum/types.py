@@ -27,7 +27,7 @@ class Media:
 
 
 def text_positions(tokens: int) -> Array:
-    return np.tile(np.arange(tokens), (3, 1))
+    return np.arange(tokens)[None].repeat(3, 0)
 
 
 class Unprocessed(NamedTuple):

@@ -105,6 +105,15 @@ def test_rotate_and_store(dtype, normed):
     torch.testing.assert_close(cache, expected)
 
 
+@fused
+@dtypes
+@pytest.mark.parametrize("in_fp8", [False, pytest.param(True, marks=fused_fp8)])
+def test_load(dtype, in_fp8):
+    data, slots = randn(2, 3, 128, 48, dtype=dtype), torch.randperm(128, device=DEVICE)[:37]
+    cache = KeysValues(*fp8.plain_quantize(data)) if in_fp8 else KeysValues(data)
+    assert torch.equal(rotary.load(cache, slots, dtype), rotary.plain_load(cache, slots, dtype))
+
+
 @pytest.fixture
 def rounded_as_on_a_gpu(monkeypatch):
     """The interpreter loses the carry when it rounds up to a power of two, so PyTorch rounds for it."""
@@ -347,9 +356,11 @@ def test_four_bits_are_unpacked_to_the_bit_as_the_trainer_does():
 
 @pytest.mark.skipif(not INTERPRETED, reason="a GPU reaches it through the two tests below")
 @pytest.mark.parametrize("causal", [True, False])
-def test_hoppers_attention(causal):
+@pytest.mark.parametrize("least_piece", [64, 1024])
+def test_hoppers_attention(causal, least_piece, monkeypatch):
     from tapetum.kernels.fused.hopper_attention import RunAttention
 
+    monkeypatch.setattr("tapetum.kernels.forest._LEAST_PIECE", least_piece)
     trees = Forest([70, 2, 3], [[140, 0, 1], [0], [2]], DEVICE)
     runs = trees.runs if causal else Runs.apart(trees.segments.bounds, DEVICE)
     plain = attention.plain_tree_attention if causal else attention.plain_block_attention
@@ -362,13 +373,10 @@ def test_hoppers_attention(causal):
 
 @gpu_only
 @pytest.mark.parametrize("size", [32, 64, 128, 256])
-@pytest.mark.parametrize("shape", ["mixed", "single tokens", "no branches"])
+@pytest.mark.parametrize("shape", ["mixed", "single tokens", "no branches", "long branches"])
 def test_tree_attention(size, shape):
-    trees = (
-        forest(7)
-        if shape == "mixed"
-        else Forest([9, 300], [[1], [1]] if shape == "single tokens" else [[0], []], DEVICE)
-    )
+    branches = {"single tokens": [[1], [1]], "no branches": [[0], []], "long branches": [[70], [900, 1500, 3]]}
+    trees = forest(7) if shape == "mixed" else Forest([9, 300], branches[shape], DEVICE)
     versions = attention.tree_attention, attention.plain_tree_attention
     qkv = randn(trees.tokens, 12, size, dtype=torch.bfloat16)
     assert_agree(*(lambda x, f=f: f(*x.split([8, 2, 2], 1), trees) for f in versions), [qkv])
@@ -392,6 +400,13 @@ def test_grouped_linear():
     assert_agree(
         *(lambda x, w, f=f: f(x, w, ends) for f in (matmul.grouped_linear, matmul.plain_grouped_linear)), inputs
     )
+
+
+@gpu_only
+def test_a_product_takes_the_gelu():
+    inputs = [randn(*shape, dtype=torch.bfloat16) for shape in ((300, 128), (264, 128), (264,))]
+    inputs[0] /= 8
+    assert relative_error(matmul.linear_gelu(*inputs), matmul.linear_gelu(*(x.float() for x in inputs))) < 4e-3
 
 
 @gpu_only

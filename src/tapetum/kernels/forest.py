@@ -11,6 +11,8 @@ from torch import Tensor
 from tapetum.types import Array
 from tapetum.utils.device import upload
 
+_LEAST_PIECE = 1024  # readers; fewer are not worth the sum of the pieces
+
 
 def counting(sizes: Array) -> Array:
     """0 .. size - 1 for each size in turn."""
@@ -30,6 +32,14 @@ class Spans(NamedTuple):
         return cls(lengths, upload(bounds, device), bounds)
 
 
+class KeyTiles(NamedTuple):
+    """The work on the first `shared` keys is cut into `pieces`. All but the first put their results behind the row."""
+
+    table: Tensor  # [tiles, 5]: its first token, how far its results are shifted, its run's end, its readers' span
+    shared: int
+    pieces: int
+
+
 class Runs:
     """Runs of tokens that lie end to end. Each has a span that it `sees` in full, and one of `readers` that see it.
 
@@ -42,7 +52,8 @@ class Runs:
         self.readers = readers
         self.causal = causal
         self.device = device
-        self._tiles: dict[tuple[int, bool], Tensor] = {}
+        self._query_tiles: dict[int, Tensor] = {}
+        self._key_tiles: dict[tuple[int, int], KeyTiles] = {}
 
     @classmethod
     def apart(cls, bounds: Tensor, device: torch.device) -> "Runs":
@@ -56,26 +67,46 @@ class Runs:
         return Spans.of(np.diff(self.bounds).tolist(), self.device)
 
     def query_tiles(self, size: int) -> Tensor:
-        return self._cut(size, keys=False)
-
-    def key_tiles(self, size: int) -> Tensor:
-        return self._cut(size, keys=True)
-
-    def _cut(self, size: int, keys: bool) -> Tensor:
-        """[tiles, 5]: its first token, its run's span, and the other span. Those with the most work come first."""
-        if (size, keys) not in self._tiles:
-            counts = -(-np.diff(self.bounds) // size)
-            run = np.repeat(np.arange(len(counts)), counts)
+        """[tiles, 5]: its first token, its run's span, and the span that it sees."""
+        if size not in self._query_tiles:
+            run, first = self._cut(size)
             start = self.bounds[run]
-            end = self.bounds[run + 1]
-            first = start + size * counting(counts)
-            other = (self.readers if keys else self.sees)[run]
-            work = other[:, 1] - other[:, 0]
-            if self.causal:
-                work = work + (end - first if keys else first - start)
-            table = np.column_stack([first, start, end, other])[np.argsort(-work, kind="stable")]
-            self._tiles[size, keys] = upload(table.astype(np.int32), self.device)
-        return self._tiles[size, keys]
+            seen, seen_end = self.sees[run].T
+            work = seen_end - seen + self.causal * (first - start)
+            self._query_tiles[size] = self._table([first, start, self.bounds[run + 1], seen, seen_end], work)
+        return self._query_tiles[size]
+
+    def key_tiles(self, size: int, at_once: int) -> KeyTiles:
+        """A short prompt with long branches would keep a few programs busy long after the `at_once` others."""
+        if (size, at_once) in self._key_tiles:
+            return self._key_tiles[size, at_once]
+        run, first = self._cut(size)
+        end = self.bounds[run + 1]
+        readers, readers_end = self.readers[run].T
+        own = self.causal * (end - first)
+        read = readers_end - readers
+        fair_share = max(_LEAST_PIECE, int((own + read).sum()) // at_once)
+        pieces = max(1, -(-int(read.max()) // fair_share))
+        shared = int(end[read > 0].max(initial=0))
+        counts = np.where(first < shared, pieces, 1)
+        tile = np.repeat(np.arange(len(first)), counts)
+        piece = counting(counts)
+        length = size * -(-read[tile] // (size * pieces))
+        start = np.minimum(readers[tile] + piece * length, readers_end[tile])
+        stop = np.minimum(start + length, readers_end[tile])
+        shift = np.where(piece > 0, self.bounds[-1] + (piece - 1) * shared, 0)
+        table = self._table([first[tile], shift, end[tile], start, stop], stop - start + own[tile] * (piece == 0))
+        return self._key_tiles.setdefault((size, at_once), KeyTiles(table, shared, pieces))
+
+    def _cut(self, size: int) -> tuple[Array, Array]:
+        """Each tile's run, and its first token."""
+        counts = -(-np.diff(self.bounds) // size)
+        run = np.repeat(np.arange(len(counts)), counts)
+        return run, self.bounds[run] + size * counting(counts)
+
+    def _table(self, columns: list[Array], work: Array) -> Tensor:
+        """Those with the most work come first."""
+        return upload(np.column_stack(columns)[np.argsort(-work, kind="stable")].astype(np.int32), self.device)
 
 
 class Forest:

@@ -93,6 +93,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight, bias) if _has_buffer(weight) else F.linear(x, weight, bias)
 
 
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """With the tanh approximation, which is the one that cuBLAS fuses. The fused product has no backward pass."""
+    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if x.is_cuda and x.dtype == torch.bfloat16 and use_triton(x) and not needs_grad:
+        return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:
     return _Embedding.apply(ids, weight) if _has_buffer(weight) else F.embedding(ids, weight)
 

@@ -52,6 +52,14 @@ def store(cache: KeysValues, slots: Tensor, k: Tensor, v: Tensor) -> None:
 
 def load(cache: KeysValues, slots: Tensor, dtype: torch.dtype) -> Tensor:
     """Keys and values as [2, slots, heads, size]."""
+    if not use_triton(slots):
+        return plain_load(cache, slots, dtype)
+    from tapetum.kernels.fused import rotary
+
+    return rotary.load(cache, slots, dtype)
+
+
+def plain_load(cache: KeysValues, slots: Tensor, dtype: torch.dtype) -> Tensor:
     if cache.scales is None:
         return cache.data.index_select(2, slots).transpose(1, 2)
     codes = cache.data.view(torch.uint8).index_select(2, slots)

@@ -19,9 +19,11 @@ class Budget:
     target: int  # trees are packed up to this many tokens
     limit: int  # a larger group is split, which repeats its prompt
     kept: int  # a larger micro-batch recomputes its layers in the backward pass
+    roomy: int = 0  # a larger one recomputes all but a block of its logits
 
     def halved(self, times: int) -> "Budget":
-        return Budget(max(1, self.target >> times), max(1, self.limit >> times), self.kept >> times)
+        target, limit = (max(1, tokens >> times) for tokens in (self.target, self.limit))
+        return Budget(target, limit, self.kept >> times, self.roomy >> times)
 
 
 def _layer_values(spec: Spec) -> list[int]:
@@ -74,6 +76,10 @@ def choose_budget(spec: Spec, config: Config, device: torch.device, memory: int,
     """`memory` is spare on each of the `ways` ranks that share a micro-batch."""
     kept = _most_tokens(spec, config, device.type == "cuda", memory, ways, recompute=False)
     recomputed = _most_tokens(spec, config, device.type == "cuda", memory, ways, recompute=True)
+    per_token = sum(activation_bytes(spec, config, 1, recompute=False))
+    slope = spec.vocab * (4 if config.model.dtype == "float32" else 2)
+    saves_memory = device.type != "cuda" or config.optim.activation_checkpointing
+    roomy = 0 if saves_memory else kept * per_token // (per_token + slope)
     # Past these sizes, matrix products run no faster. Each expert sees only a share of the tokens.
     # A delta net launches many short kernels, which must each have enough to do.
     enough = 32768 if spec.experts else 16384 if spec.delta else 8192
@@ -92,4 +98,4 @@ def choose_budget(spec: Spec, config: Config, device: torch.device, memory: int,
         target = min(enough, kept)
         limit = recomputed
     chosen = config.optim.tokens_per_microbatch
-    return Budget(chosen or target, chosen or limit, kept)
+    return Budget(chosen or target, chosen or limit, kept, roomy)

@@ -50,6 +50,7 @@ class MicroBatch:
 
     groups: list[PackedGroup] = field(default_factory=list)
     recompute: bool = False  # activation checkpointing
+    roomy: bool = False  # the output head may keep all that its backward pass needs
     old: Tensor | None = None  # log-probabilities from before the step's first update
     frozen: dict[str, Tensor] = field(default_factory=dict)  # those of frozen models, by name
 

@@ -154,7 +154,7 @@ class Stage(BaseStage):
         places = upload(mine, self.device)
         logprobs, entropy = (
             sum_over(values.new_zeros(len(ids)).index_copy(0, places, values[: len(mine)]), self.split.group)
-            for values in self.model.head(hidden.index_select(0, rows), targets, inputs.temperature)
+            for values in self.model.head(hidden.index_select(0, rows), targets, inputs.temperature, inputs.batch.roomy)
         )
         return logprobs, entropy
 

@@ -1,4 +1,4 @@
-"""The output head. It scores a bounded number of tokens at a time, so full logits never exist."""
+"""The output head. It scores a bounded number of tokens at a time, so full float32 logits never exist."""
 
 from typing import Any
 
@@ -37,14 +37,13 @@ def _chunk(x: Tensor, weight: Tensor) -> int:
 
 
 class _Logprobs(torch.autograd.Function):
-    """The first block of tokens takes its gradient in the forward pass. Later blocks are computed again."""
+    """The first `block` tokens take their gradient in the forward pass. Later blocks are computed again."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, training: bool
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, block: int
     ) -> tuple[Tensor, Tensor]:
-        block = min(len(x), CHUNKS_PER_BLOCK * _chunk(x, weight))
-        slopes = x.new_empty((block, len(weight))) if training else None
+        slopes = x.new_empty((min(len(x), block), len(weight))) if block else None
         logprobs, entropy = _score(x, weight, targets, banned, temperature, slopes)
         ctx.save_for_backward(x, weight, targets, banned, slopes)
         ctx.temperature = temperature
@@ -88,10 +87,13 @@ class Head(nn.Module):
         self.weight = parameter(spec.vocab, spec.hidden, dtype=dtype) if tied is None else tied
         self.register_buffer("banned", torch.zeros(spec.vocab, dtype=torch.bool), persistent=False)
 
-    def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, hidden: Tensor, targets: Tensor, temperature: float, roomy: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """The log-probability of each target, and the entropy there."""
         normed, _ = self.norm(hidden)
-        return _Logprobs.apply(normed, self.weight, targets, self.banned, temperature, torch.is_grad_enabled())
+        block = len(normed) if roomy else CHUNKS_PER_BLOCK * _chunk(normed, self.weight)
+        return _Logprobs.apply(normed, self.weight, targets, self.banned, temperature, block * torch.is_grad_enabled())
 
     def logits(self, hidden: Tensor) -> Tensor:
         normed, _ = self.norm(hidden)

@@ -23,6 +23,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 from tapetum.errors import UserError
 from tapetum.kernels.attention import block_attention
 from tapetum.kernels.forest import Runs
+from tapetum.kernels.matmul import linear_gelu
 from tapetum.kernels.rotary import norm_rotate
 from tapetum.model.spec import Spec
 from tapetum.types import Array, Media
@@ -63,6 +64,18 @@ class _PackedAttention(nn.Module):
         return self.proj(block_attention(q, k, v, runs_of(cu_seqlens)).flatten(1))
 
 
+class _GeluMlp(nn.Module):
+    """The tower's own projections. Where no gradient is needed, the first one's kernel takes the activation too."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.linear_fc1 = original.linear_fc1
+        self.linear_fc2 = original.linear_fc2
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_fc2(linear_gelu(x, self.linear_fc1.weight, self.linear_fc1.bias))
+
+
 class Tower(nn.Module):
     def __init__(self, encoder: Any, connector: nn.Module | None = None) -> None:
         super().__init__()
@@ -101,6 +114,8 @@ class GridTower(Tower):
         encoder.patch_embed = _PatchEmbedding(encoder.patch_embed.proj)
         for block in encoder.blocks:
             block.attn = _PackedAttention(block.attn)
+            if encoder.config.hidden_act == "gelu_pytorch_tanh" and hasattr(block.mlp, "linear_fc1"):
+                block.mlp = _GeluMlp(block.mlp)
 
     def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
         pixels = self._pixels(media, recompute)

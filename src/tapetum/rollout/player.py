@@ -15,7 +15,7 @@ from tapetum.errors import Diverged
 from tapetum.rollout.engine import Engine, Request, SequenceId, Turn
 from tapetum.rollout.episode import Extend, LiveEpisode, Restart
 from tapetum.types import Group, Problem
-from tapetum.utils.device import beside_gpu
+from tapetum.utils.device import beside_gpu, let_launches_pass
 from tapetum.utils.log import WarnOnce
 
 # An observation is waited for this long before the engine goes on without it. Quick ones then run together, and in the
@@ -42,7 +42,12 @@ class Player:
 
     def prepare(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Few at a time and in order, so that the engine starts on the first observations while the rest are made."""
-        return self._preparing.submit(work, *arguments).result()
+
+        def in_turn() -> Any:
+            let_launches_pass()
+            return work(*arguments)
+
+        return self._preparing.submit(in_turn).result()
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)

@@ -166,9 +166,13 @@ class RunFolder:
         for name in ("metrics.jsonl", "eval.jsonl"):
             sync(self.path / name)
 
-    def write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
-        if groups:
-            lines = b"".join(json_line(group_record(group, self.write_image)) for group in groups)
+    def rollout_lines(self, groups: Sequence[Group]) -> bytes:
+        """Their images are written at once."""
+        (self.path / "rollouts" / "images").mkdir(parents=True, exist_ok=True)
+        return b"".join(json_line(group_record(group, self.write_image)) for group in groups)
+
+    def write_rollouts(self, step: int, lines: bytes) -> None:
+        if lines:
             (self.path / "rollouts" / f"step-{step:06}.jsonl").write_bytes(lines)
 
     def write_evaluation(self, step: int, records: Sequence[dict[str, Any]]) -> None:

@@ -12,6 +12,7 @@ from tapetum.data.dataset import PromptDataset
 from tapetum.learn.backends.base import Backend
 from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
+from tapetum.model.offload import offload_tower, offloaded_bytes
 from tapetum.model.plain import PlainModel
 from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.engine import Engine
@@ -43,6 +44,9 @@ def native_engine(
     assert isinstance(model, Model)
     spare -= fp8_bytes(model) if rollout.precision else 0
     tight = takes_turns and model.device.type == "cuda" and is_tight(spare)
+    if tight and model.tower is not None and not model.trains_tower:
+        offload_tower(model.tower, model.device)
+        spare += offloaded_bytes(model.tower)
     budget = cache_budget(rollout, spare, tight, memory)
     return NativeEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell, rollout.precision, tight)
 

@@ -2,8 +2,10 @@
 
 import math
 import traceback
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -79,18 +81,25 @@ class Trainer:
         batch = self.source.batch(self.step)
         sampled = perf_counter()
         lr = learning_rate(self.step + 1, self.config.steps, self.config.optim)
+        rollouts = cache(partial(self.recorder.rollouts, batch.trained))
+
+        def on_idle() -> None:
+            if not self.config.teacher.path:  # whose log-probabilities may be yet to come
+                rollouts()
+            batch.on_idle()
+
         learned = None
         try:
             with nullcontext() if self.engine is None else self.engine.resting(), self.signals.held():
                 probed = None if batch.probe is None else self.learner.gap([batch.probe])
-                learned = self.learner.update(batch.trained, lr, batch.on_idle)
+                learned = self.learner.update(batch.trained, lr, on_idle)
                 if learned["logprob_gap"] is None:
                     learned["logprob_gap"] = probed
             if self.engine is not None and self.config.method == "grpo":
                 self.engine.refresh(self.learner.version)
         finally:
             if learned is not None:  # the step stands even if the engine never got its weights
-                line = self._record(batch, {**learned, "lr": lr}, start, sampled)
+                line = self._record(batch, {**learned, "lr": lr}, rollouts, start, sampled)
         if self.config.rollout.precision and (line.get("logprob_gap") or 0) > _MOST_FP8_GAP:
             raise UserError(
                 f"rollout.precision: in FP8 the sampler differs from the trainer by {line['logprob_gap']:.2f} in "
@@ -98,7 +107,9 @@ class Trainer:
             )
         return line
 
-    def _record(self, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:
+    def _record(
+        self, batch: Batch, learned: dict[str, Any], rollouts: Callable[[], bytes], start: float, sampled: float
+    ) -> dict[str, Any]:
         if not math.isfinite(learned["entropy"] or 0):
             raise Diverged(self.step)
         with self.signals.held():
@@ -107,7 +118,7 @@ class Trainer:
             group = min(batch.trained, key=lambda group: len(group.problem.prompt))
             self._probe = replace(group, episodes=[min(group.episodes, key=len)])
             line = self.metrics.line(self.step, batch, learned, start, sampled)
-            self.recorder.step(line, batch.trained)
+            self.recorder.step(line, rollouts)
         return line
 
     def evaluate_if_due(self) -> None:

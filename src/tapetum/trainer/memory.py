@@ -11,6 +11,7 @@ from tapetum.config.schema import Config, RolloutConfig
 from tapetum.learn.budget import activation_bytes, choose_budget, peak_bytes
 from tapetum.model import int4
 from tapetum.model.load import ModelLoader
+from tapetum.model.offload import offloaded_bytes
 from tapetum.model.spec import Spec
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.memory import gathered_bytes, keeps_gathered
@@ -98,7 +99,10 @@ def estimate(
     spare = max(capacity(device) * 19 // 20 - _RUNTIME - sum(sizes.values()), GIB // 4)
     tight = takes_turns and is_tight(spare)
     if tight:
-        spare += _RUNTIME - _CONTEXT
+        tower = None if config.model.train_vision else loader.native_skeleton(tied).tower
+        offloaded = 0 if tower is None else offloaded_bytes(tower)
+        sizes["weights"] -= offloaded
+        spare += _RUNTIME - _CONTEXT + offloaded
     cache = min(_cache_bytes(config, loader, ranks, prompts), cache_budget(rollout, spare, tight)) if native else 0
     if tight:
         update = _activation_bytes(config, spec, ranks, prompts, spare, tight)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -62,10 +62,14 @@ class Recorder:
             self.folder.append("changes.jsonl", {"step": self.first_step, "changes": changes})
         write_atomically(path / "config.yaml", config_text(self.config, read_lines(path / "changes.jsonl")).encode())
 
-    def step(self, line: dict[str, Any], groups: Sequence[Group]) -> None:
+    def rollouts(self, groups: Sequence[Group]) -> bytes:
+        """For `step`. They can be made while the device trains on them."""
+        return self.folder.rollout_lines(groups[: self.config.log.groups])
+
+    def step(self, line: dict[str, Any], rollouts: Callable[[], bytes]) -> None:
         self.begin()
         self.folder.append("metrics.jsonl", line)
-        self.folder.write_rollouts(line["step"], groups[: self.config.log.groups])
+        self.folder.write_rollouts(line["step"], rollouts())
         self.monitors.step(line)
 
     def has_evaluation(self, step: int) -> bool:

@@ -1,8 +1,8 @@
 """Choosing a device, and moving small arrays to it."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from tapetum.types import Array
 
 GIB = 2**30
 CAPTURE_LOCK = threading.Lock()  # held while a CUDA graph is captured
+_LAUNCHING = threading.Lock()
 ASSUMED_GPU = 80 * 10**9  # for estimates, where this machine has none
 _SPARE_OFF_CUDA = 4 * GIB  # fixed, so that a run is batched the same way whatever else the machine does
 
@@ -51,6 +52,19 @@ def beside_gpu() -> Callable[[], None]:
             threading.Thread(target=torch.set_num_threads, args=[usual]).start()
 
     return start
+
+
+@contextmanager
+def launching(device: torch.device) -> Iterator[None]:
+    """Around a run of kernel launches. Each gives up the interpreter, and busy threads are slow to return it."""
+    with _LAUNCHING if device.type == "cuda" else nullcontext():
+        yield
+
+
+def let_launches_pass() -> None:
+    """For threads whose work can as well be done once the GPU has something to do."""
+    with _LAUNCHING:
+        return
 
 
 def default_dtype(device: torch.device) -> str:

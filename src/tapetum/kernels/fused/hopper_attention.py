@@ -27,6 +27,7 @@ class Tile(NamedTuple):
 
 
 TILES = {"forward": Tile(64, 64, 4, 3), "queries": Tile(64, 64, 4, 2), "keys": Tile(64, 64, 4, 2)}
+_KEY_PROGRAMS = 396  # half as many again as an H100 runs at once
 
 
 @triton.jit
@@ -123,10 +124,11 @@ def _backward_keys(
     kv_head = tl.program_id(0) % KV_HEADS
     tile = tiles + tl.program_id(0) // KV_HEADS * 5
     first = tl.load(tile)
+    shift = tl.load(tile + 1)
     end = tl.load(tile + 2)
     readers = tl.load(tile + 3)
     readers_end = tl.load(tile + 4)
-    own_steps = tl.cdiv(end - first, PASSING) if CAUSAL else 0
+    own_steps = tl.where(shift == 0, tl.cdiv(end - first, PASSING), 0) if CAUSAL else 0
     token = first + tl.arange(0, HELD)
     keys = k.load([first, kv_head * SIZE])
     values = v.load([first, kv_head * SIZE])
@@ -148,7 +150,7 @@ def _backward_keys(
         value_sums = tl.dot(weights.to(grads.dtype), grads, value_sums)
         slopes = tl.dot(values, grads.T) - mean[None, :]
         key_sums = tl.dot((weights * slopes).to(queries.dtype), queries, key_sums)
-    place = (token[:, None].to(tl.int64) * KV_HEADS + kv_head) * SIZE + tl.arange(0, SIZE)[None, :]
+    place = ((token + shift)[:, None].to(tl.int64) * KV_HEADS + kv_head) * SIZE + tl.arange(0, SIZE)[None, :]
     tl.store(grad_k + place, key_sums * (SCALE * _LN_2), token[:, None] < end)
     tl.store(grad_v + place, value_sums, token[:, None] < end)
 
@@ -197,14 +199,16 @@ def backward_keys(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, means: Tensor, lse: Tensor, runs: Runs
 ) -> tuple[Tensor, Tensor]:
     tile = TILES["keys"]
-    tiles = runs.key_tiles(tile.held)
-    grad_k = k.new_empty(k.shape)
-    grad_v = v.new_empty(v.shape)
-    _backward_keys[(len(tiles) * k.shape[1],)](
+    tokens, kv_heads, size = k.shape
+    tiles, shared, pieces = runs.key_tiles(tile.held, _KEY_PROGRAMS // kv_heads)
+    grads = k.new_empty(2, tokens + (pieces - 1) * shared, kv_heads, size)
+    _backward_keys[(len(tiles) * kv_heads,)](
         _tiled(q, tile.passing), _tiled(k, tile.held), _tiled(v, tile.held), _tiled(grad, tile.passing), lse, means,
-        grad_k, grad_v, tiles, **_settings(q, k, runs, tile),
+        *grads, tiles, **_settings(q, k, runs, tile),
     )  # fmt: skip
-    return grad_k, grad_v
+    if pieces > 1:
+        grads[:, :shared] += grads[:, tokens:].unflatten(1, (-1, shared)).sum(1)
+    return grads[0, :tokens], grads[1, :tokens]
 
 
 class RunAttention(torch.autograd.Function):

@@ -8,6 +8,7 @@ from torch import Tensor
 from tapetum.kernels.fused.overlap import await_inputs, overlapped
 
 _BACKWARD_PROGRAMS = 1024
+_BACKWARD = {"STAGES": 1}
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -49,11 +50,12 @@ def _backward(
     total: tl.tensor, weight: tl.tensor, grad_out: tl.tensor, grad_total: tl.tensor, grad_x: tl.tensor,
     grad_stream: tl.tensor, grad_weight: tl.tensor, rows: int,
     EPS: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
     summed = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+    for first in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         at = row * WIDTH + column
         live = (row < rows) & (column < WIDTH)
@@ -96,7 +98,7 @@ class AddRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        tile = _tile(total.shape[1])
+        tile = _tile(total.shape[1]) | _BACKWARD
         needs = ctx.needs_input_grad
         programs = min(triton.cdiv(len(total), tile["ROWS"]), _BACKWARD_PROGRAMS)
         grad = torch.empty_like(total)

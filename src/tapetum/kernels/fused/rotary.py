@@ -11,6 +11,8 @@ from tapetum.kernels.fused.overlap import await_inputs, overlapped
 from tapetum.kernels.types import KeysValues, Scale
 
 _BACKWARD_PROGRAMS = 2048
+_BACKWARD = {"STAGES": 1}
+_LOADED_TOKENS = 32
 
 
 @triton.jit
@@ -66,12 +68,13 @@ def _backward(
     grad_weight: tl.tensor, tokens: int,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     live = (head < HEADS) & (column < SIZE)
     summed = tl.zeros((ROWS, BLOCK), tl.float32)
-    for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
+    for index in tl.range(tl.program_id(0), tokens, tl.num_programs(0), num_stages=STAGES):
         token = index + tl.zeros((), tl.int64)
         at = (token * HEADS + head) * SIZE + column
         cosine, sine = _angles(cos, sin, token, column, HALF)
@@ -118,6 +121,22 @@ def _rotate_and_store(
         tl.store(values + place, value, live)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _load(
+    data: tl.tensor, scales: tl.tensor, slots: tl.tensor, out: tl.tensor, cache_stride: int, tokens: int,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    head = tl.program_id(1).to(tl.int64)  # the keys' heads, and then the values'
+    column = tl.arange(0, BLOCK)[None, :]
+    live = (token < tokens) & (column < SIZE)
+    start = head * cache_stride + tl.load(slots + token, token < tokens, 0) * SIZE
+    values = tl.load(data + start + column, live)
+    if scales is not None:
+        values = values.to(tl.float32) * tl.load(scales + start // SIZE)
+    tl.store(out + ((head // KV_HEADS * tokens + token) * KV_HEADS + head % KV_HEADS) * SIZE + column, values, live)
+
+
 def _layout(x: Tensor, cos: Tensor, eps: float, offset: float) -> dict[str, float]:
     _, heads, size = x.shape
     return {
@@ -145,7 +164,7 @@ class NormRotate(torch.autograd.Function):
         programs = min(tokens, _BACKWARD_PROGRAMS)
         grad = torch.empty_like(grad_out)
         shares = grad_out.new_empty((programs, size), dtype=torch.float32)
-        _backward[(programs,)](*ctx.saved_tensors, grad_out, grad, shares, tokens, **ctx.layout)
+        _backward[(programs,)](*ctx.saved_tensors, grad_out, grad, shares, tokens, **ctx.layout, **_BACKWARD)
         return grad, None, None, shares.sum(0) if ctx.needs_input_grad[3] else None, None, None
 
 
@@ -162,5 +181,15 @@ def rotate_and_store(
         q, k, v, q_weight, scales[1].weight if scales else None, cos, sin, out, *cache.data, slots,
         cache.data.stride(1), *kv_scales, k.stride(0), kv_heads, triton.next_power_of_2(kv_heads),
         **_layout(q, cos, eps, offset), **overlapped(q),
+    )  # fmt: skip
+    return out
+
+
+def load(cache: KeysValues, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    _, kv_heads, _, size = cache.data.shape
+    out = cache.data.new_empty((2, len(slots), kv_heads, size), dtype=dtype)
+    _load[(triton.cdiv(len(slots), _LOADED_TOKENS), 2 * kv_heads)](
+        *cache, slots, out, cache.data.stride(1), len(slots), kv_heads, size, _LOADED_TOKENS,
+        triton.next_power_of_2(size),
     )  # fmt: skip
     return out

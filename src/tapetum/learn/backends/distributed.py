@@ -107,6 +107,7 @@ class DistributedBackend(Backend):
         own = by_rank[self.place.data]
         for batch, *together in zip(own, *by_rank, strict=True):  # recomputing repeats collectives, so all do or none
             batch.recompute = max(map(len, together)) > budget.kept
+            batch.roomy = max(map(len, together)) <= budget.roomy
         embedded = [packed for batch in own for packed in batch.groups] if self.place.stage == 0 else []
         self._fetch_pixels(trees, embedded)
         return own

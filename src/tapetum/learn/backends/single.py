@@ -47,6 +47,7 @@ class SingleDeviceBackend(Backend):
         batches = pack(groups, budget.target, budget.limit)
         for batch in batches:
             batch.recompute = len(batch) > budget.kept
+            batch.roomy = len(batch) <= budget.roomy
         return batches
 
     def shrink(self) -> bool:

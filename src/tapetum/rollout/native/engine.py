@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 
 import torch
@@ -114,10 +115,10 @@ class NativeEngine(Engine):
             self._size_cache()
         start = perf_counter()
         if sequences := self.scheduler.schedule_extend():
-            run_row(self.model, ExtendRow(self.model, self.cache, sequences), self.version, self.stops)
+            run_row(self.model, partial(ExtendRow, self.model, self.cache, sequences), self.version, self.stops)
             self.prefill_seconds += perf_counter() - start
         elif sequences := self.scheduler.schedule_prefill():
-            run_row(self.model, PrefillRow(self.model, self.cache, sequences), self.version, self.stops)
+            run_row(self.model, partial(PrefillRow, self.model, self.cache, sequences), self.version, self.stops)
             self.prefill_seconds += perf_counter() - start
         else:
             self._decode(on_idle)

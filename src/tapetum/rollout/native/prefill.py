@@ -1,5 +1,7 @@
 """Run many tokens at once into the cache, and draw each sequence's next token."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,16 +10,16 @@ from tapetum.kernels.attention import cached_attention, tree_attention
 from tapetum.kernels.convolution import tree_convolution, windows
 from tapetum.kernels.delta_rule import scan, tree_delta_rule
 from tapetum.kernels.forest import Spans
-from tapetum.kernels.rotary import load, store
+from tapetum.kernels.rotary import load, rotate_and_store, store
 from tapetum.kernels.softmax import draw
 from tapetum.kernels.types import DeltaInputs, Scale
-from tapetum.model.decoder import Model
+from tapetum.model.decoder import Decoded, Model
 from tapetum.model.trees import Tree, TreeRow
 from tapetum.rollout.native.cache import Cache, places
 from tapetum.rollout.native.dedup import DistinctRows
 from tapetum.rollout.native.sequence import Sequence, by_group
 from tapetum.types import Array
-from tapetum.utils.device import upload
+from tapetum.utils.device import launching, upload
 
 
 class PrefillRow(TreeRow):
@@ -111,8 +113,7 @@ class ExtendRow(TreeRow):
         self._tips = upload(self.tips, self.forest.device)
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
-        q, k = self.rotate(q, k, scales)
-        store(self.cache.kv[index], self._written, k, v)
+        q = rotate_and_store(q, k, v, scales, self.cos, self.sin, self.cache.kv[index], self._written)
         keys, values = load(self.cache.kv[index], self._read, q.dtype)
         return cached_attention(q, keys, values, self.forest.prompts, self._keys)
 
@@ -135,17 +136,20 @@ class ExtendRow(TreeRow):
             sequence.routes.append(own)
 
 
-def run_row(model: Model, row: PrefillRow | ExtendRow, version: int, stops: frozenset[int]) -> None:
-    earlier = row.earlier_routes()
-    replay = None if earlier is None else upload(earlier, model.device)
+def _run_layers(model: Model, row: PrefillRow | ExtendRow) -> Decoded:
     if isinstance(row, ExtendRow) and row.distinct is not None:
         x, visual = model.embed(row.ids[row.distinct.first.numpy()], row.distinct_media, model.features)
         hidden, routes = model.run_layers(x, row.distinct, visual)
-        hidden = hidden[row.distinct.spread]
-        routes = None if routes is None else routes[row.distinct.spread]
-    else:
-        x, visual = model.embed(row.ids, row.media, model.features)
-        hidden, routes = model.run_layers(x, row, visual, replay)
+        return Decoded(hidden[row.distinct.spread], None if routes is None else routes[row.distinct.spread])
+    earlier = row.earlier_routes()
+    x, visual = model.embed(row.ids, row.media, model.features)
+    return model.run_layers(x, row, visual, None if earlier is None else upload(earlier, model.device))
+
+
+def run_row(model: Model, make_row: Callable[[], PrefillRow | ExtendRow], version: int, stops: frozenset[int]) -> None:
+    with launching(model.device):
+        row = make_row()
+        hidden, routes = _run_layers(model, row)
     tips, tip_of = np.unique(row.tips, return_inverse=True)
     logits = model.head.logits(hidden[upload(tips, model.device)])
     if routes is not None:
