@@ -1,5 +1,6 @@
 """The fast path in bf16. `test_exactness.py` and `test_kernels.py` also run on the GPU when there is one."""
 
+from concurrent.futures import wait
 from unittest import mock
 
 import numpy as np
@@ -12,8 +13,10 @@ from support import assemble, mixed_rows, noise, quick_train, relative_error, sa
 
 import tapetum
 from tapetum.config.schema import OptimConfig
+from tapetum.data.loader import PromptLoader
 from tapetum.learn.optimizer import Optimizer
 from tapetum.learn.packing import Branch, MicroBatch, PackedGroup
+from tapetum.model.vision import GridTower
 from tapetum.rollout.native.cache import page_bytes
 from tapetum.rollout.vllm.nccl import Communicator
 from tapetum.rollout.vllm.server import Fault
@@ -222,6 +225,17 @@ def test_packed_equals_unpacked_in_every_slot(checkpoint, family):
     print(f"{family}: packed against unpacked, by slot: {np.round(errors, 4)}")
     assert errors.max() < 0.03
     assert errors[1:].max() <= errors[0] * 1.1 + 1e-6
+
+
+def test_the_next_steps_images_are_encoded_once_and_early(checkpoint, tmp_path, monkeypatch):
+    calls, forward = [], GridTower.forward
+    monkeypatch.setattr(GridTower, "forward", lambda *given: calls.append(len(given[1])) or forward(*given))
+    prepare = PromptLoader.prepare
+    monkeypatch.setattr(PromptLoader, "prepare", lambda self: (prepare(self), wait(self._ahead.values())))
+    rows = [{"problem": f"<image>Row {n}?", "images": [noise(n)], "answer": "1"} for n in range(16)]
+    keys = {"steps": 3, "model.dtype": "bfloat16", "rollout.prompts": 4, "algorithm.updates": 2}
+    run = quick_train(checkpoint(exaggerate=False), rows, tmp_path, **keys)
+    assert calls == [4] * 4 and max(line["logprob_gap"] for line in run.metrics) < 0.03
 
 
 def test_graphs_with_too_little_cache(checkpoint):

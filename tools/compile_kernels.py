@@ -52,7 +52,7 @@ def launch_all(dtype, capability):
         tables, lengths = torch.zeros(16, 4, dtype=torch.int32), torch.ones(16, dtype=torch.int32)
         reads = paged.Reads(tables, lengths, *map(torch.from_numpy, plan), tile=tile)
         with torch.no_grad():
-            paged.advance(reads, rows, torch.zeros(rotated), 1.0)
+            paged.advance(reads, paged.Rows(*[rows] * 4), rows.bool(), torch.zeros(rotated), 1.0)
             for cache in caches:
                 rotary.rotate_and_store(q, kv, kv, (scale, scale), *angles, cache, rows)
                 rotary.load(cache, rows, dtype)

@@ -222,13 +222,17 @@ def test_draw_without_logits(dtype, rows):
 
 @fused
 def test_advance():
-    tables, frequencies = torch.randperm(18, device=DEVICE).view(6, 3).int(), torch.rand(48, device=DEVICE)
-    results = []
+    tables, frequencies = 1 + torch.randperm(30, device=DEVICE).view(10, 3).int(), torch.rand(48, device=DEVICE)
+    is_stop, results = torch.tensor([False, True], device=DEVICE), []
     for advance in (paged.advance, paged.plain_advance):
-        lengths = torch.tensor([0, 63, 128, 9, 9, 9], dtype=torch.int32, device=DEVICE)
-        positions = torch.tensor([0, 700, 200_000], device=DEVICE)
-        results.append([*advance(paged.Reads(tables, lengths, None, None, 1), positions, frequencies, 1.1), lengths])
-        assert positions.tolist() == [1, 701, 200_001]
+        lengths = torch.tensor([0, 63, 128, 70, 70, 9, 9, 9, 9, 9], dtype=torch.int32, device=DEVICE)
+        rows = [[0, 0, 0, 1, 0], [0, 700, 200_000, 5, 5], [1, 2, 3, 4, 5], [1, 9, 9, 9, 0]]  # the last two have ended
+        rows = torch.tensor(rows, device=DEVICE)
+        results.append(
+            advance(paged.Reads(tables, lengths, None, None, 1), paged.Rows(*rows), is_stop, frequencies, 1.1)
+        )
+        assert rows[1:].tolist() == [[1, 701, 200_001, 6, 6], [1, 2, 3, 0, 0], [0, 8, 8, 0, 0]]
+        assert lengths.tolist() == [1, 64, 129, 1, 1, 9, 9, 9, 9, 9] and results[-1][0][3:].tolist() == [0, 0]
     torch.testing.assert_close(*results)
 
 
@@ -324,7 +328,8 @@ def stored_as(storage, weight):
 @hopper_only
 @torch.no_grad()
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "rank"), [(3, 512, 208, 0), (100, 4608, 256, 8), (30, 1024, 96, 40)]
+    ("rows", "inputs", "outputs", "rank"),
+    [(3, 512, 208, 0), (100, 4608, 256, 8), (30, 1024, 96, 40), (60, 512, 160, 0), (9, 2560, 2112, 16)],
 )
 @pytest.mark.parametrize("storage", ["bf16", "fp8", "nf4"])
 def test_products_of_few_rows(rows, inputs, outputs, rank, storage):
@@ -380,6 +385,19 @@ def test_tree_attention(size, shape):
     versions = attention.tree_attention, attention.plain_tree_attention
     qkv = randn(trees.tokens, 12, size, dtype=torch.bfloat16)
     assert_agree(*(lambda x, f=f: f(*x.split([8, 2, 2], 1), trees) for f in versions), [qkv])
+
+
+@fused
+@pytest.mark.parametrize("size", [32, 128] if GPU else [16])
+def test_attention_over_cached_tokens(size):
+    from tapetum.kernels.fused import hopper_attention
+
+    runs = Runs.extending([200, 2, 70, 131], [70, 1, 70, 3], DEVICE)
+    dtype = torch.bfloat16 if GPU else torch.float32
+    q, (k, v) = randn(144, 4, size, dtype=dtype), randn(2, 403, 2, size, dtype=dtype)
+    ours = attention.cached_attention(q, k, v, runs) if GPU else hopper_attention.forward(q, k, v, runs)[0]
+    expected = attention.plain_cached_attention(q.float(), k.float(), v.float(), runs)
+    assert relative_error(ours, expected) < (1e-2 if GPU else 2e-5)
 
 
 @gpu_only

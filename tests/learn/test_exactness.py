@@ -10,6 +10,7 @@ from oracle import Oracle
 from support import assemble, mixed_rows, noise, relative_error, sample, score_batch
 
 from tapetum.kernels.forest import Forest
+from tapetum.learn.budget import Budget
 from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, merge_copies
 from tapetum.model import head, trees
 from tapetum.model.trees import TreeRow, filler
@@ -69,6 +70,20 @@ def test_every_family_at_every_budget(checkpoint, family):
         if not recompute:
             assert sum(len(batch.groups) for batch in case.learner.micro_batches(case.groups)) > len(case.groups)
         case.assert_exact()
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe"])
+def test_only_the_layers_that_do_not_fit_are_recomputed(checkpoint, monkeypatch, family):
+    case = Case(checkpoint(family), family, **{"model.train_vision": True})
+    tokens = sum(map(len, case.learner.micro_batches(case.groups)))
+    budget = Budget(tokens, tokens, kept=tokens * 3 // 5, roomy=tokens, most=100 * tokens)
+    monkeypatch.setattr("tapetum.learn.backends.single.choose_budget", lambda *_, **__: budget)
+    monkeypatch.setattr("tapetum.model.head.CHUNK_LOGITS", {"cuda": 1, "other": 1})
+    runs = []
+    for name, layer in case.model.layers.items():
+        layer.mixer.register_forward_hook(lambda *_, name=name: runs.append(name))
+    case.assert_gradients()
+    assert runs == ["0", "1", "2", "3", "1", "0"]
 
 
 @pytest.mark.parametrize("family", [*QWEN_VL, "idefics3"])

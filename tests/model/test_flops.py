@@ -5,7 +5,7 @@ import torch
 from support import assemble, mixed_rows, sample, score_batch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tapetum.model.flops import decoder_flops, mixing_flops, tower_flops
+from tapetum.model.flops import decoder_flops, mixing_flops, spared_flops, tower_flops
 from tapetum.model.trees import Tree
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.types import Segment
@@ -22,7 +22,7 @@ def test_flops_equal_what_pytorch_counts(checkpoint, family):
     with FlopCounterMode(display=False) as counter:
         score_batch(model, batch, 1.0)
     products = sum(counter.get_flop_counts()["Global"].get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm))
-    assert products == decoder_flops(model.spec, batch.trees, 1, 0)
+    assert products == decoder_flops(model.spec, batch.trees, 1, 0) - spared_flops(model.spec, batch.trees)
     if model.tower:
         item = max((item for tree in batch.trees for item in tree.prompt.media), key=lambda item: item.tokens)
         with (

@@ -47,7 +47,7 @@ def test_a_tight_engine_lends_its_cache_to_the_update(checkpoint, family):
     parts = assemble(checkpoint(family), mixed_rows())
     model = parts.model()
     roomy, tight = parts.engine(model), parts.engine(model)
-    tight.tight = True
+    tight.lends = True
 
     def held(engine):
         return sum(tensor.nbytes for tensor in [*(layer.data for layer in engine.cache.kv), *engine.cache.states])
@@ -57,6 +57,21 @@ def test_a_tight_engine_lends_its_cache_to_the_update(checkpoint, family):
         assert tokens(sample(parts, tight, seed=seed)) == tokens(sample(parts, roomy, seed=seed))
         with tight.resting(), roomy.resting():
             assert held(tight) == empty < held(roomy) / 10 and tight.decoder is None
+
+
+def test_a_cache_that_has_proved_too_small_is_lent_and_grows(checkpoint, monkeypatch):
+    monkeypatch.setattr("tapetum.rollout.native.scheduler._HEADROOM", 1)
+    parts = assemble(checkpoint(), mixed_rows()[:2], **{"rollout.temperature": 0.05})
+    model = parts.model()
+    engine = parts.engine(model, 5 * page_bytes(model.spec, model.dtype))
+    engine.stops, engine.lent_budget, pages, sampled = frozenset(), 2**28, [], []
+    for limits in ((3,), (70, 68), (70, 68)):
+        sampled.append(tokens(sample(parts, engine, limits)))
+        pages.append(engine.cache.pages)
+        with engine.resting():
+            pages.append(engine.cache.pages)
+    assert pages[0] == pages[1] > 0 and pages[2:] == [5, 0, pages[4], 0] and pages[4] > 5
+    assert sampled[1] == sampled[2]
 
 
 def test_thousands_of_completions_within_a_budget(checkpoint):

@@ -3,6 +3,7 @@
 `python -m tapetum.data.image_workers FD...`
 """
 
+import ctypes
 import io
 import os
 import pickle
@@ -31,7 +32,8 @@ _MODEL_KEYS = {"implementation", "trust_remote_code", "processor"}
 
 
 def _raw(tensor: Tensor) -> Any:
-    return tensor.reshape(-1).view(torch.uint8).numpy()
+    """A contiguous tensor's bytes. Each of torch's own views would give up the interpreter twice."""
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
 
 class _Writer(pickle.Pickler):
@@ -44,7 +46,7 @@ class _Writer(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return None
-        self.tensors.append(value)
+        self.tensors.append(value.contiguous())
         return tuple(value.shape), value.dtype
 
 

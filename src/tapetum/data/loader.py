@@ -8,7 +8,7 @@ from dataclasses import replace
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.order import Cursor, Order, WeightedOrder
 from tapetum.errors import PromptTooLong, RowError, UserError
-from tapetum.types import Problem
+from tapetum.types import Problem, Segment
 from tapetum.utils.device import beside_gpu
 
 log = logging.getLogger("tapetum")
@@ -38,6 +38,11 @@ class PromptLoader:
         """Start on as many rows as were last taken. Their threads slow kernel launches, so callers say when."""
         if not self._ahead:
             self._submit(*self._last_take)
+
+    def prepared(self) -> list[Segment]:
+        """The prompts that are ready to be taken."""
+        built = [future.result() for future in self._ahead.values() if future.done() and not future.exception()]
+        return [problem.prompt for problem in built if isinstance(problem, Problem)]
 
     def take(self, count: int, until: int | None = None) -> Iterator[tuple[int, Problem]]:
         """The next usable problems, each with the number of its draw. Stops short at the draw `until`."""

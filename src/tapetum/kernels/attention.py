@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import use_triton
-from tapetum.kernels.forest import Forest, Runs, Spans
+from tapetum.kernels.forest import Forest, Runs
 
 _BUNDLE = 128  # short branches share a masked call up to this many tokens
 
@@ -61,21 +61,26 @@ def tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
     return TreeAttention.apply(q, k, v, forest)
 
 
-def plain_cached_attention(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tensor:
+def plain_cached_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
     outs = []
-    for own_q, own_k, own_v in zip(q.split(queries.lengths), k.split(keys.lengths), v.split(keys.lengths), strict=True):
+    keys = runs.spans.lengths
+    for own_q, own_k, own_v in zip(q.split(runs.query_spans.lengths), k.split(keys), v.split(keys), strict=True):
         visible = torch.ones(len(own_q), len(own_k), dtype=torch.bool, device=q.device).tril(len(own_k) - len(own_q))
         outs.append(_attend(own_q, own_k, own_v, visible))
     return torch.cat(outs)
 
 
-def cached_attention(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tensor:
+def cached_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
     """Causal attention for sequences whose queries are only their last tokens. It has no backward pass."""
+    if _has_hopper_kernel(q):
+        from tapetum.kernels.fused import hopper_attention
+
+        return hopper_attention.forward(q, k, v, runs)[0]
     if not _has_flash(q):
-        return plain_cached_attention(q, k, v, queries, keys)
+        return plain_cached_attention(q, k, v, runs)
     from tapetum.kernels.fused import attention
 
-    return attention.cached_attention(q, k, v, queries, keys)
+    return attention.cached_attention(q, k, v, runs.query_spans, runs.spans)
 
 
 def plain_block_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:

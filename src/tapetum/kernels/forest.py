@@ -44,6 +44,7 @@ class Runs:
     """Runs of tokens that lie end to end. Each has a span that it `sees` in full, and one of `readers` that see it.
 
     Both are [runs, 2]. If they are `causal`, a run's tokens also see their own earlier ones.
+    A run's first `cached` tokens have keys and no queries, and so are missing from the queries' row.
     """
 
     def __init__(self, bounds: Array, sees: Array, readers: Array, causal: bool, device: torch.device) -> None:
@@ -52,6 +53,7 @@ class Runs:
         self.readers = readers
         self.causal = causal
         self.device = device
+        self.cached = np.zeros(len(sees), np.int64)
         self._query_tiles: dict[int, Tensor] = {}
         self._key_tiles: dict[tuple[int, int], KeyTiles] = {}
 
@@ -62,18 +64,31 @@ class Runs:
         spans = np.stack([host[:-1], host[1:]], 1)
         return cls(host, spans, spans, False, device)
 
+    @classmethod
+    def extending(cls, lengths: list[int], new: list[int], device: torch.device) -> "Runs":
+        """Causal ones, of which only the last `new` tokens have queries."""
+        nothing = np.zeros((len(lengths), 2), np.int64)
+        runs = cls(np.cumsum([0, *lengths]), nothing, nothing, True, device)
+        runs.cached = np.subtract(lengths, new)
+        return runs
+
     @cached_property
     def spans(self) -> Spans:
         return Spans.of(np.diff(self.bounds).tolist(), self.device)
 
+    @cached_property
+    def query_spans(self) -> Spans:
+        return Spans.of((np.diff(self.bounds) - self.cached).tolist(), self.device)
+
     def query_tiles(self, size: int) -> Tensor:
-        """[tiles, 5]: its first token, its run's span, and the span that it sees."""
+        """[tiles, 6]: its first token, its run's span, the span that it sees, and the cached tokens before it."""
         if size not in self._query_tiles:
             run, first = self._cut(size)
             start = self.bounds[run]
             seen, seen_end = self.sees[run].T
             work = seen_end - seen + self.causal * (first - start)
-            self._query_tiles[size] = self._table([first, start, self.bounds[run + 1], seen, seen_end], work)
+            columns = [first, start, self.bounds[run + 1], seen, seen_end, np.cumsum(self.cached)[run]]
+            self._query_tiles[size] = self._table(columns, work)
         return self._query_tiles[size]
 
     def key_tiles(self, size: int, at_once: int) -> KeyTiles:
@@ -100,9 +115,9 @@ class Runs:
 
     def _cut(self, size: int) -> tuple[Array, Array]:
         """Each tile's run, and its first token."""
-        counts = -(-np.diff(self.bounds) // size)
+        counts = -((self.cached - np.diff(self.bounds)) // size)
         run = np.repeat(np.arange(len(counts)), counts)
-        return run, self.bounds[run] + size * counting(counts)
+        return run, self.bounds[run] + self.cached[run] + size * counting(counts)
 
     def _table(self, columns: list[Array], work: Array) -> Tensor:
         """Those with the most work come first."""

@@ -98,7 +98,7 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if x.is_cuda and x.dtype == torch.bfloat16 and use_triton(x) and not needs_grad:
         return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
-    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+    return F.gelu(linear(x, weight, bias), approximate="tanh")
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:

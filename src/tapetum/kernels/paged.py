@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tapetum.kernels import fp8, use_triton
 from tapetum.kernels.forest import counting
-from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads
+from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads, Rows
 from tapetum.types import Array
 
 _PROGRAMS = 512  # about what keeps a large GPU's memory busy
@@ -108,20 +108,30 @@ def paged_attention(reads: Reads) -> Callable[[Tensor, KeysValues], Tensor]:
     return partial(paged.paged_attention, reads=reads)
 
 
-def plain_advance(reads: Reads, positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tensor, Tensor, Tensor]:
-    own = reads.lengths[: len(positions)]
-    angles = positions[:, None] * frequencies
+def plain_advance(
+    reads: Reads, rows: Rows, is_stop: Tensor, frequencies: Tensor, gain: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    live = (rows.remaining > 0) & ~is_stop[rows.tokens]
+    own = reads.lengths[: len(live)].mul_(live)
+    angles = rows.positions[:, None] * frequencies
     at = own.long()
     places = at % PAGE + reads.tables.gather(1, at[:, None] // PAGE)[:, 0] * PAGE
     own += 1
-    positions += 1
-    return places, angles.cos() * gain, angles.sin() * gain
+    rows.positions.add_(1)
+    rows.slots.mul_(live)
+    rows.remaining.sub_(1).mul_(live)
+    return places * live, angles.cos() * gain, angles.sin() * gain
 
 
-def advance(reads: Reads, positions: Tensor, frequencies: Tensor, gain: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Lengthen every row by a token. Gives that token's place in the cache, and its rotary cosines and sines."""
-    if not use_triton(positions):
-        return plain_advance(reads, positions, frequencies, gain)
+def advance(
+    reads: Reads, rows: Rows, is_stop: Tensor, frequencies: Tensor, gain: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Lengthen every row by a token. Gives that token's place in the cache, and its rotary cosines and sines.
+
+    A row whose turn has ended runs on, but reads only one key of its own, and writes where padding does.
+    """
+    if not use_triton(is_stop):
+        return plain_advance(reads, rows, is_stop, frequencies, gain)
     from tapetum.kernels.fused import advance as fused
 
-    return fused.advance(reads, positions, frequencies, gain)
+    return fused.advance(reads, rows, is_stop, frequencies, gain)

@@ -73,6 +73,15 @@ class Reads(NamedTuple):
     tile: int  # most rows that one piece serves
 
 
+class Rows(NamedTuple):
+    """Where each row of a decode batch stands."""
+
+    tokens: Tensor  # the last that it drew
+    positions: Tensor
+    slots: Tensor  # of its delta-net state
+    remaining: Tensor  # the most tokens that it may still draw
+
+
 class Step(NamedTuple):
     number: int  # from 1
     lr: float

@@ -16,7 +16,7 @@ from tapetum.learn.objective import Objective, Tokens
 from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, by_prompt
 from tapetum.learn.stage import Scored, ScoringModel
 from tapetum.learn.teacher import Teacher
-from tapetum.model.flops import decoder_flops, tower_flops
+from tapetum.model.flops import decoder_flops, spared_flops, tower_flops
 from tapetum.rollout.engine import OnIdle, nothing
 from tapetum.rollout.trained import TrainedWeights
 from tapetum.run.checkpoints import Checkpoint, checksums
@@ -258,6 +258,7 @@ class LocalLearner(Learner):
         forward_only = len(self.frozen) if batch.old is None else len(self.frozen) + 1
         weight_passes = 2 if self.model.has_lora else 3
         flops = decoder_flops(self.model.spec, trees, weight_passes + forward_only, 3 + forward_only)
+        flops -= (weight_passes + forward_only) * spared_flops(self.model.spec, trees)
         if self.model.trains_tower:
             flops += 3 * tower_flops(self.model.spec, (item for tree in trees for item in tree.media))
         return flops

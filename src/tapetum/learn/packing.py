@@ -50,6 +50,7 @@ class MicroBatch:
 
     groups: list[PackedGroup] = field(default_factory=list)
     recompute: bool = False  # activation checkpointing
+    kept_share: float = 0.0  # of its layers, which `recompute` spares
     roomy: bool = False  # the output head may keep all that its backward pass needs
     old: Tensor | None = None  # log-probabilities from before the step's first update
     frozen: dict[str, Tensor] = field(default_factory=dict)  # those of frozen models, by name
@@ -112,6 +113,13 @@ def by_prompt(group: Group, branches: Sequence[Branch]) -> list[PackedGroup]:
                 packed.append(PackedGroup(Group(window.problem, [window.episode], window.routes), [part]))
             start = end
     return [one for one in packed if one.branches]
+
+
+def image_share(groups: Sequence[PackedGroup]) -> float:
+    """Of their tokens."""
+    media = [item for packed in groups for item in packed.group.problem.prompt.media]
+    media += [item for packed in groups for branch in packed.branches for item in branch.episode.media]
+    return sum(item.tokens for item in media) / max(1, sum(map(len, groups)))
 
 
 def split(packed: PackedGroup, limit: int) -> list[PackedGroup]:

@@ -1,5 +1,6 @@
 """The forward path of training: a micro-batch in, log-probabilities out. A single device runs one whole stage."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,16 @@ class Scored(NamedTuple):
     logprobs: Tensor  # of the sampled tokens, end to end
     entropy: Tensor
     rerouted: Tensor | None  # for each token and expert layer: would the router now choose other experts?
+
+
+class _Predicted(NamedTuple):
+    rows: Tensor  # the tokens that predict
+    targets: Tensor
+    places: Tensor  # among the micro-batch's `total` sampled tokens
+    total: int
+
+    def among_all(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.total).index_copy(0, self.places, values[: len(self.places)])
 
 
 @dataclass(frozen=True)
@@ -107,10 +118,16 @@ class Stage(BaseStage):
         else:
             x, visual = self._unpack(incoming[:size])
         core = row if self.split.context is None else ContextCore(row, self.split.context)
-        hidden, preferred = self.model.run_layers(x, core, visual, sampled if inputs.model.replay else None, recompute)
+        replay = sampled if inputs.model.replay else None
+        recomputed = math.ceil(len(self.numbers) * (1 - batch.kept_share)) if recompute else 0
         if not self.last:
-            return self._pack(hidden, visual)
-        logprobs, entropy = self._score(hidden, row.forest.paths, own, inputs)
+            return self._pack(self.model.run_layers(x, core, visual, replay, recomputed).hidden, visual)
+        predicted = self._predicted(batch, row.forest.paths, own)
+        hidden, preferred = self.model.run_layers(x, core, visual, replay, recomputed, predicted.rows)
+        logprobs, entropy = (
+            sum_over(predicted.among_all(values), self.split.group)
+            for values in self.model.head(hidden, predicted.targets, inputs.temperature, batch.roomy)
+        )
         if sampled is None or preferred is None:
             return Scored(logprobs, entropy, None)
         return Scored(logprobs, entropy, _rerouted(preferred, sampled[:, -preferred.shape[1] :]))
@@ -138,9 +155,9 @@ class Stage(BaseStage):
         levels = [torch.zeros_like(hidden).index_copy(0, visual.places, level.float()) for level in coming]
         return torch.stack([hidden, *levels], 1)
 
-    def _score(self, hidden: Tensor, paths: Array, own: slice, inputs: StageInput) -> tuple[Tensor, Tensor]:
+    def _predicted(self, batch: MicroBatch, paths: Array, own: slice) -> _Predicted:
         """Each rank scores the sampled tokens that its own tokens predict."""
-        episodes = inputs.batch.episodes
+        episodes = batch.episodes
         mask = np.concatenate([np.zeros(0, bool), *(episode.mask for episode in episodes)])
         ids = np.concatenate([np.zeros(0, np.int64), *(episode.sampled_ids for episode in episodes)])
         predictors = paths[mask]
@@ -151,12 +168,7 @@ class Stage(BaseStage):
         else:  # the head has to run on every rank, so it scores some token that is not banned
             rows = torch.zeros(1, dtype=torch.int64, device=self.device)
             targets = self.model.head.banned.byte().argmin()[None]
-        places = upload(mine, self.device)
-        logprobs, entropy = (
-            sum_over(values.new_zeros(len(ids)).index_copy(0, places, values[: len(mine)]), self.split.group)
-            for values in self.model.head(hidden.index_select(0, rows), targets, inputs.temperature, inputs.batch.roomy)
-        )
-        return logprobs, entropy
+        return _Predicted(rows, targets, upload(mine, self.device), len(ids))
 
 
 def _rerouted(preferred: Tensor, sampled: Tensor) -> Tensor:

@@ -52,11 +52,17 @@ class Layer(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, stream: Tensor | None, core: Core, replay: Tensor | None
+        self, x: Tensor, stream: Tensor | None, core: Core, replay: Tensor | None, rows: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The hidden state is `x + stream`. The sum is left to the next norm, which fuses it."""
+        """The hidden state is `x + stream`. The sum is left to the next norm, which fuses it.
+
+        With `rows`, the other tokens are dropped once they have been mixed.
+        """
         x, stream = self.mixer_norm(x, stream)
-        x, stream = self.mlp_norm(self.mixer(x, core), stream)
+        x = self.mixer(x, core)
+        if rows is not None:
+            x, stream = x.index_select(-2, rows), stream.index_select(0, rows)
+        x, stream = self.mlp_norm(x, stream)
         x, preferred = self.mlp(x, replay) if isinstance(self.mlp, Experts) else (self.mlp(x, into_stream=True), None)
         return x, stream, preferred
 
@@ -105,26 +111,42 @@ class Model(TrainableModel):
         return x.index_copy(0, visual.places, visual.levels[0]), visual
 
     def run_layers(
-        self, x: Tensor, core: Core, visual: Visual | None = None, replay: Tensor | None = None, recompute: bool = False
+        self,
+        x: Tensor,
+        core: Core,
+        visual: Visual | None = None,
+        replay: Tensor | None = None,
+        recompute: int = 0,
+        rows: Tensor | None = None,
     ) -> Decoded:
-        x, stream, routes = self.run_unsummed(x, core, visual, replay, recompute)
-        return Decoded(add_to_stream(x, stream), routes)
+        """The first `recompute` layers keep only their input. With `rows`, the hidden state is theirs alone."""
+        early = self.spec.drops_unread
+        x, stream, routes = self.run_unsummed(x, core, visual, replay, recompute, rows if early else None)
+        hidden = add_to_stream(x, stream)
+        return Decoded(hidden if early or rows is None else hidden.index_select(0, rows), routes)
 
     def run_unsummed(
-        self, x: Tensor, core: Core, visual: Visual | None = None, replay: Tensor | None = None, recompute: bool = False
+        self,
+        x: Tensor,
+        core: Core,
+        visual: Visual | None = None,
+        replay: Tensor | None = None,
+        recompute: int = 0,
+        rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """As a layer leaves them: two tensors whose sum is the hidden state. Then the routes."""
         stream = None
         routes = []
-        for name, layer in self.layers.items():
+        for count, (name, layer) in enumerate(self.layers.items()):
             index = int(name)
+            own_rows = rows if index == self.spec.layers - 1 else None
             chosen = None
             if replay is not None and index in self.spec.expert_layers:
                 chosen = replay[:, self.spec.expert_layers.index(index)]
-            if recompute:  # only the sum is kept
-                x, stream, preferred = _recomputed(layer, add_to_stream(x, stream), None, core, chosen)
+            if count < recompute:  # only the sum is kept
+                x, stream, preferred = _recomputed(layer, add_to_stream(x, stream), None, core, chosen, own_rows)
             else:
-                x, stream, preferred = layer(x, stream, core, chosen)
+                x, stream, preferred = layer(x, stream, core, chosen, own_rows)
             if visual is not None and index + 1 < len(visual.levels):
                 level = visual.levels[index + 1].float()
                 if stream is None:

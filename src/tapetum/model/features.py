@@ -22,6 +22,7 @@ class FeatureCache:
         self.encoded_tokens = 0
         self._kept: OrderedDict[str, Tensor] = OrderedDict()  # least recently used first
         self._in_use: set[str] = set()
+        self._ahead: set[str] = set()  # for the next step
         self._bytes = 0
 
     def __call__(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
@@ -39,13 +40,19 @@ class FeatureCache:
                         self._keep(item.key, part)
         return torch.cat([found[item.key] for item in media])
 
+    def encode_ahead(self, media: Sequence[Media]) -> None:
+        """A frozen tower's features then outlast this step's updates."""
+        self._ahead = set() if self.trained else {item.key for item in media}
+        if self._ahead:
+            self(media)
+
     def weights_changed(self) -> None:
         with _LOCK:
             self._in_use.clear()
             # On a GPU, memory is worth more than the chance that a later epoch finds its images still here.
             if self.trained or next(self.tower.parameters()).is_cuda:
-                self._kept.clear()
-                self._bytes = 0
+                self._kept = OrderedDict((key, kept) for key, kept in self._kept.items() if key in self._ahead)
+                self._bytes = sum(kept.nbytes for kept in self._kept.values())
 
     def _batches(self, media: list[Media]) -> Iterator[list[Media]]:
         # A CPU gains nothing from batches, and alone an image gives the same bits whether or not it was cached.

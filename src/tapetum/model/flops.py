@@ -71,6 +71,12 @@ def decoder_flops(spec: Spec, trees: Sequence[Tree], weight_passes: int, mixing_
     return 2 * weights * weight_passes + mixing_flops(spec, trees) * mixing_passes
 
 
+def spared_flops(spec: Spec, trees: Sequence[Tree]) -> int:
+    """Of one pass in `decoder_flops`: the last feed-forward block, for the tokens that predict nothing."""
+    unread = sum(len(tree) - tree.predicted for tree in trees) if spec.drops_unread else 0
+    return 2 * 3 * spec.hidden * spec.mlp_width * unread
+
+
 def tower_flops(spec: Spec, media: Iterable[Media]) -> int:
     """Forward FLOPs of the tower and its projectors, for each distinct item."""
     by_size = defaultdict(list)

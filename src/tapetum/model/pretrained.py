@@ -68,6 +68,8 @@ class Pretrained:
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """Without special tokens, but for tags such as `<answer>`, which rewards look for."""
         kept = [[index for index in ids if index not in self._hidden_ids] for ids in sequences]
+        if len(kept) == 1:  # a batch would wake other threads, and wait for the interpreter afterwards
+            return [self.spell(kept[0])]
         return self.tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False)
 
     def spell(self, ids: Sequence[int]) -> str:

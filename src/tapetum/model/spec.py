@@ -78,6 +78,11 @@ class Spec:
         return len(getattr(vision, "deepstack_visual_indexes", None) or ())
 
     @property
+    def drops_unread(self) -> bool:
+        """Whether the last layer may drop tokens. Experts record every token's route, and images may yet be added."""
+        return not self.family.plain and self.layers - 1 not in self.expert_layers and self.layers > self.deepstack
+
+    @property
     def placeholders(self) -> list[int]:
         """The ids whose embeddings the vision tower supplies."""
         if self.family.tower is None:

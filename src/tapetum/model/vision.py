@@ -23,11 +23,15 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 from tapetum.errors import UserError
 from tapetum.kernels.attention import block_attention
 from tapetum.kernels.forest import Runs
-from tapetum.kernels.matmul import linear_gelu
+from tapetum.kernels.matmul import linear, linear_gelu
 from tapetum.kernels.rotary import norm_rotate
 from tapetum.model.spec import Spec
 from tapetum.types import Array, Media
 from tapetum.utils.device import upload
+
+
+def _project(layer: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias)
 
 
 class _PatchEmbedding(nn.Module):
@@ -58,10 +62,10 @@ class _PackedAttention(nn.Module):
         runs_of: Callable[[Tensor], Runs],
         **_: Any,
     ) -> Tensor:
-        qk, v = self.qkv(x).unflatten(1, (3 * self.heads, -1)).split([2 * self.heads, self.heads], 1)
+        qk, v = _project(self.qkv, x).unflatten(1, (3 * self.heads, -1)).split([2 * self.heads, self.heads], 1)
         cos, sin = position_embeddings
         q, k = norm_rotate(qk, None, cos.float(), sin.float()).chunk(2, 1)
-        return self.proj(block_attention(q, k, v, runs_of(cu_seqlens)).flatten(1))
+        return _project(self.proj, block_attention(q, k, v, runs_of(cu_seqlens)).flatten(1))
 
 
 class _GeluMlp(nn.Module):
@@ -73,7 +77,7 @@ class _GeluMlp(nn.Module):
         self.linear_fc2 = original.linear_fc2
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear_fc2(linear_gelu(x, self.linear_fc1.weight, self.linear_fc1.bias))
+        return _project(self.linear_fc2, linear_gelu(x, self.linear_fc1.weight, self.linear_fc1.bias))
 
 
 class Tower(nn.Module):

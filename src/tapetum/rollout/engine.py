@@ -78,6 +78,10 @@ class Engine(Protocol):
         `on_idle` is called at moments when work on the host would not hold up the device.
         """
 
+    def look_ahead(self, prompts: list[Segment]) -> None:
+        """Nothing is being sampled, and these come after the update. The device may start on their images."""
+        return
+
     def refresh(self, version: int) -> None:
         """The learner's weights have changed; tokens that they sample carry `version`."""
 

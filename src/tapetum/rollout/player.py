@@ -128,6 +128,8 @@ class PlayedGroups:
                 return
             for future in ready:
                 self.waiting.pop(future)[1](future.result())
+            if on_gpu and self.engine.busy and perf_counter() > woken + _GRACE_SECONDS["gpu"]:
+                return
 
     def _start(self, request: Request) -> None:
         player = self.player

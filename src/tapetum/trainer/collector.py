@@ -19,13 +19,14 @@ from tapetum.rewards.conventions import Answer, Verdict
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Engine, OneTurnGroups, OnIdle, Request, SamplingParams, nothing
 from tapetum.rollout.player import PlayedGroups, Player
-from tapetum.types import Episode, Group
+from tapetum.types import Episode, Group, Segment
 from tapetum.utils.device import same_gpu
 
 # In a request's seed, to keep their random numbers apart.
 TRAINING_STREAM = 0
 EVALUATION_STREAM = 1
 PROBE_STREAM = 2
+Upcoming = Callable[[], list[Segment]]  # the prompts of a later job
 
 
 class PendingGroup(NamedTuple):
@@ -47,10 +48,13 @@ class PendingGroup(NamedTuple):
 class Job:
     """Requests that were submitted together. `done` gives their groups in order."""
 
-    def __init__(self, requests: Sequence[Request], step: int, on_idle: OnIdle, probe: bool) -> None:
+    def __init__(
+        self, requests: Sequence[Request], step: int, on_idle: OnIdle, upcoming: Upcoming, probe: bool
+    ) -> None:
         self.requests = requests
         self.step = step
         self.on_idle = on_idle
+        self.upcoming = upcoming
         self.probe = probe
         self.pending: dict[int, PendingGroup] = {}
         self.done: Future[list[PendingGroup]] = Future()
@@ -84,9 +88,16 @@ class Collector:
         self._thread = threading.Thread(target=self._serve, args=[same_gpu()], name="tapetum-sampler")
         self._thread.start()
 
-    def submit(self, requests: Sequence[Request], step: int, on_idle: OnIdle = nothing, probe: bool = False) -> Job:
+    def submit(
+        self,
+        requests: Sequence[Request],
+        step: int,
+        on_idle: OnIdle = nothing,
+        upcoming: Upcoming = list,
+        probe: bool = False,
+    ) -> Job:
         """A `probe` has one turn, and is not scored."""
-        job = Job(requests, step, on_idle, probe)
+        job = Job(requests, step, on_idle, upcoming, probe)
         with self._failing:
             if self._failure is not None:
                 raise self._failure
@@ -121,7 +132,11 @@ class Collector:
             self._end_group(request, played)
         if not self.engine.busy:
             return
-        for turn in self.engine.step(next(iter(self._jobs.values())).on_idle):
+        oldest = next(iter(self._jobs.values()))
+        turns = self.engine.step(oldest.on_idle)
+        if self._played is None and not self.engine.busy:
+            self.engine.look_ahead(oldest.upcoming())
+        for turn in turns:
             if self._played and turn.sequence.request not in self._one_turn.open:
                 self._played.end_turn(turn)
             elif group := self._one_turn.end_turn(turn):

@@ -43,12 +43,16 @@ def native_engine(
         return PlainEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell)
     assert isinstance(model, Model)
     spare -= fp8_bytes(model) if rollout.precision else 0
-    tight = takes_turns and model.device.type == "cuda" and is_tight(spare)
+    may_lend = takes_turns and model.device.type == "cuda"
+    tight = may_lend and is_tight(spare)
     if tight and model.tower is not None and not model.trains_tower:
         offload_tower(model.tower, model.device)
         spare += offloaded_bytes(model.tower)
     budget = cache_budget(rollout, spare, tight, memory)
-    return NativeEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell, rollout.precision, tight)
+    lent = cache_budget(rollout, spare, True, memory) if may_lend and not rollout.cache_gib else None
+    return NativeEngine(
+        model, pretrained.stops, budget, rollout.max_batch, pretrained.spell, rollout.precision, tight, lent
+    )
 
 
 def replica_engine(config: Config, backend: Backend, replica: TrainableModel, ranks: int = 1) -> ReplicaEngine:

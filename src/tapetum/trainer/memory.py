@@ -105,11 +105,12 @@ def estimate(
         spare += _RUNTIME - _CONTEXT + offloaded
     cache = min(_cache_bytes(config, loader, ranks, prompts), cache_budget(rollout, spare, tight)) if native else 0
     if tight:
-        update = _activation_bytes(config, spec, ranks, prompts, spare, tight)
+        update = _activation_bytes(config, spec, layout, prompts, spare, tight)
         return sizes | {"sampling cache, then activations": max(cache + _PREFILL_SCRATCH, update)}
     if native:
         sizes["sampling cache"] = cache
-    return sizes | {"activations": _activation_bytes(config, spec, ranks, prompts, max(spare - cache, GIB // 4), tight)}
+    left = max(spare - cache, GIB // 4)
+    return sizes | {"activations": _activation_bytes(config, spec, layout, prompts, left, tight)}
 
 
 def _cache_bytes(config: Config, loader: ModelLoader, ranks: Layout, prompts: Sequence[int]) -> int:
@@ -123,8 +124,9 @@ def _cache_bytes(config: Config, loader: ModelLoader, ranks: Layout, prompts: Se
 
 
 def _activation_bytes(
-    config: Config, spec: Spec, ranks: Layout, prompts: Sequence[int], spare: int, tight: bool
+    config: Config, spec: Spec, layout: Layout | None, prompts: Sequence[int], spare: int, tight: bool
 ) -> int:
+    ranks = layout or Layout()
     rollout = config.rollout
     budget = choose_budget(spec, config, torch.device("cuda"), spare, ranks.ways)
     branches = rollout.group * (rollout.max_episode_tokens or config.longest_episode)
@@ -135,9 +137,14 @@ def _activation_bytes(
     tokens = min(max(prompts) + branches, max(budget.limit, max(prompts)))
     if trees > 1:
         tokens = max(tokens, trees * (typical + branches))
-    if tight:
-        return peak_bytes(spec, config, tokens, tokens > budget.kept)
-    return sum(activation_bytes(spec, config, tokens, tokens > budget.kept)) // ranks.ways + _HEAD_SCRATCH
+
+    def needed(recompute: bool) -> int:
+        if tight:
+            return peak_bytes(spec, config, tokens, recompute)
+        return sum(activation_bytes(spec, config, tokens, recompute)) // ranks.ways + _HEAD_SCRATCH
+
+    kept = budget.kept_share(tokens) if layout is None else tokens <= budget.kept
+    return int(kept * needed(recompute=False) + (1 - kept) * needed(recompute=True))
 
 
 def describe_memory(

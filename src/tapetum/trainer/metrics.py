@@ -12,7 +12,7 @@ import torch
 
 from tapetum.algorithm.advantages import counts_in_loss
 from tapetum.config.schema import Config
-from tapetum.model.flops import decoder_flops, tower_flops
+from tapetum.model.flops import decoder_flops, spared_flops, tower_flops
 from tapetum.model.spec import Spec
 from tapetum.model.trees import Tree
 from tapetum.trainer.collector import episodes_of
@@ -144,7 +144,7 @@ class StepMetrics:
             trees = [Tree.of(group.problem.prompt, group.episodes) for group in groups]
         else:
             trees = list(map(_distinct_prefixes, groups))
-        return decoder_flops(self.spec, trees, 1, 1) + self._tower_flops(groups)
+        return decoder_flops(self.spec, trees, 1, 1) - spared_flops(self.spec, trees) + self._tower_flops(groups)
 
     def _warn_about(self, line: dict[str, Any], episodes: list[Episode]) -> None:
         warnings = {}

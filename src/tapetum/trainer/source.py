@@ -137,7 +137,7 @@ class RolloutSource(BatchSource):
             drawn = self.prompts.take(rollout.prompts)
             requests = [Request(problem, (self.config.seed, TRAINING_STREAM, draw), params) for draw, problem in drawn]
         if not rollout.max_staleness:
-            return self.collector.submit(requests, step, self.prompts.prepare)
+            return self.collector.submit(requests, step, self.prompts.prepare, self.prompts.prepared)
         self.prompts.prepare()  # here, since the engine's thread must not touch the loader
         return self.collector.submit(requests, step)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from tapetum.kernels.fused.overlap import await_inputs, overlapped
 from tapetum.kernels.fused.softmax import BANNED, choose_block, invert
 
-LAUNCH = {"COLUMNS": 128, "BLOCK": 32, "DEPTH": 64, "num_stages": 3, "num_warps": 4}
+LAUNCH = {"COLUMNS": 128, "BLOCK": 32, "num_stages": 3, "num_warps": 4}
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -67,7 +67,7 @@ def draw(x: Tensor, weight: Tensor, banned: Tensor, uniforms: Tensor, temperatur
     chosen = masses.new_empty(rows)
     _masses[(triton.cdiv(vocab, LAUNCH["COLUMNS"]),)](
         x, weight, flags, masses, 1 / temperature, rows, inputs, vocab, max(16, triton.next_power_of_2(rows)),
-        **LAUNCH, **overlapped(x),
+        **LAUNCH, DEPTH=128 if rows <= 32 else 64, **overlapped(x),
     )  # fmt: skip
     _pick[(rows,)](
         x, weight, flags, masses, uniforms, tokens, chosen, 1 / temperature, inputs, vocab, block,

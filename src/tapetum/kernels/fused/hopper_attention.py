@@ -35,7 +35,7 @@ def _query_tile(
     tiles: tl.tensor, HEADS: tl.constexpr, CAUSAL: tl.constexpr, HELD: tl.constexpr, PASSING: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Its first token, its run's end, the spans that it reads, and its number of steps."""
-    tile = tiles + tl.program_id(0) // HEADS * 5
+    tile = tiles + tl.program_id(0) // HEADS * 6
     first = tl.load(tile)
     start = tl.load(tile + 1)
     end = tl.load(tile + 2)
@@ -70,7 +70,8 @@ def _forward(
 ) -> None:  # fmt: skip
     head = tl.program_id(0) % HEADS
     first, end, spans, steps = _query_tile(tiles, HEADS, CAUSAL, HELD, PASSING)
-    queries = q.load([first, head * SIZE])
+    cached = tl.load(tiles + tl.program_id(0) // HEADS * 6 + 5)
+    queries = q.load([first - cached, head * SIZE])
     peak = tl.full((HELD,), -float("inf"), tl.float32)
     total = tl.zeros((HELD,), tl.float32)
     summed = tl.zeros((HELD, SIZE), tl.float32)
@@ -82,7 +83,8 @@ def _forward(
         total = total * fade + tl.sum(weights, 1)
         summed = tl.dot(weights.to(queries.dtype), v.load([at, head // SHARED * SIZE]), summed * fade[:, None])
         peak = higher
-    token = (first + tl.arange(0, HELD)).to(tl.int64)
+    end -= cached
+    token = (first - cached + tl.arange(0, HELD)).to(tl.int64)
     place = (token[:, None] * HEADS + head) * SIZE + tl.arange(0, SIZE)[None, :]
     tl.store(out + place, summed * (1 / total)[:, None], token[:, None] < end)
     tl.store(lse + head * tokens + token, peak + tl.log2(total), token < end)

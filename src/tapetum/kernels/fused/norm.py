@@ -7,8 +7,7 @@ from torch import Tensor
 
 from tapetum.kernels.fused.overlap import await_inputs, overlapped
 
-_BACKWARD_PROGRAMS = 1024
-_BACKWARD = {"STAGES": 1}
+_BACKWARD_PROGRAMS = 264
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -98,7 +97,7 @@ class AddRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        tile = _tile(total.shape[1]) | _BACKWARD
+        tile = _tile(total.shape[1])
         needs = ctx.needs_input_grad
         programs = min(triton.cdiv(len(total), tile["ROWS"]), _BACKWARD_PROGRAMS)
         grad = torch.empty_like(total)
@@ -116,5 +115,6 @@ class AddRmsNorm(torch.autograd.Function):
             len(total),
             *ctx.settings,
             **tile,
+            STAGES=2 if tile["BLOCK"] <= 4096 else 1,  # the next rows wait in shared memory
         )
         return grad, grad_stream, shares.sum(0) if needs[2] else None, None, None, None, None

@@ -10,9 +10,10 @@ from tapetum.kernels.fused.norm import norm_backward
 from tapetum.kernels.fused.overlap import await_inputs, overlapped
 from tapetum.kernels.types import KeysValues, Scale
 
-_BACKWARD_PROGRAMS = 2048
-_BACKWARD = {"STAGES": 1}
+_BACKWARD_PROGRAMS = 1056
+_PER_WARP = 1024
 _LOADED_TOKENS = 32
+FORWARD_WARPS = 4
 
 
 @triton.jit
@@ -68,13 +69,12 @@ def _backward(
     grad_weight: tl.tensor, tokens: int,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     live = (head < HEADS) & (column < SIZE)
     summed = tl.zeros((ROWS, BLOCK), tl.float32)
-    for index in tl.range(tl.program_id(0), tokens, tl.num_programs(0), num_stages=STAGES):
+    for index in tl.range(tl.program_id(0), tokens, tl.num_programs(0), num_stages=2 if ROWS * BLOCK <= 4096 else 1):
         token = index + tl.zeros((), tl.int64)
         at = (token * HEADS + head) * SIZE + column
         cosine, sine = _angles(cos, sin, token, column, HALF)
@@ -146,6 +146,10 @@ def _layout(x: Tensor, cos: Tensor, eps: float, offset: float) -> dict[str, floa
     }  # fmt: skip
 
 
+def _warps(x: Tensor) -> int:
+    return max(2, triton.next_power_of_2(x.shape[1]) * triton.next_power_of_2(x.shape[2]) // _PER_WARP)
+
+
 class NormRotate(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -153,7 +157,7 @@ class NormRotate(torch.autograd.Function):
     ) -> Tensor:
         out = x.new_empty(x.shape)
         ctx.layout = _layout(x, cos, eps, offset)
-        _forward[(len(x),)](x, weight, cos, sin, out, **ctx.layout)
+        _forward[(len(x),)](x, weight, cos, sin, out, **ctx.layout, num_warps=FORWARD_WARPS)
         ctx.save_for_backward(None if weight is None else x, weight, cos, sin)
         return out
 
@@ -164,7 +168,7 @@ class NormRotate(torch.autograd.Function):
         programs = min(tokens, _BACKWARD_PROGRAMS)
         grad = torch.empty_like(grad_out)
         shares = grad_out.new_empty((programs, size), dtype=torch.float32)
-        _backward[(programs,)](*ctx.saved_tensors, grad_out, grad, shares, tokens, **ctx.layout, **_BACKWARD)
+        _backward[(programs,)](*ctx.saved_tensors, grad_out, grad, shares, tokens, **ctx.layout, num_warps=_warps(grad))
         return grad, None, None, shares.sum(0) if ctx.needs_input_grad[3] else None, None, None
 
 

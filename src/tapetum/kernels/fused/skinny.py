@@ -28,6 +28,29 @@ class Tile(NamedTuple):
     ahead: int  # 64-byte pieces of each weight row that are fetched while the inputs are awaited
 
 
+# By kind and rows, for bf16 weights of a model that is at most 2,048 wide.
+_NARROW_TILES = {
+    "plain": {
+        16: Tile(16, 64, 256, 4, 4, 1, 16),
+        32: Tile(32, 64, 256, 4, 4, 1, 8),
+        64: Tile(32, 64, 256, 4, 4, 1, 8),
+        128: Tile(64, 64, 128, 4, 4, 1, 8),
+    },
+    "gated": {
+        16: Tile(16, 32, 256, 4, 4, 1, 8),
+        32: Tile(32, 64, 128, 4, 4, 1, 8),
+        64: Tile(32, 64, 64, 5, 4, 1, 8),
+        128: Tile(128, 64, 64, 4, 4, 1, 8),
+    },
+    "parts": {
+        16: Tile(16, 64, 128, 8, 4, 4, 16),
+        32: Tile(32, 64, 128, 5, 4, 4, 8),
+        64: Tile(64, 64, 64, 8, 4, 4, 8),
+        128: Tile(64, 64, 64, 8, 4, 2, 8),
+    },
+}
+
+
 def choose_tile(kind: str, rows: int, weight: Tensor) -> Tile:
     """The fastest on an H100, for the layers of 2B and 8B models."""
     if kind == "lora":
@@ -39,6 +62,8 @@ def choose_tile(kind: str, rows: int, weight: Tensor) -> Tile:
             return Tile(height, 64, 128, 4, 4, 4 if in_parts else 1, 8)
         return Tile(height, 64, 256, 3, 4, 1, 8)
     wide = min(weight.shape) > 2048
+    if not wide and weight.dtype == torch.bfloat16:
+        return _NARROW_TILES[kind][height]
     if not wide and kind != "gated":  # two programs to a tile of weights keep more multiprocessors busy
         height = min(height, 64)
     depth = 256 // weight.itemsize

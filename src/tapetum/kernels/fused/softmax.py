@@ -23,22 +23,23 @@ def _score(
     target = tl.load(targets + index)
     peak = tl.full((), BANNED, tl.float32)
     total = tl.zeros((), tl.float32)
+    depth = tl.zeros((), tl.float32)  # how far the logits lie under the peak, summed with the weights of `total`
     for first in range(0, VOCAB, BLOCK):
         x = _scaled(row, banned, first + tl.arange(0, BLOCK), scale, VOCAB)
         higher = tl.maximum(peak, tl.max(x))
-        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
+        fade = tl.exp(peak - higher)
+        weights = tl.exp(x - higher)
+        depth = depth * fade + total * fade * (higher - peak) + tl.sum(weights * (higher - x))
+        total = total * fade + tl.sum(weights)
         peak = higher
     normaliser = peak + tl.log(total)
-    surprise = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, VOCAB, BLOCK):
-        ids = first + tl.arange(0, BLOCK)
-        logprobs = _scaled(row, banned, ids, scale, VOCAB) - normaliser
-        probs = tl.exp(logprobs)
-        surprise -= probs * logprobs
-        if slope is not None:
+    if slope is not None:
+        for first in range(0, VOCAB, BLOCK):
+            ids = first + tl.arange(0, BLOCK)
+            probs = tl.exp(_scaled(row, banned, ids, scale, VOCAB) - normaliser)
             tl.store(slope + index * VOCAB + ids, tl.where(ids == target, 1 - probs, -probs), ids < VOCAB)
     tl.store(chosen + index, _scaled(row, banned, target, scale, VOCAB) - normaliser)
-    tl.store(entropy + index, tl.sum(surprise))
+    tl.store(entropy + index, tl.log(total) + depth / total)
 
 
 def score(

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tapetum.config.schema import Config
 from tapetum.learn.backends.base import Backend, Finish
-from tapetum.learn.budget import choose_budget
+from tapetum.learn.budget import Budget, choose_budget
 from tapetum.learn.optimizer import Optimizer
-from tapetum.learn.packing import MicroBatch, PackedGroup, pack
+from tapetum.learn.packing import MicroBatch, PackedGroup, image_share, pack
 from tapetum.learn.plain import PlainStage, pack_padded
 from tapetum.learn.stage import BaseStage, ScoringModel, Stage, StageInput
 from tapetum.model.base import TrainableModel
@@ -40,15 +40,21 @@ class SingleDeviceBackend(Backend):
         self._halvings = 0  # of the budget
 
     def pack(self, groups: list[PackedGroup]) -> list[MicroBatch]:
-        budget = choose_budget(self.model.spec, self.config, self.device, spare_memory(self.device))
-        budget = budget.halved(self._halvings)
+        spare = spare_memory(self.device)
         if isinstance(self.model, PlainModel):
-            return pack_padded(groups, budget, self.model.shares_prompts)
+            return pack_padded(groups, self._budget(spare, 1.0), self.model.shares_prompts)
+        budget = self._budget(spare, image_share(groups))
         batches = pack(groups, budget.target, budget.limit)
         for batch in batches:
-            batch.recompute = len(batch) > budget.kept
-            batch.roomy = len(batch) <= budget.roomy
+            tokens = len(batch)
+            own = self._budget(spare, image_share(batch.groups)) if self.model.trains_tower else budget
+            batch.recompute = tokens > own.kept
+            batch.kept_share = own.kept_share(tokens)
+            batch.roomy = tokens <= own.roomy
         return batches
+
+    def _budget(self, spare: int, images: float) -> Budget:
+        return choose_budget(self.model.spec, self.config, self.device, spare, images=images).halved(self._halvings)
 
     def shrink(self) -> bool:
         self.optimizer.grads.zero_()

@@ -14,7 +14,7 @@ from tapetum.kernels.matmul import has_grouped_kernel
 from tapetum.kernels.paged import advance, capacity, paged_attention, split_kv, tile_rows
 from tapetum.kernels.rotary import rotate_and_store
 from tapetum.kernels.softmax import draw, project_and_draw
-from tapetum.kernels.types import DeltaInputs, Reads, Scale
+from tapetum.kernels.types import DeltaInputs, Reads, Rows, Scale
 from tapetum.model.decoder import Model
 from tapetum.rollout.engine import OnIdle
 from tapetum.rollout.native.cache import Cache
@@ -62,13 +62,13 @@ class _Batch:
             self.ids = torch.zeros((burst, rows), dtype=torch.int64)
             active = spec.experts.active if spec.experts else 0
             self.routes = torch.zeros((burst, rows, len(spec.expert_layers), active), dtype=torch.int16)
-        self.tokens, self.positions, self.slots, self.remaining = self.inputs
+        self.state = Rows(*self.inputs)
 
     def load(self, groups: dict[SequenceGroup, list[Sequence]], steps: int) -> None:
         inputs = np.zeros(self.inputs.shape, np.int64)
         tables = np.zeros(self.reads.tables.shape, np.int32)
         lengths = np.zeros(self.reads.lengths.shape, np.int32)
-        uniforms = np.zeros(self.uniforms.shape, np.float32)
+        uniforms = np.zeros((steps, self.rows), np.float32)
         row = 0
         for prompt_row, (group, sequences) in enumerate(groups.items(), self.rows):
             tables[prompt_row, : len(group.pages)] = group.pages
@@ -87,7 +87,7 @@ class _Batch:
         pieces, counts = split_kv(midway, prompts, members, self.rows, self.reads.tile, self.model.spec.kv_heads)
         for buffer, values in (
             (self.inputs, inputs),
-            (self.uniforms, uniforms),
+            (self.uniforms[:steps], uniforms),
             (self.reads.tables, tables),
             (self.reads.lengths, lengths),
             (self.reads.pieces, pieces),
@@ -99,26 +99,24 @@ class _Batch:
     def step(self) -> None:
         """One token for every row. It reads and writes device buffers only, so a CUDA graph can hold it."""
         rotary = self.model.rotary
-        self.places, self.cos, self.sin = advance(self.reads, self.positions, rotary.frequencies, rotary.gain)
+        self.places, self.cos, self.sin = advance(self.reads, self.state, self.is_stop, rotary.frequencies, rotary.gain)
         self.attention = paged_attention(self.reads)
         ids, logprobs, routes = self._draw(self.uniforms.index_select(0, self.done_steps)[0])
         for record, values in ((self.ids, ids), (self.logprobs, logprobs), (self.routes, routes)):
             if values is not None:
                 record.index_copy_(0, self.done_steps, values[None])
-        self.tokens.copy_(ids)
+        self.state.tokens.copy_(ids)
         self.done_steps += 1
-        if self.model.spec.delta:  # a row whose turn has ended runs on, but must leave its state for the next turn
-            self.slots.masked_fill_(self.is_stop[ids] | (self.remaining <= self.done_steps), 0)
 
     def _draw(self, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         model = self.model
         head = model.head
         if self.distinct is None:
-            x, stream, routes = model.run_unsummed(model.embedding(self.tokens), self)
+            x, stream, routes = model.run_unsummed(model.embedding(self.state.tokens), self)
             normed, _ = head.norm(x, stream)
             return *project_and_draw(normed, head.weight, head.banned, uniforms, *self.distribution), routes
         spread = self.distinct.spread
-        hidden, routes = model.run_layers(model.embedding(self.tokens[self.distinct.first]), self.distinct)
+        hidden, routes = model.run_layers(model.embedding(self.state.tokens[self.distinct.first]), self.distinct)
         ids, logprobs = draw(head.logits(hidden)[spread], head.banned, uniforms, *self.distribution)
         return ids, logprobs, None if routes is None else routes[spread]
 
@@ -128,10 +126,10 @@ class _Batch:
         return self.attention(q, cache)
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
-        return convolution_step(x, weight, self.cache.windows[index], self.slots)
+        return convolution_step(x, weight, self.cache.windows[index], self.state.slots)
 
     def recur(self, index: int, inputs: DeltaInputs) -> Tensor:
-        return delta_step(inputs, self.cache.states[index], self.slots)
+        return delta_step(inputs, self.cache.states[index], self.state.slots)
 
 
 def _padded(rows: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from time import perf_counter
 
 import torch
@@ -21,6 +22,7 @@ from tapetum.utils.device import GIB
 
 _PREFILL_TOKENS = {"cuda": 16384, "other": 2048}
 _TIGHT_PREFILL_TOKENS = 4096
+_LATE_BURST = 48
 
 
 class NativeEngine(Engine):
@@ -28,6 +30,7 @@ class NativeEngine(Engine):
 
     With a `precision`, decoding reads a copy in it. Prefill, which is not bound by reading them, does not.
     Where memory is `tight`, the cache exists only while it samples, and the update has that memory too.
+    With a `lent_budget`, it starts to do the same, and grows that large, once `budget` has proved too small.
     """
 
     def __init__(
@@ -39,13 +42,15 @@ class NativeEngine(Engine):
         decode: Decode,
         precision: str | None = None,
         tight: bool = False,
+        lent_budget: int | None = None,
     ) -> None:
         self.model = model
         self.stops = stops
         self.budget = budget
         self.max_batch = max_batch
         self.decode = decode
-        self.tight = tight
+        self.lends = tight
+        self.lent_budget = lent_budget
         self.version = 0
         self.decode_model = fp8_model(model) if precision == "fp8" else model
         self.cache = Cache(model.spec, model.dtype, model.device, precision)
@@ -59,6 +64,7 @@ class NativeEngine(Engine):
         self._sized = True  # the cache, for what has been asked
         self._burst = SHORT_BURST
         self._shortest_turn = 0  # since the engine was last idle
+        self._steps_at_idle = 0
 
     @property
     def busy(self) -> bool:
@@ -69,9 +75,20 @@ class NativeEngine(Engine):
         if self.decode_model is not self.model:
             refresh_fp8(self.decode_model)
 
+    @torch.no_grad()
+    def look_ahead(self, prompts: list[Segment]) -> None:
+        """One prefill's worth, which keeps a GPU busy while the host collects the rewards."""
+        if self.model.features is not None and self.model.device.type == "cuda" and not self.lends:
+            ends = accumulate(map(len, prompts))
+            first = [prompt for prompt, end in zip(prompts, ends, strict=True) if end <= self.scheduler.prefill_tokens]
+            self.model.features.encode_ahead([item for prompt in first for item in prompt.media])
+
     @contextmanager
     def resting(self) -> Iterator[None]:
-        lends = self.tight and not self._groups
+        if self.lent_budget and self.scheduler.ran_short:  # steps are then long enough to capture the graphs again
+            self.lends = True
+            self.budget = self.lent_budget
+        lends = self.lends and not self._groups
         if lends:
             self.decoder = None
             self.cache.resize(0, 0)
@@ -84,6 +101,7 @@ class NativeEngine(Engine):
         if not self.busy:  # turns tend to be as long as the last batch's
             self._burst = max(SHORT_BURST, self._shortest_turn)
             self._shortest_turn = max(request.max_tokens)
+            self._steps_at_idle = self.decode_steps
         self._groups[request.id] = SequenceGroup(request, self.decode)
         self.scheduler.waiting.append(self._groups[request.id])
         self._sized = False
@@ -134,8 +152,9 @@ class NativeEngine(Engine):
             alike = [sequence for sequence in running if sequence.group.distribution == distribution]
             self.decoder.run(alike, steps, self.version, on_idle)
             self.decode_steps += steps
-        # A burst wastes the rows that end inside it, so it grows only while none does.
-        self._burst = 3 * steps if all(sequence.remaining for sequence in running) else SHORT_BURST
+        # A burst wastes the rows that end inside it, so it grows while none does, and a little as turns prove long.
+        least = max(SHORT_BURST, min(_LATE_BURST, (self.decode_steps - self._steps_at_idle) // 8))
+        self._burst = max(least, 3 * steps) if all(sequence.remaining for sequence in running) else least
 
     def _end_turn(self, sequence: Sequence) -> Turn:
         self._shortest_turn = min(self._shortest_turn, len(sequence.ids))

@@ -9,7 +9,7 @@ from torch import Tensor
 from tapetum.kernels.attention import cached_attention, tree_attention
 from tapetum.kernels.convolution import tree_convolution, windows
 from tapetum.kernels.delta_rule import scan, tree_delta_rule
-from tapetum.kernels.forest import Spans
+from tapetum.kernels.forest import Runs
 from tapetum.kernels.rotary import load, rotate_and_store, store
 from tapetum.kernels.softmax import draw
 from tapetum.kernels.types import DeltaInputs, Scale
@@ -90,7 +90,7 @@ class ExtendRow(TreeRow):
             own = places(sequence.pages, len(sequence))
             read.append(np.concatenate([places(sequence.group.pages, len(sequence.group.prompt)), own]))
             written.append(own[-new:])
-        self._keys = Spans.of([len(part) for part in read], model.device)
+        self._runs = Runs.extending([len(part) for part in read], self.forest.prompt_lengths, model.device)
         self._read = upload(np.concatenate(read), model.device)
         self._written = upload(np.concatenate(written), model.device)
         self._slots = upload(np.array([sequence.slot for sequence in sequences]), model.device)
@@ -115,7 +115,7 @@ class ExtendRow(TreeRow):
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         q = rotate_and_store(q, k, v, scales, self.cos, self.sin, self.cache.kv[index], self._written)
         keys, values = load(self.cache.kv[index], self._read, q.dtype)
-        return cached_attention(q, keys, values, self.forest.prompts, self._keys)
+        return cached_attention(q, keys, values, self._runs)
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
         cached = self.cache.windows[index]
@@ -136,22 +136,22 @@ class ExtendRow(TreeRow):
             sequence.routes.append(own)
 
 
-def _run_layers(model: Model, row: PrefillRow | ExtendRow) -> Decoded:
+def _run_layers(model: Model, row: PrefillRow | ExtendRow, tips: Tensor) -> Decoded:
     if isinstance(row, ExtendRow) and row.distinct is not None:
         x, visual = model.embed(row.ids[row.distinct.first.numpy()], row.distinct_media, model.features)
         hidden, routes = model.run_layers(x, row.distinct, visual)
-        return Decoded(hidden[row.distinct.spread], None if routes is None else routes[row.distinct.spread])
+        return Decoded(hidden[row.distinct.spread[tips]], None if routes is None else routes[row.distinct.spread])
     earlier = row.earlier_routes()
     x, visual = model.embed(row.ids, row.media, model.features)
-    return model.run_layers(x, row, visual, None if earlier is None else upload(earlier, model.device))
+    return model.run_layers(x, row, visual, None if earlier is None else upload(earlier, model.device), rows=tips)
 
 
 def run_row(model: Model, make_row: Callable[[], PrefillRow | ExtendRow], version: int, stops: frozenset[int]) -> None:
     with launching(model.device):
         row = make_row()
-        hidden, routes = _run_layers(model, row)
-    tips, tip_of = np.unique(row.tips, return_inverse=True)
-    logits = model.head.logits(hidden[upload(tips, model.device)])
+        tips, tip_of = np.unique(row.tips, return_inverse=True)
+        hidden, routes = _run_layers(model, row, upload(tips, model.device))
+        logits = model.head.logits(hidden)
     if routes is not None:
         row.record_routes(routes.cpu().numpy())
     for distribution in dict.fromkeys(sequence.group.distribution for sequence in row.sequences):

@@ -24,6 +24,7 @@ class Scheduler:
         self.paused: list[Sequence] = []  # between turns and in the cache, the longest wait first
         self.extended: list[Sequence] = []  # in the cache, but for their newest observation
         self.preemptions = 0
+        self.ran_short = False  # of pages, at some time
 
     @property
     def busy(self) -> bool:
@@ -128,6 +129,7 @@ class Scheduler:
         Where pages are too few, the burst is short. Then paused sequences are preempted, and then the newest.
         """
         if not self._has_pages_for(burst):
+            self.ran_short = True
             burst = min(burst, SHORT_BURST)
         while not self._has_pages_for(burst):
             self.preempt(self.paused[0] if self.paused else self.running[-1])

@@ -133,9 +133,10 @@ class MegatronLayer(nn.Module):
         self.layer = TransformerLayer(config, spec, index + 1, add_layer_offset=False)
 
     def forward(
-        self, x: Tensor, stream: Tensor | None, core: Core, replay: Tensor | None
+        self, x: Tensor, stream: Tensor | None, core: Core, replay: Tensor | None, rows: Tensor | None = None
     ) -> tuple[Tensor, None, Tensor | None]:
         if router := getattr(self.layer.mlp, "router", None):
             router.replay = replay
         out, _ = self.layer(add_to_stream(x, stream).float().unsqueeze(1), attention_mask=core)
-        return out.squeeze(1), None, router.preferred if router else None
+        out = out.squeeze(1)
+        return out if rows is None else out.index_select(0, rows), None, router.preferred if router else None
