@@ -81,7 +81,7 @@ GPU = {
     "sharded": Workload("qwen3_vl", "2b", one_rank=True),
     "8b-lora-sharded": Workload("qwen3_vl", "8b", steps=3, one_rank=True, keys=LORA),
     "megatron": Workload("qwen3_vl", "2b", keys={"parallel.backend": "megatron"}),
-    "agent": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, trl=True, steps=6),
+    "agent": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, trl=True, steps=8),
     "agent-waiting": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, wait=0.5, steps=4),
     "sft": Workload("qwen3_vl", "2b", 64, 1, 512, 448, supervised=True, trl=True),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),

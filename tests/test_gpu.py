@@ -227,15 +227,18 @@ def test_packed_equals_unpacked_in_every_slot(checkpoint, family):
     assert errors[1:].max() <= errors[0] * 1.1 + 1e-6
 
 
-def test_the_next_steps_images_are_encoded_once_and_early(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("staleness", "encoded"), [(0, 16), (2, 12)])
+def test_images_are_encoded_once_and_the_next_steps_early(checkpoint, tmp_path, monkeypatch, staleness, encoded):
     calls, forward = [], GridTower.forward
     monkeypatch.setattr(GridTower, "forward", lambda *given: calls.append(len(given[1])) or forward(*given))
     prepare = PromptLoader.prepare
     monkeypatch.setattr(PromptLoader, "prepare", lambda self: (prepare(self), wait(self._ahead.values())))
     rows = [{"problem": f"<image>Row {n}?", "images": [noise(n)], "answer": "1"} for n in range(16)]
     keys = {"steps": 3, "model.dtype": "bfloat16", "rollout.prompts": 4, "algorithm.updates": 2}
-    run = quick_train(checkpoint(exaggerate=False), rows, tmp_path, **keys)
-    assert calls == [4] * 4 and max(line["logprob_gap"] for line in run.metrics) < 0.03
+    run = quick_train(checkpoint(exaggerate=False), rows, tmp_path, **keys, **{"rollout.max_staleness": staleness})
+    # The check of a lagging sampler reads an earlier step's image again.
+    assert encoded <= sum(calls) <= encoded + staleness
+    assert max(line["logprob_gap"] for line in run.metrics) < 0.03
 
 
 def test_graphs_with_too_little_cache(checkpoint):

@@ -74,6 +74,19 @@ def test_a_cache_that_has_proved_too_small_is_lent_and_grows(checkpoint, monkeyp
     assert sampled[1] == sampled[2]
 
 
+def test_a_cache_that_may_be_lent_grows_as_it_fills(checkpoint, monkeypatch):
+    monkeypatch.setattr("tapetum.rollout.native.engine.GPU_BURST", 64)
+    parts = assemble(checkpoint(), mixed_rows()[1:2], **{"rollout.temperature": 0.05})
+    model, sizes = parts.model(), set()
+    whole, growing = parts.engine(model, 2**28), parts.engine(model, 2**28)
+    whole.stops = growing.stops = frozenset()
+    growing.lent_budget = 2**29
+    model.layers["0"].register_forward_pre_hook(lambda *_: sizes.add(growing.cache.pages))
+    limits = (260,) * 6 + (1,) * 2
+    assert tokens(sample(parts, growing, limits)) == tokens(sample(parts, whole, limits))
+    assert len(sizes) > 1 and min(sizes) < whole.cache.pages / 2 and not growing.scheduler.preemptions
+
+
 def test_thousands_of_completions_within_a_budget(checkpoint):
     rows = [{"problem": f"Question {n}"} for n in range(64)]
     parts = assemble(checkpoint(), rows, **{"rollout.cache_gib": 0.02, "rollout.max_batch": 100})
@@ -122,7 +135,7 @@ def test_the_feature_cache_stays_inside_its_budget(checkpoint):
     torch.testing.assert_close(features(media), expected)
     features(media)
     assert features.encoded_tokens == len(expected) * 3 // 2  # the half that fitted was found again
-    features.weights_changed()
+    features.begin_step(1)
     features(media[3:])
     assert list(features._kept) == [item.key for item in media[3:]]
 

@@ -89,7 +89,7 @@ class LocalLearner(Learner):
             losses.append(self._accumulate_within_memory(share, batches, means, on_idle))
             self.whole = False
             norms.append(self.backend.step(lr))
-        self.version += 1
+        self._begin_step(self.version + 1)
         self.whole = True
 
         real = [batch for batches in by_update for batch in batches if batch.groups]
@@ -194,7 +194,12 @@ class LocalLearner(Learner):
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.backend.restore(checkpoint)
-        self.version = checkpoint.state["step"]
+        self._begin_step(checkpoint.state["step"])
+
+    def _begin_step(self, step: int) -> None:
+        self.version = step
+        if (features := self.backend.policy.features) is not None:
+            features.begin_step(step)
 
     def _denominator(self, groups: Sequence[Group]) -> int:
         """Episodes that are not run, such as a tied group's, count too."""

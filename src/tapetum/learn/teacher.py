@@ -22,6 +22,7 @@ class Teacher:
     def __init__(self, backend: Backend, temperature: float) -> None:
         self.backend = backend
         self.temperature = temperature
+        self._steps = 0
 
     @torch.no_grad()
     def score(self, episodes: Sequence[Episode]) -> None:
@@ -44,7 +45,8 @@ class Teacher:
         batches = self.backend.pack(list(trees.values()))
         self.backend.run(self.backend.policy, batches, self.temperature, lambda *pair: scored.append(pair))
         if (features := self.backend.policy.features) is not None:
-            features.weights_changed()
+            self._steps += 1
+            features.begin_step(self._steps)
 
         logprobs = np.zeros(max(ends, default=0), np.float32)
         for batch, scores in scored:

@@ -19,10 +19,12 @@ class FeatureCache:
         self.tower = tower
         self.budget = budget
         self.trained = any(weight.requires_grad for weight in tower.parameters())
+        self.lag = 0  # steps between an image's sampling and its update
         self.encoded_tokens = 0
         self._kept: OrderedDict[str, Tensor] = OrderedDict()  # least recently used first
         self._in_use: set[str] = set()
-        self._ahead: set[str] = set()  # for the next step
+        self._step = 0
+        self._last_step: dict[str, int] = {}  # that may need an entry
         self._bytes = 0
 
     def __call__(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
@@ -41,18 +43,30 @@ class FeatureCache:
         return torch.cat([found[item.key] for item in media])
 
     def encode_ahead(self, media: Sequence[Media]) -> None:
-        """A frozen tower's features then outlast this step's updates."""
-        self._ahead = set() if self.trained else {item.key for item in media}
-        if self._ahead:
+        """For the next step, if the tower is frozen."""
+        if media and not self.trained:
             self(media)
+            with _LOCK:
+                self._last_step |= {item.key: self._step + 1 for item in media if item.key in self._kept}
 
     def weights_changed(self) -> None:
+        if self.trained:
+            with _LOCK:
+                self._keep_only(set())
+
+    def begin_step(self, step: int) -> None:
+        """On a GPU, memory is worth more than the chance that a later epoch finds its images still here."""
         with _LOCK:
+            self._step = max(self._step, step)  # a sampler that shares the cache may be behind the learner
             self._in_use.clear()
-            # On a GPU, memory is worth more than the chance that a later epoch finds its images still here.
-            if self.trained or next(self.tower.parameters()).is_cuda:
-                self._kept = OrderedDict((key, kept) for key, kept in self._kept.items() if key in self._ahead)
-                self._bytes = sum(kept.nbytes for kept in self._kept.values())
+            if next(self.tower.parameters()).is_cuda:
+                self._keep_only({key for key, last in self._last_step.items() if last >= step})
+
+    def _keep_only(self, keys: set[str]) -> None:
+        self._kept = OrderedDict((key, kept) for key, kept in self._kept.items() if key in keys)
+        self._last_step = {key: self._last_step[key] for key in self._kept}
+        self._in_use &= keys
+        self._bytes = sum(kept.nbytes for kept in self._kept.values())
 
     def _batches(self, media: list[Media]) -> Iterator[list[Media]]:
         # A CPU gains nothing from batches, and alone an image gives the same bits whether or not it was cached.
@@ -78,7 +92,10 @@ class FeatureCache:
         while self._bytes + features.nbytes > self.budget:
             if not self._kept or next(iter(self._kept)) in self._in_use:
                 return
-            self._bytes -= self._kept.popitem(last=False)[1].nbytes
+            oldest, kept = self._kept.popitem(last=False)
+            del self._last_step[oldest]
+            self._bytes -= kept.nbytes
         self._kept[key] = features.clone()
+        self._last_step[key] = self._step + self.lag
         self._in_use.add(key)
         self._bytes += features.nbytes

@@ -26,7 +26,9 @@ from tapetum.rollout.vllm.pool import ServerPool
 from tapetum.rollout.vllm.weights import ServedWeights, SyncedWeights
 from tapetum.trainer.memory import cache_budget, is_tight
 from tapetum.trainer.setup import sampling_device
-from tapetum.utils.device import pick_device, spare_memory
+from tapetum.utils.device import GIB, pick_device, spare_memory
+
+_SAMPLING_SCRATCH = 5 * GIB  # a long prefill, the images' features, and a large batch's logits
 
 
 def native_engine(
@@ -49,7 +51,7 @@ def native_engine(
         offload_tower(model.tower, model.device)
         spare += offloaded_bytes(model.tower)
     budget = cache_budget(rollout, spare, tight, memory)
-    lent = cache_budget(rollout, spare, True, memory) if may_lend and not rollout.cache_gib else None
+    lent = max(budget, spare - _SAMPLING_SCRATCH) if may_lend and not tight and not rollout.cache_gib else None
     return NativeEngine(
         model, pretrained.stops, budget, rollout.max_batch, pretrained.spell, rollout.precision, tight, lent
     )
@@ -58,6 +60,8 @@ def native_engine(
 def replica_engine(config: Config, backend: Backend, replica: TrainableModel, ranks: int = 1) -> ReplicaEngine:
     rollout = config.rollout
     make_engine = partial(native_engine, rollout, backend.loader.pretrained)
+    if replica.features is not None and replica.features is backend.policy.features:
+        replica.features.lag = rollout.max_staleness
     # An episode that waited for an update would leave its environment idle too.
     competes = replica.device == backend.device and not config.multi_turn
     full_batch = rollout.prompts // ranks * rollout.group if competes else 0

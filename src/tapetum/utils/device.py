@@ -95,3 +95,13 @@ def upload(values: Array | Tensor, device: torch.device) -> Tensor:
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         tensor.numpy()[...] = values
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Copy to the host without waiting. The values are there once a later `milestone` is."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+
+
+def milestone(device: torch.device) -> Callable[[], None]:
+    """Gives a function that waits for the work queued so far, and not for any that follows."""
+    return torch.cuda.current_stream(device).record_event().synchronize if device.type == "cuda" else lambda: None

@@ -7,6 +7,7 @@ from tapetum.kernels.fused.overlap import await_inputs, overlapped, prefetch
 from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads
 
 LAUNCH = {"num_warps": 4, "num_stages": 2}
+_LIFT = tl.constexpr(256.0)  # keeps a weight times its value's scale in float16's range
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -43,6 +44,10 @@ def _read_piece(
     head = ((first_row + query // SHARED) * KV_HEADS + kv_head) * SHARED + query % SHARED
     asked = query < served * SHARED
     queries = tl.load(q + head[:, None] * SIZE + column, asked[:, None] & (column < SIZE), 0.0)
+    if (
+        key_scales is not None and queries.dtype == tl.bfloat16
+    ):  # one instruction widens FP8 to float16, and only to that
+        queries = queries.to(tl.float16)
     peak = tl.full((QUERIES,), -1e30, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     out = tl.zeros((QUERIES, BLOCK), tl.float32)
@@ -51,8 +56,9 @@ def _read_piece(
         page = tl.load(tables + sequence * table_stride + start // PAGE).to(tl.int64)
         at = base + (page * PAGE + start % PAGE) * SIZE + (token[:, None] * SIZE + column)
         written = start + token < end
-        k = tl.load(keys + at, written[:, None] & (column < SIZE), 0.0).to(queries.dtype)
-        v = tl.load(values + at, written[:, None] & (column < SIZE), 0.0).to(queries.dtype)
+        live = written[:, None] & (column < SIZE)
+        k = tl.load(keys + at, live, 0.0, eviction_policy="evict_first").to(queries.dtype)
+        v = tl.load(values + at, live, 0.0, eviction_policy="evict_first").to(queries.dtype)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE
         if key_scales is not None:  # a token's scale goes on its score and its weight, which are narrow
             slot = base // SIZE + page * PAGE + start % PAGE + token
@@ -63,10 +69,12 @@ def _read_piece(
         fade = tl.exp(peak - higher)
         total = total * fade + tl.sum(weights, 1)
         if key_scales is not None:
-            weights *= tl.load(value_scales + slot, written, 0.0)[None, :]
+            weights *= (tl.load(value_scales + slot, written, 0.0) * _LIFT)[None, :]
         out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
         peak = higher
     total = tl.maximum(total, 1e-30)  # a piece past the end of its sequence
+    if key_scales is not None:
+        out /= _LIFT
     result = head.to(tl.int64) * PLACES + place
     tl.store(partial_out + result[:, None] * SIZE + column, out / total[:, None], asked[:, None] & (column < SIZE))
     tl.store(partial_lse + result, peak + tl.log(total), asked)

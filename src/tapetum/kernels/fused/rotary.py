@@ -13,7 +13,6 @@ from tapetum.kernels.types import KeysValues, Scale
 _BACKWARD_PROGRAMS = 1056
 _PER_WARP = 1024
 _LOADED_TOKENS = 32
-FORWARD_WARPS = 4
 
 
 @triton.jit
@@ -157,7 +156,7 @@ class NormRotate(torch.autograd.Function):
     ) -> Tensor:
         out = x.new_empty(x.shape)
         ctx.layout = _layout(x, cos, eps, offset)
-        _forward[(len(x),)](x, weight, cos, sin, out, **ctx.layout, num_warps=FORWARD_WARPS)
+        _forward[(len(x),)](x, weight, cos, sin, out, **ctx.layout, num_warps=_warps(out))
         ctx.save_for_backward(None if weight is None else x, weight, cos, sin)
         return out
 

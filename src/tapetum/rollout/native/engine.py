@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate
 from time import perf_counter
 
@@ -14,11 +13,11 @@ from tapetum.rollout.engine import Decode, Engine, OnIdle, Request, SequenceId, 
 from tapetum.rollout.native.cache import Cache, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
 from tapetum.rollout.native.fp8 import fp8_model, refresh_fp8
-from tapetum.rollout.native.prefill import ExtendRow, PrefillRow, run_row
+from tapetum.rollout.native.prefill import Draws, ExtendRow, PrefillRow
 from tapetum.rollout.native.scheduler import SHORT_BURST, Scheduler
 from tapetum.rollout.native.sequence import Sequence, SequenceGroup
 from tapetum.types import Segment
-from tapetum.utils.device import GIB
+from tapetum.utils.device import GIB, launching
 
 _PREFILL_TOKENS = {"cuda": 16384, "other": 2048}
 _TIGHT_PREFILL_TOKENS = 4096
@@ -30,7 +29,7 @@ class NativeEngine(Engine):
 
     With a `precision`, decoding reads a copy in it. Prefill, which is not bound by reading them, does not.
     Where memory is `tight`, the cache exists only while it samples, and the update has that memory too.
-    With a `lent_budget`, it starts to do the same, and grows that large, once `budget` has proved too small.
+    With a `lent_budget`, it grows only as it fills, and is lent in the same way once `budget` has proved too small.
     """
 
     def __init__(
@@ -61,6 +60,7 @@ class NativeEngine(Engine):
         self.decode_seconds = 0.0
         self.decode_steps = 0
         self._groups: dict[int, SequenceGroup] = {}
+        self._draws: Draws | None = None  # of running sequences, and not yet taken
         self._sized = True  # the cache, for what has been asked
         self._burst = SHORT_BURST
         self._shortest_turn = 0  # since the engine was last idle
@@ -133,15 +133,39 @@ class NativeEngine(Engine):
             self._size_cache()
         start = perf_counter()
         if sequences := self.scheduler.schedule_extend():
-            run_row(self.model, partial(ExtendRow, self.model, self.cache, sequences), self.version, self.stops)
-            self.prefill_seconds += perf_counter() - start
+            self._extend(sequences)
+        elif self._draws is not None:
+            self._take_draws()
         elif sequences := self.scheduler.schedule_prefill():
-            run_row(self.model, partial(PrefillRow, self.model, self.cache, sequences), self.version, self.stops)
-            self.prefill_seconds += perf_counter() - start
+            self._prefill(sequences)
         else:
             self._decode(on_idle)
             self.decode_seconds += perf_counter() - start
+            return self._ended_turns()
+        self.prefill_seconds += perf_counter() - start
+        return self._ended_turns()
+
+    def _ended_turns(self) -> list[Turn]:
         return [self._end_turn(sequence) for sequence in list(self.scheduler.running) if not sequence.remaining]
+
+    def _prefill(self, sequences: list[Sequence]) -> None:
+        with launching(self.model.device):
+            draws = Draws(self.model, PrefillRow(self.model, self.cache, sequences), self.version)
+        draws.take(self.stops)
+
+    def _extend(self, sequences: list[Sequence]) -> None:
+        """Returns while the device is still at work, so that the next observations can be queued behind these."""
+        with launching(self.model.device):
+            row = ExtendRow(self.model, self.cache, sequences)
+            draws = Draws(self.model, row, self.version)
+        self._take_draws()
+        self._draws = draws
+        row.await_half()
+
+    def _take_draws(self) -> None:
+        if self._draws is not None:
+            self._draws.take(self.stops)
+            self._draws = None
 
     def _decode(self, on_idle: OnIdle) -> None:
         assert self.decoder is not None
@@ -184,14 +208,24 @@ class NativeEngine(Engine):
             )
         most = (self.budget - slots * per_slot) // per_page
         pages = min(most, min(slots, len(self._groups)) * pages_for(prompt) + slots * pages_for(longest))
+        self._sized = True
+        if self.lent_budget and not self.lends and pages > cache.pages:  # the update can use what is not needed yet
+            soon = sum(pages_for(len(group.prompt)) for group in self._groups.values())
+            soon += sum(pages_for(len(sequence) + min(sequence.remaining, GPU_BURST)) for sequence in sequences)
+            pages = min(pages, 2 * soon if soon > cache.pages else cache.pages)
+            self._sized = False
         if pages > cache.pages or slots > cache.slots:
-            self.decoder = None  # its graphs point into the old tensors
-            if cache.pages:  # with room to spare, so that this stays rare
-                pages = min(most, max(pages, cache.pages) * 5 // 4)
-            if pages < cache.pages:  # the new slots take their memory
-                self.scheduler.preempt_all()
-            cache.resize(pages, slots)
+            # With room to spare, so that this stays rare.
+            self._resize(min(most, max(pages, cache.pages) * 5 // 4) if cache.pages else pages, slots)
         span = pages_for(max(prompt, longest + GPU_BURST))
         if self.decoder is None or self.decoder.span < span:
             self.decoder = Decoder(self.decode_model, cache, 2 * span, self.stops)
-        self._sized = True
+
+    def _resize(self, pages: int, slots: int) -> None:
+        self.decoder = None  # its graphs point into the old tensors
+        if pages < self.cache.pages:  # the new slots take their memory
+            self._draws = None  # they are drawn again
+            self.scheduler.preempt_all()
+        self.cache.resize(pages, slots)
+        if self.lent_budget:  # the next capture could not reclaim what the last update left cached
+            torch.cuda.empty_cache()

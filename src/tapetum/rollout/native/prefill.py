@@ -15,11 +15,12 @@ from tapetum.kernels.softmax import draw
 from tapetum.kernels.types import DeltaInputs, Scale
 from tapetum.model.decoder import Decoded, Model
 from tapetum.model.trees import Tree, TreeRow
+from tapetum.rollout.engine import nothing
 from tapetum.rollout.native.cache import Cache, places
 from tapetum.rollout.native.dedup import DistinctRows
 from tapetum.rollout.native.sequence import Sequence, by_group
 from tapetum.types import Array
-from tapetum.utils.device import launching, upload
+from tapetum.utils.device import download, milestone, upload
 
 
 class PrefillRow(TreeRow):
@@ -96,6 +97,7 @@ class ExtendRow(TreeRow):
         self._slots = upload(np.array([sequence.slot for sequence in sequences]), model.device)
         if delta := model.spec.delta:
             self._link_windows(delta.width - 1)
+        self.await_half: Callable[[], None] = nothing  # of its layers
         self.distinct = None
         if model.device.type == "cpu":
             self.distinct = DistinctRows.of_extensions(sequences, self.forest.prompt_lengths, self, model.device)
@@ -113,6 +115,8 @@ class ExtendRow(TreeRow):
         self._tips = upload(self.tips, self.forest.device)
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
+        if index == len(self.cache.kv) // 2:
+            self.await_half = milestone(q.device)
         q = rotate_and_store(q, k, v, scales, self.cos, self.sin, self.cache.kv[index], self._written)
         keys, values = load(self.cache.kv[index], self._read, q.dtype)
         return cached_attention(q, keys, values, self._runs)
@@ -146,18 +150,30 @@ def _run_layers(model: Model, row: PrefillRow | ExtendRow, tips: Tensor) -> Deco
     return model.run_layers(x, row, visual, None if earlier is None else upload(earlier, model.device), rows=tips)
 
 
-def run_row(model: Model, make_row: Callable[[], PrefillRow | ExtendRow], version: int, stops: frozenset[int]) -> None:
-    with launching(model.device):
-        row = make_row()
+class Draws:
+    """Runs a row, and draws each sequence's next token. The device is not waited for until they are taken."""
+
+    def __init__(self, model: Model, row: PrefillRow | ExtendRow, version: int) -> None:
+        self.row = row
+        self.version = version
         tips, tip_of = np.unique(row.tips, return_inverse=True)
         hidden, routes = _run_layers(model, row, upload(tips, model.device))
         logits = model.head.logits(hidden)
-    if routes is not None:
-        row.record_routes(routes.cpu().numpy())
-    for distribution in dict.fromkeys(sequence.group.distribution for sequence in row.sequences):
-        alike = [place for place, sequence in enumerate(row.sequences) if sequence.group.distribution == distribution]
-        sequences = [row.sequences[place] for place in alike]
-        uniforms = upload(np.array([sequence.uniforms[len(sequence.ids)] for sequence in sequences]), model.device)
-        ids, logprobs = draw(logits[upload(tip_of[alike], model.device)], model.head.banned, uniforms, *distribution)
-        for sequence, token, logprob in zip(sequences, ids.tolist(), logprobs.tolist(), strict=True):
-            sequence.append([token], [logprob], version, stops)
+        self._routes = None if routes is None else download(routes)
+        self._drawn: list[tuple[list[Sequence], Tensor, Tensor]] = []
+        for distribution in dict.fromkeys(sequence.group.distribution for sequence in row.sequences):
+            alike = [place for place, one in enumerate(row.sequences) if one.group.distribution == distribution]
+            sequences = [row.sequences[place] for place in alike]
+            uniforms = upload(np.array([sequence.uniforms[len(sequence.ids)] for sequence in sequences]), model.device)
+            own = logits[upload(tip_of[alike], model.device)]
+            ids, logprobs = draw(own, model.head.banned, uniforms, *distribution)
+            self._drawn.append((sequences, download(ids), download(logprobs)))
+        self._wait = milestone(model.device)
+
+    def take(self, stops: frozenset[int]) -> None:
+        self._wait()
+        if self._routes is not None:
+            self.row.record_routes(self._routes.numpy().copy())  # out of pinned memory
+        for sequences, ids, logprobs in self._drawn:
+            for sequence, token, logprob in zip(sequences, ids.tolist(), logprobs.tolist(), strict=True):
+                sequence.append([token], [logprob], self.version, stops)

@@ -95,6 +95,7 @@ class ReplicaEngine(Engine):
                 for name, weight in self._weights.items():
                     weight.copy_(self._waiting[name])
             self.engine.refresh(self._version)
+            if (features := self._replica.features) is not None:
+                features.weights_changed()
+                features.begin_step(self._version)
             self._version = None
-        if self._replica.features is not None:
-            self._replica.features.weights_changed()
