@@ -70,8 +70,8 @@ GPU = {
     ),
     "2b-lora-12gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=12, keys=LORA),
     "2b-full-24gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=24, keys={"optim.offload": True}),
-    "8b-lora-24gb": Workload("qwen3_vl", "8b", **SMALL_CARD, steps=3, card=24, keys=LORA),
-    "8b-int4-12gb": Workload("qwen3_vl", "8b", **SMALL_CARD, steps=3, card=12, keys={**LORA, "model.quantize": "int4"}),
+    "8b-lora-24gb": Workload("qwen3_vl", "8b", **SMALL_CARD, card=24, keys=LORA),
+    "8b-int4-12gb": Workload("qwen3_vl", "8b", **SMALL_CARD, card=12, keys={**LORA, "model.quantize": "int4"}),
     "long-prompt": Workload("qwen3_vl", "2b", **LONG_PROMPT),
     # A budget that no two completions fit into gives each its own copy of the prompt.
     "long-prompt-repeated": Workload("qwen3_vl", "2b", **LONG_PROMPT, keys={"optim.tokens_per_microbatch": 1}),

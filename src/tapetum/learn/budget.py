@@ -107,7 +107,7 @@ def choose_budget(
         target = unrecomputed
         limit = kept
         kept = 2**62
-    elif config.optim.activation_checkpointing or kept < enough // 2:
+    elif config.optim.activation_checkpointing or kept < enough // 3:
         target = min(enough, recomputed)
         limit = recomputed
         kept = 0 if config.optim.activation_checkpointing else kept
