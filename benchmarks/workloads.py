@@ -54,7 +54,7 @@ FP8 = {"rollout.precision": "fp8"}
 RECIPE = {"algorithm.kl": 0.01, "algorithm.updates": 4, "model.train_vision": True}
 LONG_PROMPT = {"prompts": 4, "side": 704, "frames": 32, "steps": 3}
 GPU = {
-    "reference": Workload("qwen3_vl", "2b", trl=True),
+    "reference": Workload("qwen3_vl", "2b", trl=True, steps=8),
     "qwen3.5": Workload("qwen3_5", "2b"),
     "long-tail": Workload("qwen3_vl", "2b", 64, 5, 2048, 448, long_tail=True, steps=3),
     "tail": Workload("qwen3_vl", "2b", **TAIL),

@@ -229,6 +229,7 @@ def test_packed_equals_unpacked_in_every_slot(checkpoint, family):
 
 @pytest.mark.parametrize(("staleness", "encoded"), [(0, 16), (2, 12)])
 def test_images_are_encoded_once_and_the_next_steps_early(checkpoint, tmp_path, monkeypatch, staleness, encoded):
+    monkeypatch.setattr("tapetum.trainer.memory._ROOMY", 0)  # whatever else is on the GPU
     calls, forward = [], GridTower.forward
     monkeypatch.setattr(GridTower, "forward", lambda *given: calls.append(len(given[1])) or forward(*given))
     prepare = PromptLoader.prepare
@@ -236,8 +237,8 @@ def test_images_are_encoded_once_and_the_next_steps_early(checkpoint, tmp_path, 
     rows = [{"problem": f"<image>Row {n}?", "images": [noise(n)], "answer": "1"} for n in range(16)]
     keys = {"steps": 3, "model.dtype": "bfloat16", "rollout.prompts": 4, "algorithm.updates": 2}
     run = quick_train(checkpoint(exaggerate=False), rows, tmp_path, **keys, **{"rollout.max_staleness": staleness})
-    # The check of a lagging sampler reads an earlier step's image again.
-    assert encoded <= sum(calls) <= encoded + staleness
+    # The checks of a lagging sampler and of the last weights each read an earlier step's image again.
+    assert encoded <= sum(calls) <= encoded + staleness + 1
     assert max(line["logprob_gap"] for line in run.metrics) < 0.03
 
 

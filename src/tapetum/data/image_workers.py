@@ -29,6 +29,15 @@ from tapetum.types import PickledImage
 from tapetum.utils.channel import Channel
 
 _MODEL_KEYS = {"implementation", "trust_remote_code", "processor"}
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    # A fork cannot follow a library's threads.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc would give each image's buffers back, and half of the time would go to faulting them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
+}
 
 
 def _raw(tensor: Tensor) -> Any:
@@ -77,8 +86,7 @@ class ImageWorkers:
             stdout=2,
             pass_fds=descriptors,
             start_new_session=True,
-            # A fork cannot follow a library's threads.
-            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+            env={**os.environ, **_ENVIRONMENT},
         )
         for end in theirs:
             end.close()

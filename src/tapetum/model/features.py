@@ -10,7 +10,7 @@ from torch import Tensor
 from tapetum.model.vision import Tower
 from tapetum.types import Media
 
-_TOKENS_PER_CALL = 8192
+_TOKENS_PER_CALL = 16384
 _LOCK = threading.Lock()  # a sampler in another thread shares the cache; an attribute could not be deep-copied
 
 

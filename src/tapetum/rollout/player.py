@@ -25,6 +25,11 @@ _PREPARING_THREADS = 3  # more only fight over the interpreter, unless other pro
 _CROWD = 8
 
 
+def _after_launches(work: Callable[..., Any], *arguments: Any) -> Any:
+    let_launches_pass()
+    return work(*arguments)
+
+
 class Player:
     """With `snapshots`, each episode keeps a copy of its environment, for the rewards."""
 
@@ -44,12 +49,7 @@ class Player:
 
     def prepare(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Few at a time and in order, so that the engine starts on the first observations while the rest are made."""
-
-        def in_turn() -> Any:
-            let_launches_pass()
-            return work(*arguments)
-
-        self._unprepared.add(future := self._preparing.submit(in_turn))
+        self._unprepared.add(future := self._preparing.submit(_after_launches, work, *arguments))
         try:
             return future.result()
         finally:
@@ -120,7 +120,7 @@ class PlayedGroups:
         return finished
 
     def _in_thread(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
-        self.waiting[self.player.threads.submit(work)] = perf_counter(), then
+        self.waiting[self.player.threads.submit(_after_launches, work)] = perf_counter(), then
 
     def _take_results(self) -> None:
         """In the order in which they were asked for, and with those that they lead to."""

@@ -5,6 +5,7 @@ import socket
 from typing import Any
 
 _HEADER = 8
+_BUFFER = 2**21  # so that an image goes in one piece, and its two ends do not wake each other in turn
 
 
 class Channel:
@@ -12,6 +13,7 @@ class Channel:
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)  # whatever socket.setdefaulttimeout says
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         self.socket = end
 
     def send(self, message: bytes) -> None:

@@ -118,6 +118,8 @@ def paged_attention(q: Tensor, cache: KeysValues, reads: Reads) -> Tensor:
     partial_lse = q.new_empty((rows, heads, places), dtype=torch.float32)
     launch = {**LAUNCH, "STEP": max(16, min(64, 2**14 // (block * q.element_size())))}  # to fit shared memory
     overlap = overlapped(q)
+    if overlap["EARLY"] and rows > 64 and size <= 128:
+        launch["num_stages"] += 1
     ahead = overlap["EARLY"] and q.dtype == torch.bfloat16 and size * cache.data.itemsize % 16 == 0  # as it requires
     _read_piece[(len(reads.pieces) * kv_heads,)](
         q, *cache.data, reads.tables, reads.lengths, reads.pieces, partial_out, partial_lse,

@@ -20,10 +20,11 @@ from tapetum.rollout.engine import OnIdle
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.dedup import DistinctRows
 from tapetum.rollout.native.sequence import Distribution, Sequence, SequenceGroup, by_group
-from tapetum.utils.device import CAPTURE_LOCK, upload
+from tapetum.utils.device import CAPTURE_LOCK, GIB, upload
 
 GPU_BURST = 256
 CPU_BURST = 1  # nothing is gained by running ahead
+_CAPTURE_ROOM = 2 * GIB
 _LEAD = 15  # tokens queued on the device before other threads may compete for the interpreter
 
 
@@ -196,12 +197,14 @@ class Decoder:
         return batch
 
     def _capture(self, batch: _Batch) -> torch.cuda.CUDAGraph:
-        """Not `torch.cuda.graph`, which empties the allocator's cache and so slows the next update."""
+        """Not `torch.cuda.graph`, which always empties the allocator's cache and so slows the next update."""
         stream = _capture_stream(self.model.device)
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with CAPTURE_LOCK, torch.cuda.stream(stream):
             batch.step()  # compiles the kernels; an unloaded batch is all padding
+            if torch.cuda.mem_get_info(self.model.device)[0] < _CAPTURE_ROOM:  # a capture cannot reclaim cached memory
+                torch.cuda.empty_cache()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads pin images meanwhile
             try:
                 batch.step()

@@ -227,5 +227,3 @@ class NativeEngine(Engine):
             self._draws = None  # they are drawn again
             self.scheduler.preempt_all()
         self.cache.resize(pages, slots)
-        if self.lent_budget:  # the next capture could not reclaim what the last update left cached
-            torch.cuda.empty_cache()
