@@ -44,9 +44,8 @@ def _read_piece(
     head = ((first_row + query // SHARED) * KV_HEADS + kv_head) * SHARED + query % SHARED
     asked = query < served * SHARED
     queries = tl.load(q + head[:, None] * SIZE + column, asked[:, None] & (column < SIZE), 0.0)
-    if (
-        key_scales is not None and queries.dtype == tl.bfloat16
-    ):  # one instruction widens FP8 to float16, and only to that
+    # One instruction widens FP8 to float16, and only to that.
+    if key_scales is not None and queries.dtype == tl.bfloat16:
         queries = queries.to(tl.float16)
     peak = tl.full((QUERIES,), -1e30, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
