@@ -36,6 +36,7 @@ def test_each_kind_and_each_pair(checkpoint, tmp_path, family, kinds):
     ("family", "size", "layout", "settings"),
     [
         ("qwen3_vl", 3, {"pipeline": 3}, TOWER),  # uneven and tied, with DeepStack past the first stage
+        ("qwen3_vl", 2, {"tensor": 2}, {}),  # a dense last layer, whose ranks score unequal numbers of tokens
         pytest.param("qwen3_vl_moe", 4, {"pipeline": 4}, TOWER, marks=rare),
         pytest.param("qwen3_5_moe", 4, {"tensor": 4}, {}, marks=rare),  # more ranks than key heads
         pytest.param("qwen3_5", 4, {"context": 4}, TOWER, marks=rare),

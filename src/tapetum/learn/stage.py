@@ -123,7 +123,11 @@ class Stage(BaseStage):
         if not self.last:
             return self._pack(self.model.run_layers(x, core, visual, replay, recomputed).hidden, visual)
         predicted = self._predicted(batch, row.forest.paths, own)
-        hidden, preferred = self.model.run_layers(x, core, visual, replay, recomputed, predicted.rows)
+        if self.split.ways == 1:
+            hidden, preferred = self.model.run_layers(x, core, visual, replay, recomputed, predicted.rows)
+        else:  # a layer may gather the ranks' tokens, so each must keep equally many
+            hidden, preferred = self.model.run_layers(x, core, visual, replay, recomputed)
+            hidden = hidden.index_select(0, predicted.rows)
         logprobs, entropy = (
             sum_over(predicted.among_all(values), self.split.group)
             for values in self.model.head(hidden, predicted.targets, inputs.temperature, batch.roomy)
