@@ -20,6 +20,7 @@ from tapetum.cli import main
 from tapetum.launch.worker import Worker
 from tapetum.learn.backends.distributed import DistributedBackend
 from tapetum.learn.packing import MicroBatch
+from tapetum.model.flops import tower_flops
 from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.world import World
 from tapetum.rollout.engine import nothing
@@ -133,6 +134,16 @@ def read(folder, model, kind):
     return tensors
 
 
+def update(learner, groups):
+    """Its FLOPs leave out a trained tower's: layouts pack differently, and each micro-batch encodes its own images."""
+    metrics = learner.update(groups, 1e-4)
+    if learner.model.trains_tower:
+        media = [[item for tree in batch.trees for item in tree.media] for batch in learner.micro_batches(groups)]
+        own = 3.0 * learner.backend.reports * sum(tower_flops(learner.model.spec, items) for items in media)
+        metrics["flops"] -= learner.backend.all_reduce(np.array([own])).item()
+    return metrics
+
+
 @functools.cache
 def one_process(model, settings, turns):
     """One update to leave the start, where LoRA's first factor has no gradient. Then the update to compare with."""
@@ -151,7 +162,7 @@ def one_process(model, settings, turns):
         groups = sample(parts, engine, LIMITS, seed=1)
         if dict(settings)["optim.tokens_per_microbatch"] <= BUDGET:
             assert len(learner.micro_batches(groups)[-1].branches) == 1
-    metrics = learner.update(groups, 1e-4)
+    metrics = update(learner, groups)
     save(learner, folder / "after")
     return learner.model, groups, metrics, folder
 
@@ -169,7 +180,7 @@ def _train_on_rank(model, keys, groups, before, after, prepare):
     with torch.no_grad():
         learner.backend.run(learner.backend.policy, learner.micro_batches(groups), 1.0, compare)
     assert max(errors) < 1e-4, f"log-probabilities differ by {max(errors)}"
-    metrics = learner.update(groups, 1e-4)
+    metrics = update(learner, groups)
     save(learner, after)
     stream = {name: learner.backend.gather(name).cpu() for name in learner.model.trained_weights()}
     if learner.backend.rank == 0:
