@@ -59,6 +59,17 @@ def test_extreme_shapes_are_resized_or_padded(checkpoint, family, size):
     )
 
 
+def test_a_thin_image_stays_usable_when_its_options_shrink_it(checkpoint):
+    rows = [{"problem": "?", "images": [{"image": noise(0, (2000, 10)), "max_pixels": 3000}]}]
+    (problem,) = build_problems(assemble(checkpoint("glm4v"), rows))
+    assert problem.prompt.media[0].tokens > 0
+
+
+def test_an_empty_image_is_a_rows_fault():
+    with pytest.raises(RowError, match="empty, with 0 x 0 pixels"):
+        pixels(Image.new("RGB", (0, 0)))
+
+
 @pytest.mark.parametrize(
     ("cell", "message"),
     [

@@ -111,3 +111,11 @@ def show(text: str) -> list:
         text: The text.
     """
     return [{"type": "image", "image": picture(0)}, {"type": "text", "text": text + "<|im_end|>"}]
+
+
+def crop(box: list[int], folder: str, **options) -> list:
+    """Crop a picture, always into the same file."""
+    cropped = picture(0).crop(box)
+    if min(cropped.size):
+        cropped.save(cropped := Path(folder, "crop.png"))
+    return [{"type": "image", "image": cropped, **options}]

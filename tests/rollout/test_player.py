@@ -275,6 +275,16 @@ def test_tools_are_listed_and_their_results_and_errors_are_shown(checkpoint, cle
     assert (live.transcript.calls, live.transcript.call_errors, live.episode.truncated) == (6, 3, False)
 
 
+def test_a_tools_crops_are_shown_as_each_call_left_them(checkpoint, cleanup, tmp_path):
+    tools = [{"function": f"{GAMES}:crop", "kwargs": {"folder": str(tmp_path)}}]
+    parts = assemble(checkpoint(), [{"problem": "?"}], tools=tools, **{"model.processor.min_pixels": 1024})
+    whole = [0, 0, 96, 64]
+    calls = [call("crop", box=box) for box in (whole, [0, 0, 32, 64], [5, 5, 5, 5])]
+    live = scripted(parts, cleanup, "".join(calls) + call("crop", box=whole, max_pixels=1024))
+    assert [item.grid for item in live.episode.media] == [(1, 4, 6), (1, 4, 2), (1, 2, 2)]
+    assert live.transcript.call_errors == 1 and "empty" in live.transcript.turns[3]["text"]
+
+
 def test_call_markers_that_are_special_tokens_are_still_seen(checkpoint, cleanup, tmp_path):
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     tokenizer = assemble(folder).pretrained.tokenizer

@@ -24,6 +24,12 @@ def check_size(width: int, height: int, max_pixels: int) -> None:
         raise ValueError(f"{width} x {height} pixels is more than data.max_image_pixels={max_pixels}")
 
 
+def require_pixels(image: Image.Image) -> None:
+    """No file is empty, but a crop may be."""
+    if not image.width * image.height:
+        raise ValueError(f"it is empty, with {image.width} x {image.height} pixels")
+
+
 def load_image(cell: Any, folders: Sequence[Path], max_pixels: int) -> Image.Image:
     cell, _ = unwrap(cell)
     try:
@@ -53,6 +59,7 @@ def _as_bytes(image: Image.Image) -> Image.Image:
 
 def _as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
     check_size(*image.size, max_pixels)  # from the header, before anything is decoded
+    require_pixels(image)
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = _as_bytes(image)
@@ -63,10 +70,10 @@ def _as_shown(image: Image.Image, max_pixels: int) -> Image.Image:
         )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return _padded(image if image.mode == "RGB" else image.convert("RGB"))
+    return padded(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _padded(image: Image.Image) -> Image.Image:
+def padded(image: Image.Image) -> Image.Image:
     if max(image.size) <= MAX_ASPECT * min(image.size):
         return image
     longest = math.isqrt(_MAX_PADDED_PIXELS * MAX_ASPECT)

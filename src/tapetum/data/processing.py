@@ -13,7 +13,7 @@ from transformers.video_utils import VideoMetadata
 from xxhash import xxh3_128_hexdigest
 
 from tapetum.config.data import DataConfig
-from tapetum.data.images import asked_size, load_image, thumbnail
+from tapetum.data.images import asked_size, load_image, padded, thumbnail
 from tapetum.data.positions import Grid
 from tapetum.data.references import KNOWN_OPTIONS, MediaRef
 from tapetum.data.video import Clip, load_video
@@ -121,7 +121,8 @@ class MediaProcessor:
         if not options:
             return {"images": [image]}
         if not self.spec.family.mrope:  # its processor then fits whatever is left to its own sizes
-            return {"images": [image.resize(asked_size(*image.size, options, 1, 1, self.config.max_image_pixels))]}
+            size = asked_size(*image.size, options, 1, 1, self.config.max_image_pixels)
+            return {"images": [padded(image.resize(size))]}
         bounds = self.processor.image_processor.size
         size = asked_size(*image.size, options, self._factor, bounds["shortest_edge"], bounds["longest_edge"])
         return {"images": [image.resize(size)], "images_kwargs": {"do_resize": False}}

@@ -1,16 +1,18 @@
 """What an environment or a tool returns, as the parts of a message."""
 
 import pickle
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from tapetum.errors import brief
+from tapetum.data.images import require_pixels
+from tapetum.data.references import describe, open_cell, read_options, unwrap
+from tapetum.errors import RowError, brief
 from tapetum.types import PickledImage
 
-Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image", "image": ...}
-_CELLS = ("image", "image_url", "url", "path")
+Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image", "image": ..., "options": ...}
 
 
 class Nonsense(Exception):
@@ -24,31 +26,50 @@ def _is_image(value: Any) -> bool:
     return is_frame or isinstance(value, Image.Image)
 
 
+def _text_part(text: str) -> Part:
+    return {"type": "text", "text": str.__str__(text)}  # str() would give an enum's name
+
+
+def _as_it_is_now(cell: Any) -> PickledImage | bytes:
+    """A file is read at once, since the next call may write over it."""
+    if isinstance(cell, np.ndarray):
+        cell = Image.fromarray(cell)
+    if isinstance(cell, Image.Image):
+        require_pixels(cell)
+        return PickledImage(pickle.dumps(cell.copy()))  # free of whatever file or subclass would not travel
+    with open_cell(cell, [Path()]) as file:
+        return file.read()
+
+
 def _image_part(value: Any) -> Part:
-    if isinstance(value, np.ndarray):
-        value = Image.fromarray(value)
-    if isinstance(value, Image.Image):  # a copy is free of whatever file or subclass would not travel to the trainer
-        value = PickledImage(pickle.dumps(value.copy()))
-    return {"type": "image", "image": value}
+    cell, beside = unwrap(value)
+    try:
+        return {"type": "image", "image": _as_it_is_now(cell), "options": read_options("image", beside)[0]}
+    except (ValueError, TypeError, OSError, AssertionError, RowError) as error:
+        cause = str(error) or "its file was closed before load() read it"  # Pillow only asserts that
+        raise Nonsense(f"cannot use the image {describe(cell)}: {cause}") from None
+
+
+def _described(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"this {type(value).__name__} of {value.dtype} and shape {tuple(value.shape)}"
+    return brief(value)
 
 
 def observation_parts(observation: Any) -> list[Part]:
+    """They hold none of the user's classes, which the trainer could not import."""
     parts = []
     for item in observation if isinstance(observation, list | tuple) else [observation]:
         kind = item.get("type") if isinstance(item, dict) else None
         if isinstance(item, str):
-            parts.append({"type": "text", "text": str(item)})
-        elif _is_image(item):
-            parts.append(_image_part(item))
+            parts.append(_text_part(item))
         elif kind == "text" and isinstance(item.get("text"), str):
-            parts.append({"type": "text", "text": item["text"]})
-        elif (
-            kind in ("image", "image_url") and (cell := next((item[k] for k in _CELLS if k in item), None)) is not None
-        ):
-            parts.append(_image_part(cell))
+            parts.append(_text_part(item["text"]))
+        elif _is_image(item) or kind in ("image", "image_url"):
+            parts.append(_image_part(item))
         else:
             raise Nonsense(
-                f"an observation must be text, an image, a list of those or content blocks, not {brief(item)}"
+                f"an observation must be text, an image, a list of those or content blocks, not {_described(item)}"
             )
     return parts
 
@@ -61,4 +82,4 @@ def result_parts(result: Any) -> list[Part]:
         for item in items
     ):
         return observation_parts(items)
-    return [{"type": "text", "text": str(result)}]
+    return [_text_part(result if isinstance(result, str) else str(result))]

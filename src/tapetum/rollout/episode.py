@@ -13,7 +13,7 @@ from tapetum.data.chat import text_part
 from tapetum.data.messages import text_of
 from tapetum.data.processing import Processed
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
-from tapetum.data.references import MediaRef, stored_form, unwrap
+from tapetum.data.references import MediaRef, stored_form
 from tapetum.envs.observations import Part
 from tapetum.envs.pool import EnvironmentPool, EnvironmentProcess, EpisodeFailed
 from tapetum.envs.session import Reply
@@ -239,7 +239,7 @@ class LiveEpisode:
             content: list[Part] = []
             for part in message["content"]:
                 if part["type"] == "image":
-                    media.append(MediaRef("image", unwrap(part["image"])[0]))
+                    media.append(MediaRef("image", part["image"], options=part["options"]))
                     content.append({"type": "image"})
                 else:
                     before = content.pop()["text"] if content and content[-1]["type"] == "text" else ""

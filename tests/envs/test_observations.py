@@ -1,0 +1,60 @@
+"""What environments and tools return."""
+
+import enum
+import io
+import pickle
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import encoded, noise
+
+from tapetum.data.images import load_image
+from tapetum.envs.observations import Nonsense, observation_parts, result_parts
+
+
+class Message(str, enum.Enum):  # noqa: UP042, as most users still write it
+    GO = "go on"
+
+
+@pytest.mark.parametrize("read", [observation_parts, result_parts])
+@pytest.mark.parametrize("value", [Message.GO, [{"type": "text", "text": Message.GO}]])
+def test_a_string_enum_is_its_text(read, value):
+    (part,) = read(value)
+    assert part["text"] == "go on" and b"Message" not in pickle.dumps(part)
+
+
+def test_every_form_of_image_keeps_the_pixels_that_it_had_when_returned(tmp_path):
+    image = noise(0, (9, 5))
+    frame = np.array(image)
+    image.save(path := tmp_path / "screen.png")
+    blocks = [{"image": path}, {"image": None, "text": None, "path": str(path)}, {"image": encoded(image)}]
+    blocks += [{"image": frame}, {"image_url": {"url": image}}]
+    parts = observation_parts([image, frame, *({"type": "image", **block} for block in blocks)])
+    path.unlink()
+    frame[:] = 0
+    image.paste(0, (0, 0, 9, 5))
+    assert [load_image(part["image"], [], 100).tobytes() for part in parts] == [noise(0, (9, 5)).tobytes()] * 7
+
+
+def closed():
+    with Image.open(io.BytesIO(encoded(noise(0, (9, 5))))) as image:
+        return image
+
+
+@pytest.mark.parametrize(
+    ("observation", "message"),
+    [
+        (Image.new("RGB", (0, 7)), "empty, with 0 x 7 pixels"),
+        (np.zeros((0, 0, 3), np.uint8), "empty"),
+        (closed(), "closed"),
+        (np.zeros((3, 8, 8), np.float32), r"float32 and shape \(3, 8, 8\)"),
+        ({"type": "image", "image": object()}, "given as object"),
+        ({"type": "image"}, "expected a path"),
+        ({"type": "image", "image": "absent.png"}, "absent.png: there is no such file"),
+        ({"type": "image", "image": noise(0, (9, 5)), "max_pixels": -1}, "max_pixels must be a positive number"),
+    ],
+)
+def test_an_unusable_image_is_named_in_the_environments_process(observation, message):
+    with pytest.raises(Nonsense, match=message):
+        observation_parts(observation)
