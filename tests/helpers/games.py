@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 import uuid
 import zlib
@@ -59,6 +60,8 @@ class Fragile:
             if self.fault == "die":
                 self.marker.unlink()
                 os._exit(1)
+            if self.fault == "exit":
+                sys.exit(3)
             while self.fault == "hang" or (self.fault == "slow" and len(list(self.folder.glob("ended-*"))) < 3):
                 time.sleep(0.01)
             nonsense = {"shape": "fine", "nan": ("ok", float("nan"), False), "observation": (7, 0, False)}

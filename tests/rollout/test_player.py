@@ -180,6 +180,7 @@ def test_a_faulty_environment_fails_its_episode_alone_and_is_closed(checkpoint, 
     faults = {
         "reset": "KeyError: 'no such level'",
         "die": "its process died",
+        "exit": "SystemExit: 3",
         "hang": "rollout.env_timeout=3",
         "shape": "step must return",
         "nan": "finite number",

@@ -50,12 +50,20 @@ def _from_json(text: str) -> Call:
 def _from_tags(function: re.Match[str], schemas: Mapping[str, dict[str, Any]]) -> Call:
     """Values come without types, so the schema says which are text."""
     name = function[1].strip()
-    properties = schemas.get(name, {}).get("parameters", {}).get("properties", {})
+    parameters = schemas.get(name, {}).get("parameters", {})
     arguments = {}
     for key, text in _PARAMETER.findall(function[2]):
         arguments[key] = text
-        if "string" not in properties.get(key, {}).get("type", ""):
+        if not _takes_text(parameters.get("properties", {}).get(key, {}), parameters.get("$defs", {})):
             spelled = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
             with suppress(ValueError, RecursionError):
                 arguments[key] = json.loads(spelled)
     return Call(name, arguments)
+
+
+def _takes_text(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> bool:
+    """pydantic writes an optional value as a choice, and an enum as a reference."""
+    choices = [
+        definitions.get(choice.get("$ref", "").rpartition("/")[2], choice) for choice in schema.get("anyOf", [schema])
+    ]
+    return any("string" in choice.get("type", "") for choice in choices)

@@ -74,12 +74,22 @@ def observation_parts(observation: Any) -> list[Part]:
     return parts
 
 
+def _is_shown(item: Any) -> bool:
+    """As itself, and not as Python would print it."""
+    return _is_image(item) or (isinstance(item, dict) and item.get("type") in ("text", "image", "image_url"))
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def result_parts(result: Any) -> list[Part]:
-    """A tool may also return any other value, which is shown as text."""
-    items = result if isinstance(result, list | tuple) else [result]
-    if any(
-        _is_image(item) or (isinstance(item, dict) and item.get("type") in ("text", "image", "image_url"))
-        for item in items
-    ):
-        return observation_parts(items)
-    return [_text_part(result if isinstance(result, str) else str(result))]
+    """A tool may also return any other value, which is shown as text. A dictionary's images follow the rest of it."""
+    items = _items(result)
+    if isinstance(result, dict) and not _is_shown(result):
+        rest = {key: value for key, value in result.items() if not any(map(_is_image, _items(value)))}
+        shown = [item for key, value in result.items() if key not in rest for item in _items(value)]
+        items = [rest, *shown] if rest else shown
+    if not any(map(_is_shown, items)):
+        items = [result]
+    return observation_parts([item if isinstance(item, str) or _is_shown(item) else str(item) for item in items])

@@ -27,6 +27,7 @@ from tapetum.rewards.conventions import open_images
 from tapetum.utils.user_code import load_file
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
+USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)  # code that a model wrote often calls exit()
 
 
 class Setup(NamedTuple):
@@ -84,8 +85,8 @@ class Toolkit:
                 tool = VerlTool(tool, kwargs)
                 schema = tool.schema
             else:
-                schema = _without(function_schema(tool), kwargs)
                 tool = partial(tool, **kwargs)
+                schema = function_schema(tool)
             self.add(schema, tool)
 
     def add(self, schema: dict[str, Any], tool: Any) -> None:
@@ -108,15 +109,6 @@ class Toolkit:
         finally:
             if inspect.isawaitable(closing := getattr(environment, "close", lambda: None)()):
                 asyncio.run(closing)  # type: ignore[arg-type]
-
-
-def _without(schema: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
-    parameters = schema["function"]["parameters"]
-    for name in fixed:
-        parameters["properties"].pop(name, None)
-        with suppress(KeyError, ValueError):
-            parameters["required"].remove(name)
-    return schema
 
 
 def _number(value: Any, what: str) -> float:
@@ -170,8 +162,9 @@ class Session:
         for call in calls:
             try:
                 parts, reward = self._call(call)
-            except Exception as error:
-                parts = observation_parts(f"Error: {brief(str(error) or type(error).__name__, 1000)}")
+            except USER_ERRORS as error:
+                said = str(error) if isinstance(error, Exception) else repr(error)
+                parts = observation_parts(f"Error: {brief(said or type(error).__name__, 1000)}")
                 reward = None
                 reply.call_errors += 1
             if reward is not None:

@@ -3,6 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from PIL import Image
@@ -21,12 +23,26 @@ def function_schema(function: Callable[..., Any]) -> dict[str, Any]:
     """TRL's, from type hints and a Google docstring. A function that lacks them is described by its signature."""
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
+    if isinstance(function, partial):
+        by_place = list(inspect.signature(function.func).parameters)[: len(function.args)]
+        return _without(function_schema(function.func), [*by_place, *function.keywords])
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        function = inspect.unwrap(function)  # as from functools.cache
     try:
         return get_json_schema(function)
     except (DocstringParsingException, TypeHintParsingException):
         parameters = TypeAdapter(cast(Any, function)).json_schema()
     described = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
     return {"type": "function", "function": described}
+
+
+def _without(schema: dict[str, Any], fixed: list[str]) -> dict[str, Any]:
+    parameters = schema["function"]["parameters"]
+    for name in fixed:
+        parameters["properties"].pop(name, None)
+        with suppress(KeyError, ValueError):
+            parameters["required"].remove(name)
+    return schema
 
 
 def zoom_schema(in_pixels: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
 from tapetum.envs.observations import Nonsense
-from tapetum.envs.session import Session, Toolkit
+from tapetum.envs.session import USER_ERRORS, Session, Toolkit
 from tapetum.utils.channel import Channel
 from tapetum.utils.user_code import describe_error
 
@@ -23,7 +23,7 @@ from tapetum.utils.user_code import describe_error
 def _play(channel: Channel, toolkit: Toolkit, timeout: float) -> None:
     """Answers each call with whether it worked, and its result or its error."""
     session = Session(toolkit, asyncio.Runner())
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that one that hangs is still closed
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that one that hangs is still closed
     with open(os.devnull, "w") as nowhere:
         try:
             while True:
@@ -33,7 +33,7 @@ def _play(channel: Channel, toolkit: Toolkit, timeout: float) -> None:
                 try:
                     owner = toolkit if method == "describe_methods" else session
                     answer = pickle.dumps((True, getattr(owner, method)(*arguments)))
-                except Exception as error:
+                except USER_ERRORS as error:
                     answer = pickle.dumps((False, str(error) if isinstance(error, Nonsense) else describe_error(error)))
                 faulthandler.cancel_dump_traceback_later()
                 channel.send(answer)

@@ -1,0 +1,97 @@
+"""Tools as users write them, called as a model calls them."""
+
+import asyncio
+import enum
+import functools
+import sys
+
+import pytest
+from support import noise
+
+from tapetum.envs.session import Session, Setup, Toolkit
+
+
+def reply_to(tool, **arguments):
+    """The call is in Qwen3.5's tags, whose values have no types."""
+    toolkit = Toolkit(Setup(None, {}, [(tool, {})], False, 10**6))
+    (name,) = toolkit.schemas
+    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    with asyncio.Runner() as runner:
+        session = Session(toolkit, runner)
+        session.reset({}, 0, [], list(toolkit.schemas.values()))
+        return session.step(f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>", False)
+
+
+def shown(tool, **arguments):
+    return [part.get("text", "IMAGE") for part in reply_to(tool, **arguments).messages[0]["content"]]
+
+
+class Floor(enum.Enum):
+    FIRST = "1"
+    SECOND = "2"
+
+
+def test_text_that_spells_a_number_stays_text():
+    def search(query: str | None, floor: Floor, limit: int | None):
+        return query, floor, limit
+
+    assert shown(search, query=1984, floor=2, limit=3) == ["('1984', '2', 3)"]
+
+
+def look_up(index: str, query: str, limit: int = 1):
+    return f"{index} {query} {limit}"
+
+
+def test_a_cached_function_is_a_tool():
+    assert shown(functools.cache(look_up), index="a", query="b") == ["a b 1"]
+
+
+def test_a_partials_arguments_are_hidden_from_the_model():
+    tool = functools.partial(look_up, "books", limit=5)
+    parameters = Toolkit(Setup(None, {}, [(tool, {})], False, 1)).schemas["look_up"]["function"]["parameters"]
+    assert list(parameters["properties"]) == parameters["required"] == ["query"]
+    assert shown(tool, query="owls") == ["books owls 5"]
+    assert shown(tool, query="owls", limit=9) == ["Error: look_up takes no argument limit"]
+
+
+IMAGE = noise(0, (4, 4))
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        ({"image": IMAGE, "found": 2}, ["{'found': 2}", "IMAGE"]),
+        ({"crops": [IMAGE, IMAGE]}, ["IMAGE", "IMAGE"]),
+        (("Found", IMAGE, 2), ["Found", "IMAGE", "2"]),
+        ({"type": "text", "text": "a"}, ["a"]),
+        ({"crops": []}, ["{'crops': []}"]),
+        ({}, ["{}"]),
+        (["a", "b"], ["['a', 'b']"]),
+    ],
+)
+def test_a_results_images_stay_images_and_the_rest_is_text(result, expected):
+    def tool():
+        return result
+
+    assert shown(tool) == expected
+
+
+def exits():
+    sys.exit(2)
+
+
+async def exits_later():
+    await asyncio.sleep(0)
+    sys.exit(2)
+
+
+async def cancelled():
+    raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize(
+    ("tool", "said"), [(exits, "SystemExit(2)"), (exits_later, "SystemExit(2)"), (cancelled, "CancelledError()")]
+)
+def test_leaving_a_tool_is_an_error_like_any_other(tool, said):
+    reply = reply_to(tool)
+    assert (reply.messages[0]["content"][0]["text"], reply.call_errors, reply.done) == (f"Error: {said}", 1, False)
