@@ -51,7 +51,7 @@ def closed():
         (np.zeros((3, 8, 8), np.float32), r"float32 and shape \(3, 8, 8\)"),
         ({"type": "image", "image": object()}, "given as object"),
         ({"type": "image"}, "expected a path"),
-        ({"type": "image", "image": "absent.png"}, "absent.png: there is no such file"),
+        ({"type": "image", "image": "absent.png"}, "absent.png: there is no such file.*its full path$"),
         ({"type": "image", "image": noise(0, (9, 5)), "max_pixels": -1}, "max_pixels must be a positive number"),
     ],
 )

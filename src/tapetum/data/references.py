@@ -116,7 +116,7 @@ def locate(name: str | Path, folders: Sequence[Path]) -> Path:
     return next(found, folders[0] / text)
 
 
-def open_cell(cell: Any, folders: Sequence[Path]) -> IO[bytes]:
+def open_cell(cell: Any, folders: Sequence[Path], advice: str = "data.media_root says where paths start") -> IO[bytes]:
     if isinstance(cell, bytes):
         return io.BytesIO(cell)
     if not isinstance(cell, str | Path):
@@ -131,7 +131,7 @@ def open_cell(cell: Any, folders: Sequence[Path]) -> IO[bytes]:
     path = locate(text, folders)
     if not os.path.isfile(path):
         places = " or ".join(str(folder.absolute()) for folder in folders)
-        raise ValueError(f"there is no such file in {places}. data.media_root says where paths start")
+        raise ValueError(f"there is no such file in {places}. {advice}")
     return path.open("rb")
 
 

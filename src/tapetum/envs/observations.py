@@ -37,7 +37,7 @@ def _as_it_is_now(cell: Any) -> PickledImage | bytes:
     if isinstance(cell, Image.Image):
         require_pixels(cell)
         return PickledImage(pickle.dumps(cell.copy()))  # free of whatever file or subclass would not travel
-    with open_cell(cell, [Path()]) as file:
+    with open_cell(cell, [Path()], "Return the image itself or its full path") as file:
         return file.read()
 
 
