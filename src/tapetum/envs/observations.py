@@ -56,10 +56,14 @@ def _described(value: Any) -> str:
     return brief(value)
 
 
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def observation_parts(observation: Any) -> list[Part]:
     """They hold none of the user's classes, which the trainer could not import."""
     parts = []
-    for item in observation if isinstance(observation, list | tuple) else [observation]:
+    for item in _items(observation):
         kind = item.get("type") if isinstance(item, dict) else None
         if isinstance(item, str):
             parts.append(_text_part(item))
@@ -77,10 +81,6 @@ def observation_parts(observation: Any) -> list[Part]:
 def _is_shown(item: Any) -> bool:
     """As itself, and not as Python would print it."""
     return _is_image(item) or (isinstance(item, dict) and item.get("type") in ("text", "image", "image_url"))
-
-
-def _items(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def result_parts(result: Any) -> list[Part]:
