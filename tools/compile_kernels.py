@@ -38,6 +38,8 @@ def launch_all(dtype, capability):
     backward(
         *norm.add_rms_norm(values(8, 4096), values(8, 4096, dtype=wide), norm.Scale(values(4096), 1e-6, 0.0), dtype)
     )
+    backward(norm.layer_norm(values(8, 1152), values(1152), values(1152), 1e-6))
+    backward(*rotary.rotate_packed(values(8, 3, 16, 72), torch.zeros(8, 72), torch.zeros(8, 72)))
     backward(swiglu.swiglu(values(8, 24576)))
     forest = Forest([8], [[4, 4]], torch.device("cpu"))
     backward(convolution.tree_convolution(values(16, 6144), values(6144, 1, 4), forest.parents))

@@ -76,6 +76,18 @@ def test_add_rms_norm(dtype, width, offset):
     assert_agree(*(lambda x, w, f=f: f(x, None, norm.Scale(w, 1e-6, offset), x.dtype) for f in versions), [x, weight])
 
 
+@fused
+@dtypes
+@pytest.mark.parametrize(("rows", "width"), [(37, 96), (600, 1152)])
+def test_layer_norm(dtype, rows, width):
+    inputs = [randn(rows, width, dtype=dtype) + 3, randn(width, dtype=dtype), randn(width, dtype=dtype)]
+    assert_agree(
+        lambda x, w, b: norm.layer_norm(x, w, b, 1e-6),
+        lambda x, w, b: torch.nn.functional.layer_norm(x, [width], w, b, 1e-6),
+        inputs,
+    )
+
+
 def angles(tokens, size):
     turned = randn(tokens, size // 2).repeat(1, 2)
     return turned.cos(), turned.sin()
@@ -89,6 +101,17 @@ def test_norm_rotate(dtype, size, rotated):
     versions = rotary.norm_rotate, rotary.plain_norm_rotate
     assert_agree(*(lambda x, w, f=f: f(x[:, :, 0], norm.Scale(w, 1e-6, 1.0), *turns) for f in versions), [x, weight])
     assert_agree(*(lambda x, f=f: f(x[:, :, 1], None, *turns) for f in versions), [x])
+
+
+@fused
+@dtypes
+def test_rotate_packed(dtype):
+    turns = angles(9, 72)
+    assert_agree(
+        lambda x: rotary.rotate_packed(x, *turns),
+        lambda x: (*(rotary.plain_norm_rotate(x[:, part], None, *turns) for part in (0, 1)), x[:, 2]),
+        [randn(9, 3, 5, 72, dtype=dtype)],
+    )
 
 
 @fused

@@ -42,7 +42,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         add_product(ctx.buffer, grad.T, x)
-        return grad @ weight, None, grad.sum(0) if ctx.needs_input_grad[2] else None
+        return grad @ weight, None, grad.sum(0, dtype=ctx.buffer.dtype) if ctx.needs_input_grad[2] else None
 
 
 class _Embedding(torch.autograd.Function):

@@ -1,6 +1,7 @@
-"""RMS norm, with the residual sum before it."""
+"""RMS norm, with the residual sum before it, and the vision towers' layer norm."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import use_triton
@@ -34,3 +35,12 @@ def add_rms_norm(x: Tensor, stream: Tensor | None, scale: Scale, dtype: torch.dt
 
     normed, total = AddRmsNorm.apply(x, stream, *scale, dtype, torch.is_grad_enabled())
     return normed, x if stream is None else total
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """`x` is [tokens, width]."""
+    if not use_triton(x):
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+    from tapetum.kernels.fused.layer_norm import LayerNorm
+
+    return LayerNorm.apply(x, weight, bias, eps)

@@ -26,6 +26,16 @@ def norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Ten
     return NormRotate.apply(x, cos.contiguous(), sin.contiguous(), *(scale or (None, 0.0, 0.0)))
 
 
+def rotate_packed(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rotated queries and keys, and the values, from [tokens, 3, heads, size]."""
+    if not use_triton(qkv):
+        q, k, v = qkv.unbind(1)
+        return plain_norm_rotate(q, None, cos, sin), plain_norm_rotate(k, None, cos, sin), v
+    from tapetum.kernels.fused.rotary import RotatePacked
+
+    return RotatePacked.apply(qkv, cos.contiguous(), sin.contiguous())
+
+
 def rotate_and_store(
     q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None, cos: Tensor, sin: Tensor,
     cache: KeysValues, slots: Tensor,

@@ -24,7 +24,8 @@ from tapetum.errors import UserError
 from tapetum.kernels.attention import block_attention
 from tapetum.kernels.forest import Runs
 from tapetum.kernels.matmul import linear, linear_gelu
-from tapetum.kernels.rotary import norm_rotate
+from tapetum.kernels.norm import layer_norm
+from tapetum.kernels.rotary import rotate_packed
 from tapetum.model.spec import Spec
 from tapetum.types import Array, Media
 from tapetum.utils.device import upload
@@ -45,6 +46,19 @@ class _PatchEmbedding(nn.Module):
         return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
+class _LayerNorm(nn.Module):
+    """PyTorch's kernels reach half of a GPU's bandwidth at a tower's width."""
+
+    def __init__(self, original: nn.LayerNorm) -> None:
+        super().__init__()
+        self.weight = original.weight
+        self.bias = original.bias
+        self.eps = original.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layer_norm(x, self.weight, self.bias, self.eps)
+
+
 class _PackedAttention(nn.Module):
     """The tower's own projections, with one attention call for all images where it would loop over them."""
 
@@ -62,9 +76,9 @@ class _PackedAttention(nn.Module):
         runs_of: Callable[[Tensor], Runs],
         **_: Any,
     ) -> Tensor:
-        qk, v = _project(self.qkv, x).unflatten(1, (3 * self.heads, -1)).split([2 * self.heads, self.heads], 1)
+        qkv = _project(self.qkv, x).unflatten(1, (3, self.heads, -1))
         cos, sin = position_embeddings
-        q, k = norm_rotate(qk, None, cos.float(), sin.float()).chunk(2, 1)
+        q, k, v = rotate_packed(qkv, cos.float(), sin.float())
         return _project(self.proj, block_attention(q, k, v, runs_of(cu_seqlens)).flatten(1))
 
 
@@ -118,6 +132,8 @@ class GridTower(Tower):
         encoder.patch_embed = _PatchEmbedding(encoder.patch_embed.proj)
         for block in encoder.blocks:
             block.attn = _PackedAttention(block.attn)
+            if isinstance(block.norm1, nn.LayerNorm):
+                block.norm1, block.norm2 = _LayerNorm(block.norm1), _LayerNorm(block.norm2)
             if encoder.config.hidden_act == "gelu_pytorch_tanh" and hasattr(block.mlp, "linear_fc1"):
                 block.mlp = _GeluMlp(block.mlp)
 

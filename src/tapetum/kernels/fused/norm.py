@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tapetum.kernels.fused.overlap import await_inputs, overlapped
 
-_BACKWARD_PROGRAMS = 264
+BACKWARD_PROGRAMS = 264
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -69,7 +69,7 @@ def _backward(
     tl.store(grad_weight + tl.program_id(0) * WIDTH + column, tl.sum(summed, 0, keep_dims=True), column < WIDTH)
 
 
-def _tile(width: int) -> dict[str, int]:
+def row_tile(width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "ROWS": max(1, 2048 // block), "num_warps": 8}
 
@@ -80,7 +80,7 @@ class AddRmsNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, stream: Tensor | None, weight: Tensor, eps: float, offset: float, dtype: torch.dtype,
         training: bool,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-        x, tile, total, kept = x.contiguous(), _tile(x.shape[-1]), None, None
+        x, tile, total, kept = x.contiguous(), row_tile(x.shape[-1]), None, None
         out = x.new_empty(x.shape[-2:], dtype=dtype)
         if stream is not None:
             stream = stream.contiguous()
@@ -97,9 +97,9 @@ class AddRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        tile = _tile(total.shape[1])
+        tile = row_tile(total.shape[1])
         needs = ctx.needs_input_grad
-        programs = min(triton.cdiv(len(total), tile["ROWS"]), _BACKWARD_PROGRAMS)
+        programs = min(triton.cdiv(len(total), tile["ROWS"]), BACKWARD_PROGRAMS)
         grad = torch.empty_like(total)
         shares = total.new_empty((programs, len(weight)), dtype=torch.float32)
         grad_stream = torch.empty_like(total, dtype=torch.float32) if needs[1] else None

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def _forward(
 @triton.jit(do_not_specialize=["tokens"])
 def _backward(
     x: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, grad_out: tl.tensor, grad_x: tl.tensor,
-    grad_weight: tl.tensor, tokens: int,
+    grad_weight: tl.tensor, tokens: int, GRAD_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -84,7 +85,7 @@ def _backward(
             gain = tl.load(weight + column, column < SIZE, 0.0).to(tl.float32) + OFFSET
             grad, share = norm_backward(value, grad, gain, EPS, SIZE)
             summed += share
-        tl.store(grad_x + at, grad, live)
+        tl.store(grad_x + token * GRAD_STRIDE + head * SIZE + column, grad, live)
     if weight is not None:
         tl.store(grad_weight + tl.program_id(0) * SIZE + column, tl.sum(summed, 0, keep_dims=True), column < SIZE)
 
@@ -149,6 +150,17 @@ def _warps(x: Tensor) -> int:
     return max(2, triton.next_power_of_2(x.shape[1]) * triton.next_power_of_2(x.shape[2]) // _PER_WARP)
 
 
+def _fill_gradient(grad: Tensor, grad_out: Tensor, saved: Sequence[Tensor | None], layout: dict[str, float]) -> Tensor:
+    """`saved` are the input, weight, cosines and sines. Gives each program's share of the weight's gradient."""
+    tokens, _, size = grad.shape
+    programs = min(tokens, _BACKWARD_PROGRAMS)
+    shares = grad.new_empty((programs, size), dtype=torch.float32)
+    _backward[(programs,)](
+        *saved, grad_out.contiguous(), grad, shares, tokens, grad.stride(0), **layout, num_warps=_warps(grad)
+    )
+    return shares
+
+
 class NormRotate(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -162,13 +174,30 @@ class NormRotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        grad_out = grad_out.contiguous()
-        tokens, _, size = grad_out.shape
-        programs = min(tokens, _BACKWARD_PROGRAMS)
-        grad = torch.empty_like(grad_out)
-        shares = grad_out.new_empty((programs, size), dtype=torch.float32)
-        _backward[(programs,)](*ctx.saved_tensors, grad_out, grad, shares, tokens, **ctx.layout, num_warps=_warps(grad))
+        grad = grad_out.new_empty(grad_out.shape)
+        shares = _fill_gradient(grad, grad_out, ctx.saved_tensors, ctx.layout)
         return grad, None, None, shares.sum(0) if ctx.needs_input_grad[3] else None, None, None
+
+
+class RotatePacked(torch.autograd.Function):
+    """Its gradient is written in place, where autograd would join the three parts."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        qk = qkv[:, :2].flatten(1, 2)
+        out = qk.new_empty(qk.shape)
+        _forward[(len(qk),)](qk, None, cos, sin, out, **_layout(qk, cos, 0.0, 0.0), num_warps=_warps(out))
+        ctx.save_for_backward(cos, sin)
+        return *out.chunk(2, 1), qkv[:, 2]
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        grad = grad_q.new_empty((len(grad_q), 3, *grad_q.shape[1:]))
+        for part, rotated in enumerate((grad_q, grad_k)):
+            _fill_gradient(grad[:, part], rotated, (None, None, cos, sin), _layout(grad[:, part], cos, 0.0, 0.0))
+        grad[:, 2] = grad_v
+        return grad, None, None
 
 
 def rotate_and_store(
