@@ -186,10 +186,10 @@ def test_tied_failed_and_masked_completions(checkpoint):
     batch.assert_loss(plan, -token_mean([c.advantage * (p - p.detach()).exp() for c, p in logprobs]))
 
 
-def test_two_updates_against_adamw_on_transformers(checkpoint):
-    batch = Batch(
-        checkpoint(), {"eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5, "betas": (0.8, 0.9)}, updates=2
-    )
+@pytest.mark.parametrize("ratio", ["trainer", "sampler"])
+def test_two_updates_against_adamw_on_transformers(checkpoint, ratio):
+    optim = {"eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5, "betas": (0.8, 0.9)}
+    batch = Batch(checkpoint(), optim, updates=2, ratio=ratio)
     theirs = batch.oracle.model.model.language_model
     adamw, norms, start = (
         torch.optim.AdamW(theirs.parameters(), 2e-3, (0.8, 0.9), 1e-4, 0.1),
@@ -202,7 +202,7 @@ def test_two_updates_against_adamw_on_transformers(checkpoint):
         )
     for row, group in zip(batch.rows, batch.groups, strict=True):
         ratios = [(batch.oracle.logprobs(row, c.ids) - torch.tensor(c.logprobs)).exp() for c in group.episodes]
-        (-token_mean([clipped(ratio, c.advantage) for ratio, c in zip(ratios, group.episodes, strict=True)])).backward()
+        (-token_mean([clipped(r, c.advantage) for r, c in zip(ratios, group.episodes, strict=True)])).backward()
         norms.append(torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5).item())
         adamw.step()
         adamw.zero_grad()
@@ -210,7 +210,10 @@ def test_two_updates_against_adamw_on_transformers(checkpoint):
     assert Batch(checkpoint()).learner.update([one_group], 0.0)["entropy"] == pytest.approx(
         entropy.mean().item(), abs=1e-4
     )
+    calls = []
+    batch.model.head.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     metrics = batch.learner.update(batch.groups, 2e-3)
+    assert all(calls) == (ratio == "sampler")  # which needs no pass for the old log-probabilities
     assert metrics["grad_norm"] == pytest.approx(np.mean(norms), rel=1e-3) and min(norms) > 0.5
     assert metrics["clipped"] > 0 and metrics["logprob_gap"] < 1e-5
     assert (

@@ -31,6 +31,7 @@ class PolicyGradient(Objective):
         self.frozen_models = ("reference",) if algorithm.kl or "reference_logprobs" in asked else ()
         logged = {"clipped": self.custom is None, "kl": algorithm.kl, "teacher_kl": teacher_weight}
         self.metrics = tuple(name for name, present in logged.items() if present)
+        self.needs_old = algorithm.ratio == "trainer" or bool(teacher_weight)
         self.temperature = temperature
         self.averaging = algorithm.averaging
         self.constant_length = longest_episode
@@ -75,6 +76,7 @@ class Supervised(Objective):
 
     frozen_models = ()
     metrics = ()
+    needs_old = False
     temperature = 1.0
     averaging = "token"
     constant_length = 0

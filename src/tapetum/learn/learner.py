@@ -77,7 +77,7 @@ class LocalLearner(Learner):
         count = min(self.updates, len(groups))
         shares = [groups[len(groups) * part // count : len(groups) * (part + 1) // count] for part in range(count)]
         by_update = [self.micro_batches(share) for share in shares]
-        for batches in by_update[1:]:
+        for batches in by_update[1:] if self.objective.needs_old else ():
             for batch, logprobs in self.logprobs(self.backend.policy, batches):
                 batch.old = logprobs
         means = _Means()
@@ -248,7 +248,8 @@ class LocalLearner(Learner):
         copies = on_device(np.repeat([branch.copies for branch in batch.branches], lengths))
         # After a change of weights, an episode's later tokens still read keys that the old ones wrote.
         fresh = on_device(np.repeat([episode.version == self.version for episode in episodes], lengths))
-        means.add("logprob_gap", (tokens.old - tokens.sampled).abs(), copies * fresh)
+        if self.whole or batch.old is not None:  # and so `old` is from before the step's first update
+            means.add("logprob_gap", (tokens.old - tokens.sampled).abs(), copies * fresh)
         means.add("entropy", scored.entropy.detach(), copies)
         if scored.rerouted is not None:
             means.add("rerouted", scored.rerouted, torch.ones_like(scored.rerouted, dtype=torch.float32))

@@ -32,6 +32,7 @@ class TokenLosses(NamedTuple):
 class Objective(Protocol):
     frozen_models: tuple[FrozenName, ...]
     metrics: tuple[str, ...]  # the names in `TokenLosses.metrics`
+    needs_old: bool  # without it, `Tokens.old` follows the updates
     temperature: float
     averaging: str  # token, sequence or constant
     constant_length: int  # what `constant` takes each episode's length to be
