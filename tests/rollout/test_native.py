@@ -74,6 +74,22 @@ def test_a_cache_that_has_proved_too_small_is_lent_and_grows(checkpoint, monkeyp
     assert sampled[1] == sampled[2]
 
 
+def test_a_cache_that_is_lent_borrows_the_gradients_memory(checkpoint):
+    parts = assemble(checkpoint(), mixed_rows())
+    weights = []
+    for borrows in (False, True):
+        learner, engine = parts.learner_and_engine(model := parts.model())
+        gradients = learner.backend.optimizer.grads
+        engine.lends, engine.gradients = borrows, gradients
+        for seed in range(2):
+            groups = sample(parts, engine, seed=seed)
+            assert (gradients.untyped_storage().nbytes() == 0) == borrows
+            with engine.resting():
+                assert learner.update(groups, 1e-3)["grad_norm"] > 0
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights)
+
+
 def test_a_cache_that_may_be_lent_grows_as_it_fills(checkpoint, monkeypatch):
     monkeypatch.setattr("tapetum.rollout.native.engine.GPU_BURST", 64)
     parts = assemble(checkpoint(), mixed_rows()[1:2], **{"rollout.temperature": 0.05})

@@ -55,6 +55,22 @@ def test_preemption_between_and_inside_turns_changes_nothing(checkpoint, monkeyp
             assert np.array_equal(one.routes, other.routes)
 
 
+@pytest.mark.parametrize("pages", [7, 12, 100])
+def test_observations_that_wait_for_a_burst_change_nothing(checkpoint, monkeypatch, pages):
+    """As on a GPU, where a few of them do not interrupt decoding twice in a row."""
+    monkeypatch.setattr(scheduler, "_HEADROOM", 1)
+    parts = assemble(checkpoint(), mixed_rows()[:3], **{"rollout.temperature": 0.05})
+    model = parts.model()
+    patient, waited = parts.engine(model, pages * page_bytes(model.spec, model.dtype)), []
+    patient.full_extend_tokens = 4096
+    schedule = patient.scheduler.schedule_decode
+    patient.scheduler.schedule_decode = lambda burst: waited.extend(patient.scheduler.extended) or schedule(burst)
+    options = {"limits": (1, 2, 3, 30), "turns": (4, 4, 3, 2)}
+    assert tokens(play(parts, patient, **options)[0]) == tokens(play(parts, parts.engine(model), **options)[0])
+    assert waited
+    assert_all_memory_is_free(patient)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl_moe"])
 def test_a_turn_that_ends_inside_a_burst_keeps_its_state(checkpoint, monkeypatch, family):
     """A CPU's bursts are one token long, so here they are lengthened to a GPU's."""

@@ -19,10 +19,9 @@ from tapetum.utils.device import beside_gpu, let_launches_pass
 from tapetum.utils.log import WarnOnce
 
 # An observation is waited for this long before the engine goes on without it. Quick ones then run together, and in the
-# same batches every time. A GPU waits only when it has nothing else to do, or for a crowd.
+# same batches every time. A GPU waits only when it has nothing else to do.
 _GRACE_SECONDS = {"cpu": 0.25, "gpu": 0.05}
 _PREPARING_THREADS = 3  # more only fight over the interpreter, unless other processes do their work
-_CROWD = 8
 
 
 def _after_launches(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -43,22 +42,12 @@ class Player:
         self.threads = ThreadPoolExecutor(self.capacity, "tapetum-episode")
         threads = max(_PREPARING_THREADS, builder.workers.count if builder.workers else 0)
         self._preparing = ThreadPoolExecutor(threads, "tapetum-observation", beside_gpu())
-        self._unprepared: set[Future[Any]] = set()
         self.warn = WarnOnce()
         pool.tool_schemas()
 
     def prepare(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Few at a time and in order, so that the engine starts on the first observations while the rest are made."""
-        self._unprepared.add(future := self._preparing.submit(_after_launches, work, *arguments))
-        try:
-            return future.result()
-        finally:
-            self._unprepared.discard(future)
-
-    @property
-    def crowded(self) -> bool:
-        """Whether many observations have come, and will soon be ready."""
-        return len(self._unprepared) >= _CROWD
+        return self._preparing.submit(_after_launches, work, *arguments).result()
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
@@ -133,7 +122,7 @@ class PlayedGroups:
             if not on_gpu:
                 newest = max(since for since, _ in self.waiting.values())
                 wait(self.waiting, max(0, newest + _GRACE_SECONDS["cpu"] - perf_counter()))
-            elif idle or self.player.crowded:
+            elif idle:
                 wait(self.waiting, max(0, woken + _GRACE_SECONDS["gpu"] - perf_counter()))
             if not (ready := [future for future in self.waiting if future.done()]):
                 return

@@ -1,7 +1,7 @@
 """Sample groups and have them scored, for a training step or an evaluation."""
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
@@ -79,6 +79,7 @@ class Collector:
         self._played = None if player is None else PlayedGroups(player)
         self._new: SimpleQueue[Job | None] = SimpleQueue()  # None cancels
         self._jobs: dict[int, Job] = {}  # by the ids of their open requests, the oldest first
+        self._sampled: deque[tuple[int, Group]] = deque()  # by request, and not yet sent to be scored
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._failing = threading.Lock()
@@ -133,14 +134,26 @@ class Collector:
         if not self.engine.busy:
             return
         oldest = next(iter(self._jobs.values()))
-        turns = self.engine.step(oldest.on_idle)
+
+        def on_idle() -> None:
+            self._hand_over()
+            oldest.on_idle()
+
+        turns = self.engine.step(on_idle)
+        self._hand_over()
         if self._played is None and not self.engine.busy:
             self.engine.look_ahead(oldest.upcoming())
         for turn in turns:
             if self._played and turn.sequence.request not in self._one_turn.open:
                 self._played.end_turn(turn)
             elif group := self._one_turn.end_turn(turn):
-                self._end_group(turn.sequence.request, group)
+                self._sampled.append((turn.sequence.request, group))
+        if self._thread is not None or not self.engine.busy:  # otherwise, once the device has its next work
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        while self._sampled:
+            self._end_group(*self._sampled.popleft())
 
     def _open(self, job: Job | None) -> None:
         if job is None:
@@ -150,7 +163,7 @@ class Collector:
             (self._one_turn if job.probe or self._played is None else self._played).add(request)
 
     def _end_group(self, request: int, group: Group) -> None:
-        """It is sent to be scored at once, while the others are still being sampled."""
+        """It is scored while the others are still being sampled."""
         for episode in group.episodes:
             if not (finite := np.isfinite(episode.logprobs)).all():
                 raise Diverged(int(episode.versions[~finite][0]))

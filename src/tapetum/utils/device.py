@@ -1,9 +1,11 @@
 """Choosing a device, and moving small arrays to it."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from tapetum.types import Array
 GIB = 2**30
 CAPTURE_LOCK = threading.Lock()  # held while a CUDA graph is captured
 _LAUNCHING = threading.Lock()
+_ALIGNMENT = 256  # bytes, as in the GPU's own allocations
 ASSUMED_GPU = 80 * 10**9  # for estimates, where this machine has none
 _SPARE_OFF_CUDA = 4 * GIB  # fixed, so that a run is batched the same way whatever else the machine does
 
@@ -95,6 +98,30 @@ def upload(values: Array | Tensor, device: torch.device) -> Tensor:
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         tensor.numpy()[...] = values
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Mirrored:
+    """Tensors at fixed addresses, which one copy fills from arrays on the host. Each is given by shape and dtype."""
+
+    def __init__(self, device: torch.device, **layouts: tuple[tuple[int, ...], torch.dtype]) -> None:
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values()]
+        starts = [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+        self._host = torch.empty(starts[-1], dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        self._bytes = self._host.numpy()
+        self._device = torch.zeros(starts[-1], dtype=torch.uint8, device=device)
+        self.tensors: dict[str, Tensor] = {}
+        self._arrays: dict[str, Array] = {}
+        for (name, (shape, dtype)), start, size in zip(layouts.items(), starts, sizes, strict=False):
+            self.tensors[name] = self._device[start : start + size].view(dtype).view(shape)
+            self._arrays[name] = self._host[start : start + size].view(dtype).view(shape).numpy()
+
+    def cleared(self) -> dict[str, Array]:
+        """The host's arrays, all zero. The last upload must have been waited for."""
+        self._bytes.fill(0)
+        return self._arrays
+
+    def upload(self) -> None:
+        self._device.copy_(self._host, non_blocking=self._device.is_cuda)
 
 
 def download(tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from tapetum.rollout.engine import OnIdle
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.dedup import DistinctRows
 from tapetum.rollout.native.sequence import Distribution, Sequence, SequenceGroup, by_group
-from tapetum.utils.device import CAPTURE_LOCK, GIB, upload
+from tapetum.utils.device import CAPTURE_LOCK, GIB, Mirrored, download, milestone, upload
 
 GPU_BURST = 256
 CPU_BURST = 1  # nothing is gained by running ahead
@@ -48,35 +48,34 @@ class _Batch:
         self.distinct: DistinctRows | None = None
         self.graph: torch.cuda.CUDAGraph | None = None
         spec = model.spec
+        self.inputs = Mirrored(
+            model.device,
+            state=((4, rows), torch.int64),
+            done_steps=((1,), torch.int64),
+            tables=((2 * rows, span), torch.int32),
+            lengths=((2 * rows,), torch.int32),
+            pieces=((capacity(rows, spec.kv_heads), 6), torch.int32),
+            counts=((rows,), torch.int32),
+            uniforms=((burst, rows), torch.float32),
+        )
+        state, self.done_steps, tables, lengths, pieces, counts, self.uniforms = self.inputs.tensors.values()
+        self.state = Rows(*state)
+        self.reads = Reads(tables, lengths, pieces, counts, shape.tile)
         with model.device:
-            self.inputs = torch.zeros((4, rows), dtype=torch.int64)  # one tensor, for one upload
-            self.reads = Reads(
-                tables=torch.zeros((2 * rows, span), dtype=torch.int32),
-                lengths=torch.zeros(2 * rows, dtype=torch.int32),
-                pieces=torch.zeros((capacity(rows, spec.kv_heads), 6), dtype=torch.int32),
-                counts=torch.zeros(rows, dtype=torch.int32),
-                tile=shape.tile,
-            )
-            self.done_steps = torch.zeros(1, dtype=torch.int64)
-            self.uniforms = torch.zeros((burst, rows))
             self.logprobs = torch.zeros((burst, rows))
             self.ids = torch.zeros((burst, rows), dtype=torch.int64)
             active = spec.experts.active if spec.experts else 0
             self.routes = torch.zeros((burst, rows, len(spec.expert_layers), active), dtype=torch.int16)
-        self.state = Rows(*self.inputs)
 
     def load(self, groups: dict[SequenceGroup, list[Sequence]], steps: int) -> None:
-        inputs = np.zeros(self.inputs.shape, np.int64)
-        tables = np.zeros(self.reads.tables.shape, np.int32)
-        lengths = np.zeros(self.reads.lengths.shape, np.int32)
-        uniforms = np.zeros((steps, self.rows), np.float32)
+        state, _, tables, lengths, pieces, counts, uniforms = self.inputs.cleared().values()
         row = 0
         for prompt_row, (group, sequences) in enumerate(groups.items(), self.rows):
             tables[prompt_row, : len(group.pages)] = group.pages
             lengths[prompt_row] = len(group.prompt)
             for sequence in sequences:
                 drawn = len(sequence.ids)
-                inputs[:, row] = sequence.ids[-1], sequence.turn_position + drawn - 1, sequence.slot, sequence.remaining
+                state[:, row] = sequence.ids[-1], sequence.turn_position + drawn - 1, sequence.slot, sequence.remaining
                 tables[row, : len(sequence.pages)] = sequence.pages
                 lengths[row] = len(sequence) - 1
                 coming = sequence.uniforms[drawn : drawn + steps]
@@ -85,17 +84,8 @@ class _Batch:
         members = np.array([len(sequences) for sequences in groups.values()])
         midway = lengths[:row] + (steps + 1) // 2
         prompts = lengths[self.rows : self.rows + len(groups)]
-        pieces, counts = split_kv(midway, prompts, members, self.rows, self.reads.tile, self.model.spec.kv_heads)
-        for buffer, values in (
-            (self.inputs, inputs),
-            (self.uniforms[:steps], uniforms),
-            (self.reads.tables, tables),
-            (self.reads.lengths, lengths),
-            (self.reads.pieces, pieces),
-            (self.reads.counts, counts),
-        ):
-            buffer.copy_(upload(values, buffer.device))
-        self.done_steps.zero_()
+        pieces[:], counts[:] = split_kv(midway, prompts, members, self.rows, self.reads.tile, self.model.spec.kv_heads)
+        self.inputs.upload()
 
     def step(self) -> None:
         """One token for every row. It reads and writes device buffers only, so a CUDA graph can hold it."""
@@ -140,6 +130,10 @@ def _padded(rows: int) -> int:
     return -(-rows // 64) * 64
 
 
+def _next_smaller(padded: int) -> int:
+    return _padded(padded // 2 if padded <= 128 else padded - 64)
+
+
 @lru_cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Only one, since cuBLAS keeps a workspace for every stream that it has met."""
@@ -166,7 +160,8 @@ class Decoder:
         """`steps` tokens for sequences of one distribution. What one draws after its end is thrown away."""
         groups = by_group(sequences)
         sequences = [sequence for own in groups.values() for sequence in own]
-        batch = self._batch(sequences)
+        shape = self._shape(sequences)
+        batch = self._batch(shape)
         batch.load(groups, steps)
         if self.burst == 1:
             batch.distinct = DistinctRows.among(sequences, batch, self.model.device)
@@ -175,19 +170,25 @@ class Decoder:
             run_step()
             if step == min(steps - 1, _LEAD):
                 on_idle()
-        ids = batch.ids[:steps, : len(sequences)].cpu().numpy().T.tolist()
-        logprobs = batch.logprobs[:steps, : len(sequences)].cpu().numpy().T.tolist()
-        routes = batch.routes[:steps].cpu().numpy() if self.model.spec.experts else None
+        drawn = download(batch.ids[:steps]), download(batch.logprobs[:steps])
+        routes = download(batch.routes[:steps]).numpy() if self.model.spec.experts else None
+        wait = milestone(self.model.device)
+        if self.graphed:  # the next graph is captured while the device is busy
+            self._batch(shape._replace(rows=_next_smaller(shape.rows)))
+        wait()
+        ids, logprobs = (values.numpy().T[: len(sequences)].tolist() for values in drawn)
         for row, sequence in enumerate(sequences):
             taken = sequence.append(ids[row], logprobs[row], version, self.stops)
             if routes is not None:
                 sequence.routes.append(routes[:taken, row].copy())
 
-    def _batch(self, sequences: list[Sequence]) -> _Batch:
+    def _shape(self, sequences: list[Sequence]) -> _Shape:
         spec = self.model.spec
         rows = _padded(len(sequences)) if self.graphed else len(sequences)
         tile = tile_rows(max(sequence.group.size for sequence in sequences), spec.heads // spec.kv_heads)
-        shape = _Shape(rows, tile, sequences[0].group.distribution)
+        return _Shape(rows, tile, sequences[0].group.distribution)
+
+    def _batch(self, shape: _Shape) -> _Batch:
         if shape in self._batches:
             return self._batches[shape]
         batch = _Batch(self.model, self.cache, shape, self.span, self.burst, self._is_stop)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from time import perf_counter
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
@@ -22,6 +24,8 @@ from tapetum.utils.device import GIB, launching
 _PREFILL_TOKENS = {"cuda": 16384, "other": 2048}
 _TIGHT_PREFILL_TOKENS = 4096
 _LATE_BURST = 48
+_FULL_EXTEND_TOKENS = {"cuda": 4096, "other": 0}  # fewer take about as long to launch as to run
+Row = TypeVar("Row", PrefillRow, ExtendRow)
 
 
 class NativeEngine(Engine):
@@ -30,6 +34,7 @@ class NativeEngine(Engine):
     With a `precision`, decoding reads a copy in it. Prefill, which is not bound by reading them, does not.
     Where memory is `tight`, the cache exists only while it samples, and the update has that memory too.
     With a `lent_budget`, it grows only as it fills, and is lent in the same way once `budget` has proved too small.
+    That budget includes the learner's `gradients`, which are all zero between updates.
     """
 
     def __init__(
@@ -42,6 +47,7 @@ class NativeEngine(Engine):
         precision: str | None = None,
         tight: bool = False,
         lent_budget: int | None = None,
+        gradients: Tensor | None = None,
     ) -> None:
         self.model = model
         self.stops = stops
@@ -50,10 +56,13 @@ class NativeEngine(Engine):
         self.decode = decode
         self.lends = tight
         self.lent_budget = lent_budget
+        self.gradients = gradients
         self.version = 0
         self.decode_model = fp8_model(model) if precision == "fp8" else model
         self.cache = Cache(model.spec, model.dtype, model.device, precision)
-        prefill_tokens = _PREFILL_TOKENS["cuda" if model.device.type == "cuda" else "other"]
+        kind = "cuda" if model.device.type == "cuda" else "other"
+        prefill_tokens = _PREFILL_TOKENS[kind]
+        self.full_extend_tokens = _FULL_EXTEND_TOKENS[kind]
         self.scheduler = Scheduler(self.cache, min(prefill_tokens, _TIGHT_PREFILL_TOKENS) if tight else prefill_tokens)
         self.decoder: Decoder | None = None
         self.prefill_seconds = 0.0
@@ -61,6 +70,7 @@ class NativeEngine(Engine):
         self.decode_steps = 0
         self._groups: dict[int, SequenceGroup] = {}
         self._draws: Draws | None = None  # of running sequences, and not yet taken
+        self._extended = False  # since the last burst
         self._sized = True  # the cache, for what has been asked
         self._burst = SHORT_BURST
         self._shortest_turn = 0  # since the engine was last idle
@@ -93,6 +103,9 @@ class NativeEngine(Engine):
             self.decoder = None
             self.cache.resize(0, 0)
             torch.cuda.empty_cache()  # so that neither phase finds the memory cut into the other's sizes
+        if self.gradients is not None and not self.gradients.untyped_storage().nbytes():
+            self.gradients.untyped_storage().resize_(self.gradients.nbytes)
+            self.gradients.zero_()
         yield
         if lends:
             torch.cuda.empty_cache()
@@ -132,12 +145,15 @@ class NativeEngine(Engine):
         if not self._sized:
             self._size_cache()
         start = perf_counter()
-        if sequences := self.scheduler.schedule_extend():
-            self._extend(sequences)
+        if self._should_extend() and (sequences := self.scheduler.schedule_extend()):
+            self._extended = True
+            self._launch(ExtendRow, sequences).await_half()  # meanwhile, more observations come
+        elif self._may_prefill() and (sequences := self.scheduler.schedule_prefill()):
+            self._launch(PrefillRow, sequences)
+            if not self.scheduler.waiting:
+                self._take_draws()
         elif self._draws is not None:
             self._take_draws()
-        elif sequences := self.scheduler.schedule_prefill():
-            self._prefill(sequences)
         else:
             self._decode(on_idle)
             self.decode_seconds += perf_counter() - start
@@ -145,22 +161,29 @@ class NativeEngine(Engine):
         self.prefill_seconds += perf_counter() - start
         return self._ended_turns()
 
+    def _should_extend(self) -> bool:
+        """While observations trickle in, a burst runs between any two extensions, and the next ones gather meanwhile.
+
+        That also spreads the ends of turns, so that some episodes decode while others wait for their environments.
+        """
+        scheduler = self.scheduler
+        return not (self._extended and scheduler.running) or scheduler.observed_tokens >= self.full_extend_tokens
+
+    def _may_prefill(self) -> bool:
+        """A prefill replays the experts that its prompts have had, and those of a row under way are not known yet."""
+        return self._draws is None or not self.model.spec.experts
+
     def _ended_turns(self) -> list[Turn]:
         return [self._end_turn(sequence) for sequence in list(self.scheduler.running) if not sequence.remaining]
 
-    def _prefill(self, sequences: list[Sequence]) -> None:
+    def _launch(self, kind: type[Row], sequences: list[Sequence]) -> Row:
+        """Returns while the device is still at work, so that the next row can be queued behind this one."""
         with launching(self.model.device):
-            draws = Draws(self.model, PrefillRow(self.model, self.cache, sequences), self.version)
-        draws.take(self.stops)
-
-    def _extend(self, sequences: list[Sequence]) -> None:
-        """Returns while the device is still at work, so that the next observations can be queued behind these."""
-        with launching(self.model.device):
-            row = ExtendRow(self.model, self.cache, sequences)
+            row = kind(self.model, self.cache, sequences)
             draws = Draws(self.model, row, self.version)
         self._take_draws()
         self._draws = draws
-        row.await_half()
+        return row
 
     def _take_draws(self) -> None:
         if self._draws is not None:
@@ -169,8 +192,10 @@ class NativeEngine(Engine):
 
     def _decode(self, on_idle: OnIdle) -> None:
         assert self.decoder is not None
+        self._extended = False
         running = self.scheduler.running
-        burst = SHORT_BURST if self.scheduler.paused else self._burst  # an observation may arrive at any time
+        observing = self.scheduler.paused or self.scheduler.extended
+        burst = SHORT_BURST if observing else self._burst  # an observation must not wait long
         steps = self.scheduler.schedule_decode(min(burst, self.decoder.burst))
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in running):
             alike = [sequence for sequence in running if sequence.group.distribution == distribution]
@@ -226,4 +251,6 @@ class NativeEngine(Engine):
         if pages < self.cache.pages:  # the new slots take their memory
             self._draws = None  # they are drawn again
             self.scheduler.preempt_all()
+        if self.lends and self.gradients is not None:
+            self.gradients.untyped_storage().resize_(0)  # its views stay valid, for when it has memory again
         self.cache.resize(pages, slots)

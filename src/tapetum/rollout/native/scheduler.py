@@ -30,6 +30,11 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.waiting or self.running or self.extended)
 
+    @property
+    def observed_tokens(self) -> int:
+        """That wait to be run."""
+        return sum(len(sequence.history[-1]) for sequence in self.extended)
+
     def pause(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.paused.append(sequence)
@@ -126,13 +131,13 @@ class Scheduler:
     def schedule_decode(self, burst: int) -> int:
         """Give every running sequence pages for a burst, and say how long that is.
 
-        Where pages are too few, the burst is short. Then paused sequences are preempted, and then the newest.
+        Where pages are too few, the burst is short. Then sequences between turns are preempted, and then the newest.
         """
         if not self._has_pages_for(burst):
             self.ran_short = True
             burst = min(burst, SHORT_BURST)
         while not self._has_pages_for(burst):
-            self.preempt(self.paused[0] if self.paused else self.running[-1])
+            self.preempt(self.paused[0] if self.paused else (self.extended or self.running)[-1])
         for sequence in self.running:
             self.cache.grow(sequence.pages, len(sequence) + min(burst, sequence.remaining))
         return min(burst, max(sequence.remaining for sequence in self.running))
