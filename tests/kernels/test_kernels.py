@@ -395,7 +395,7 @@ def test_hoppers_attention(causal, least_piece, monkeypatch):
     assert_agree(
         lambda x: RunAttention.apply(*x.split([4, 2, 2], 1), runs),
         lambda x: plain(*x.split([4, 2, 2], 1), trees if causal else runs),
-        [randn(trees.tokens, 8, 16)],
+        [randn(trees.tokens, 8, 64)],
     )
 
 
@@ -411,7 +411,7 @@ def test_tree_attention(size, shape):
 
 
 @fused
-@pytest.mark.parametrize("size", [32, 128] if GPU else [16])
+@pytest.mark.parametrize("size", [32, 128] if GPU else [64])
 def test_attention_over_cached_tokens(size):
     from tapetum.kernels.fused import hopper_attention
 

@@ -24,9 +24,13 @@ class Tile(NamedTuple):
     passing: int  # tokens that it reads at a time
     warps: int
     stages: int
+    registers: int | None = None  # a thread's most, where that lets one more program share a multiprocessor
 
 
-TILES = {"forward": Tile(64, 64, 4, 3), "queries": Tile(64, 64, 4, 2), "keys": Tile(64, 64, 4, 2)}
+TILES = {  # by the size of a head
+    64: {"forward": Tile(64, 64, 4, 3), "queries": Tile(64, 64, 4, 3), "keys": Tile(64, 64, 4, 2, 168)},
+    128: {"forward": Tile(64, 64, 4, 3), "queries": Tile(64, 64, 4, 2), "keys": Tile(64, 64, 4, 2)},
+}
 _KEY_PROGRAMS = 396  # half as many again as an H100 runs at once
 
 
@@ -166,13 +170,13 @@ def _settings(q: Tensor, k: Tensor, runs: Runs, tile: Tile) -> dict[str, Any]:
     return {
         "tokens": tokens, "SCALE": size**-0.5 * _LOG2_E, "HEADS": heads, "SHARED": heads // k.shape[1], "SIZE": size,
         "CAUSAL": runs.causal, "HELD": tile.held, "PASSING": tile.passing, "num_warps": tile.warps,
-        "num_stages": tile.stages,
+        "num_stages": tile.stages, "maxnreg": tile.registers,
     }  # fmt: skip
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> tuple[Tensor, Tensor]:
     """The output, and each query's log-sum-exp in base 2."""
-    tile = TILES["forward"]
+    tile = TILES[q.shape[2]]["forward"]
     tiles = runs.query_tiles(tile.held)
     out = q.new_empty(q.shape)
     lse = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
@@ -186,7 +190,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> tuple[Tensor, Tensor
 def backward_queries(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, runs: Runs
 ) -> tuple[Tensor, Tensor]:
-    tile = TILES["queries"]
+    tile = TILES[q.shape[2]]["queries"]
     tiles = runs.query_tiles(tile.held)
     grad_q = torch.empty_like(out)
     means = torch.empty_like(lse)
@@ -200,7 +204,7 @@ def backward_queries(
 def backward_keys(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, means: Tensor, lse: Tensor, runs: Runs
 ) -> tuple[Tensor, Tensor]:
-    tile = TILES["keys"]
+    tile = TILES[q.shape[2]]["keys"]
     tokens, kv_heads, size = k.shape
     tiles, shared, pieces = runs.key_tiles(tile.held, _KEY_PROGRAMS // kv_heads)
     grads = k.new_empty(2, tokens + (pieces - 1) * shared, kv_heads, size)
