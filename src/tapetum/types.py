@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -86,7 +87,7 @@ class Segment:
     def __len__(self) -> int:
         return len(self.ids)
 
-    @property
+    @cached_property
     def next_position(self) -> int:
         return int(self.positions.max(initial=-1)) + 1
 
@@ -202,7 +203,8 @@ class Episode:
     @property
     def mask(self) -> Array:
         """True for each of `ids` that was sampled."""
-        return np.concatenate([np.full(len(segment), segment.logprobs is not None) for segment in self.segments])
+        sampled = np.array([segment.logprobs is not None for segment in self.segments])
+        return sampled.repeat([len(segment) for segment in self.segments])
 
     @property
     def length(self) -> int:

@@ -85,15 +85,17 @@ class LocalLearner(Learner):
             self._compare(by_prompt(groups[0], [Branch.of(groups[0].episodes[0])]), means)
         losses = []
         norms = []
+        work = np.zeros(2)
         for share, batches in zip(shares, by_update, strict=True):
             losses.append(self._accumulate_within_memory(share, batches, means, on_idle))
+            for batch in batches:  # now, while the device is still busy
+                work += (len(batch), float(self._flops(batch))) if batch.groups else 0
             self.whole = False
             norms.append(self.backend.step(lr))
         self._begin_step(self.version + 1)
         self.whole = True
 
-        real = [batch for batches in by_update for batch in batches if batch.groups]
-        own = np.array([sum(map(len, real)), sum(map(self._flops, real)), *map(float, losses)], np.float64)
+        own = np.array([*work, *map(float, losses)])
         tokens, flops, *totals = self.backend.all_reduce(own if self.backend.reports else np.zeros_like(own)).tolist()
         applied = [(loss, norm) for loss, norm in zip(totals, norms, strict=True) if math.isfinite(norm)]
         loss, norm = np.mean(applied, 0).tolist() if applied else (None, None)
@@ -144,7 +146,7 @@ class LocalLearner(Learner):
         total = torch.zeros((), device=self.backend.device)
 
         def loss_of(batch: MicroBatch, scored: Scored) -> Tensor:
-            if batch is batches[:2][-1]:  # after a whole micro-batch, the host is well ahead
+            if batch is batches[: max(2, len(batches) // 3)][-1]:  # by then, the host is well ahead
                 on_idle()
             if not batch.groups:
                 return scored.logprobs.sum()  # of nothing, but its backward pass reaches every layer

@@ -115,6 +115,7 @@ class PlayedGroups:
         """In the order in which they were asked for, and with those that they lead to."""
         on_gpu = self.player.builder.process.pin
         idle = not self.engine.busy
+        starting = not self.sampling
         if idle and self.waiting:
             wait(self.waiting, return_when=FIRST_COMPLETED)
         woken = perf_counter()
@@ -128,6 +129,9 @@ class PlayedGroups:
                 return
             for future in ready:
                 self.waiting.pop(future)[1](future.result())
+            if starting and self.engine.busy:  # the resets must not use up the time for the prompts that follow them
+                starting = False
+                woken = perf_counter()
             if on_gpu and self.engine.busy and perf_counter() > woken + _GRACE_SECONDS["gpu"]:
                 return
 

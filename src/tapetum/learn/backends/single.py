@@ -45,9 +45,10 @@ class SingleDeviceBackend(Backend):
             return pack_padded(groups, self._budget(spare, 1.0), self.model.shares_prompts)
         budget = self._budget(spare, image_share(groups))
         batches = pack(groups, budget.target, budget.limit)
+        trains_tower = self.model.trains_tower
         for batch in batches:
             tokens = len(batch)
-            own = self._budget(spare, image_share(batch.groups)) if self.model.trains_tower else budget
+            own = self._budget(spare, image_share(batch.groups)) if trains_tower else budget
             batch.recompute = tokens > own.kept
             batch.kept_share = own.kept_share(tokens)
             batch.roomy = tokens <= own.roomy

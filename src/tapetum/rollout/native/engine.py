@@ -24,6 +24,7 @@ from tapetum.utils.device import GIB, launching
 _PREFILL_TOKENS = {"cuda": 16384, "other": 2048}
 _TIGHT_PREFILL_TOKENS = 4096
 _LATE_BURST = 48
+_TURN_BURST = 32  # about as long as the host needs for a full extension's observations
 _FULL_EXTEND_TOKENS = {"cuda": 4096, "other": 0}  # fewer take about as long to launch as to run
 Row = TypeVar("Row", PrefillRow, ExtendRow)
 
@@ -194,8 +195,7 @@ class NativeEngine(Engine):
         assert self.decoder is not None
         self._extended = False
         running = self.scheduler.running
-        observing = self.scheduler.paused or self.scheduler.extended
-        burst = SHORT_BURST if observing else self._burst  # an observation must not wait long
+        burst = _TURN_BURST if any(group.multi_turn for group in self._groups.values()) else self._burst
         steps = self.scheduler.schedule_decode(min(burst, self.decoder.burst))
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in running):
             alike = [sequence for sequence in running if sequence.group.distribution == distribution]
