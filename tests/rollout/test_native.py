@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 import torch
 from oracle import Oracle
-from support import assemble, build_problems, mixed_rows, noise, sample
+from support import assemble, build_problems, final_weights, mixed_rows, noise, quick_train, sample
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tapetum
 from tapetum.kernels import paged
 from tapetum.model.head import Head
 from tapetum.rollout.engine import Request, SamplingParams, generate
+from tapetum.rollout.native import decode
 from tapetum.rollout.native.cache import page_bytes
+from tapetum.trainer import engines
 
 
 def tokens(groups):
@@ -74,20 +76,27 @@ def test_a_cache_that_has_proved_too_small_is_lent_and_grows(checkpoint, monkeyp
     assert sampled[1] == sampled[2]
 
 
-def test_a_cache_that_is_lent_borrows_the_gradients_memory(checkpoint):
-    parts = assemble(checkpoint(), mixed_rows())
-    weights = []
-    for borrows in (False, True):
-        learner, engine = parts.learner_and_engine(model := parts.model())
-        gradients = learner.backend.optimizer.grads
-        engine.lends, engine.gradients = borrows, gradients
-        for seed in range(2):
-            groups = sample(parts, engine, seed=seed)
-            assert (gradients.untyped_storage().nbytes() == 0) == borrows
-            with engine.resting():
-                assert learner.update(groups, 1e-3)["grad_norm"] > 0
-        weights.append(model.state_dict())
-    torch.testing.assert_close(*weights)
+def test_a_cache_that_is_lent_borrows_the_gradients_memory(checkpoint, tmp_path, monkeypatch):
+    """Evaluations leave it borrowed, and so checkpoints and the export must do without it."""
+    keys = {"steps": 2, "data.eval": mixed_rows(), "eval.every": 1, "checkpoint.every": 1, "algorithm.updates": 2}
+    quick_train(checkpoint(), mixed_rows(), tmp_path / "kept", **keys)
+    make_engine, held = engines.native_engine, []
+
+    def lending(*arguments, gradients):
+        engine = make_engine(*arguments)
+        engine.lends, engine.gradients = True, gradients
+        engine.look_ahead = lambda _: held.append(gradients.untyped_storage().nbytes())
+        return engine
+
+    monkeypatch.setattr(engines, "native_engine", lending)
+    quick_train(checkpoint(), mixed_rows(), tmp_path / "lent", **keys)
+    assert set(held) == {0}
+    torch.testing.assert_close(final_weights(tmp_path / "lent"), final_weights(tmp_path / "kept"))
+
+
+def test_the_graph_captured_ahead_is_the_next_that_a_shrinking_batch_needs():
+    sizes = sorted({decode._padded(rows) for rows in range(1, 1025)})
+    assert [decode._next_smaller(size) for size in sizes] == [sizes[0], *sizes[:-1]]
 
 
 def test_a_cache_that_may_be_lent_grows_as_it_fills(checkpoint, monkeypatch):
