@@ -6,13 +6,12 @@ Level 0 takes the place of a placeholder's embedding. Later levels are DeepStack
 import copy
 import importlib
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig
@@ -21,77 +20,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from tapetum.errors import UserError
-from tapetum.kernels.attention import block_attention
 from tapetum.kernels.forest import Runs
-from tapetum.kernels.matmul import linear, linear_gelu
-from tapetum.kernels.norm import layer_norm
-from tapetum.kernels.rotary import rotate_packed
 from tapetum.model.spec import Spec
+from tapetum.model.vision_layers import replace_layers
 from tapetum.types import Array, Media
 from tapetum.utils.device import upload
-
-
-def _project(layer: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, layer.weight, layer.bias)
-
-
-class _PatchEmbedding(nn.Module):
-    """A convolution whose stride is its size is a matrix product, and on some releases far slower than one."""
-
-    def __init__(self, convolution: nn.Conv3d) -> None:
-        super().__init__()
-        self.proj = convolution
-
-    def forward(self, patches: Tensor) -> Tensor:
-        return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
-
-
-class _LayerNorm(nn.Module):
-    """PyTorch's kernels reach half of a GPU's bandwidth at a tower's width."""
-
-    def __init__(self, original: nn.LayerNorm) -> None:
-        super().__init__()
-        self.weight = original.weight
-        self.bias = original.bias
-        self.eps = original.eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self.weight, self.bias, self.eps)
-
-
-class _PackedAttention(nn.Module):
-    """The tower's own projections, with one attention call for all images where it would loop over them."""
-
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        self.qkv = original.qkv
-        self.proj = original.proj
-        self.heads = original.num_heads
-
-    def forward(
-        self,
-        x: Tensor,
-        cu_seqlens: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        runs_of: Callable[[Tensor], Runs],
-        **_: Any,
-    ) -> Tensor:
-        qkv = _project(self.qkv, x).unflatten(1, (3, self.heads, -1))
-        cos, sin = position_embeddings
-        q, k, v = rotate_packed(qkv, cos.float(), sin.float())
-        return _project(self.proj, block_attention(q, k, v, runs_of(cu_seqlens)).flatten(1))
-
-
-class _GeluMlp(nn.Module):
-    """The tower's own projections. Where no gradient is needed, the first one's kernel takes the activation too."""
-
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        self.linear_fc1 = original.linear_fc1
-        self.linear_fc2 = original.linear_fc2
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _project(self.linear_fc2, linear_gelu(x, self.linear_fc1.weight, self.linear_fc1.bias))
 
 
 class Tower(nn.Module):
@@ -129,13 +62,7 @@ class GridTower(Tower):
 
     def __init__(self, encoder: Any) -> None:
         super().__init__(encoder)
-        encoder.patch_embed = _PatchEmbedding(encoder.patch_embed.proj)
-        for block in encoder.blocks:
-            block.attn = _PackedAttention(block.attn)
-            if isinstance(block.norm1, nn.LayerNorm):
-                block.norm1, block.norm2 = _LayerNorm(block.norm1), _LayerNorm(block.norm2)
-            if encoder.config.hidden_act == "gelu_pytorch_tanh" and hasattr(block.mlp, "linear_fc1"):
-                block.mlp = _GeluMlp(block.mlp)
+        replace_layers(encoder)
 
     def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
         pixels = self._pixels(media, recompute)
