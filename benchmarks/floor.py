@@ -5,6 +5,7 @@ from time import perf_counter
 import numpy as np
 import torch
 
+from tapetum.algorithm.objectives import needs_old_pass
 from tapetum.kernels.types import PAGE
 from tapetum.model.flops import decoder_flops, layer_weights, tower_flops
 from tapetum.model.trees import Tree
@@ -44,7 +45,8 @@ def trees_of(groups):
 def matrix_flops(spec, groups, config):
     """Of vision, prefill and update. A prompt counts once."""
     trees, algorithm = trees_of(groups), config.algorithm
-    forward_only = bool(algorithm.kl) + (algorithm.updates - 1) / algorithm.updates  # the reference, and the old policy
+    old_policy = (algorithm.updates - 1) / algorithm.updates if needs_old_pass(config) else 0
+    forward_only = bool(algorithm.kl) + old_policy
     tower_passes = 4 + forward_only if config.model.train_vision else 1
     flops = tower_passes * tower_flops(spec, (item for tree in trees for item in tree.media))
     flops += decoder_flops(spec, [Tree(tree.prompt, []) for tree in trees], 1, 1)

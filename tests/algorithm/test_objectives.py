@@ -10,6 +10,8 @@ from oracle import Oracle
 from support import assemble, mixed_rows, quick_train, relative_error, sample
 
 from tapetum.algorithm.advantages import set_advantages
+from tapetum.algorithm.objectives import needs_old_pass
+from tapetum.config.load import load_config
 from tapetum.config.schema import AlgorithmConfig
 from tapetum.types import Episode, Group, Segment
 
@@ -99,6 +101,7 @@ def test_losses_off_policy(checkpoint, name):
         completion.segments[0].logprobs[:] += rng.normal(0, 0.4, len(completion.ids)).astype(np.float32)
     plan = batch.learner.micro_batches(batch.groups)
     for part in plan:
+        part.later = True
         part.old = torch.cat([torch.tensor(branch.episode.logprobs) for branch in part.branches])
     values = []
     for row, completion in batch.samples:
@@ -186,7 +189,44 @@ def test_tied_failed_and_masked_completions(checkpoint):
     batch.assert_loss(plan, -token_mean([c.advantage * (p - p.detach()).exp() for c, p in logprobs]))
 
 
-@pytest.mark.parametrize("ratio", ["trainer", "sampler"])
+@pytest.mark.parametrize(
+    ("keys", "needed"),
+    [
+        ({}, False),
+        ({"algorithm.loss": "cispo", "model.lora.rank": 4}, False),
+        ({"algorithm.ratio": "sampler", "rollout.max_staleness": 1}, False),
+        ({"algorithm.ratio": "trainer"}, True),
+        ({"algorithm.loss": "gspo"}, True),
+        ({"algorithm.loss": "mine.py:loss"}, True),
+        ({"algorithm.clip_low": 0.02}, True),
+        ({"model.dtype": "float32"}, True),
+        ({"rollout.max_staleness": 1}, True),
+        ({"rollout.precision": "fp8"}, True),
+        ({"rollout.engine": "vllm"}, True),
+        ({"teacher.path": "teacher"}, True),
+    ],
+    ids=str,
+)
+def test_where_later_updates_need_a_pass_of_their_own(keys, needed):
+    assert needs_old_pass(load_config(None, {"model.dtype": "bfloat16", **keys})) == needed
+
+
+def test_in_bf16_later_updates_take_their_ratio_against_the_sampler(checkpoint, monkeypatch):
+    parts = assemble(checkpoint(), mixed_rows()[:2], **{"model.dtype": "bfloat16", "algorithm.updates": 2})
+    model, passes, seen = parts.model(), [], []
+    learner, engine = parts.learner_and_engine(model)
+    groups = sample(parts, engine)
+    losses = learner.objective.token_losses
+    monkeypatch.setattr(learner.objective, "token_losses", lambda tokens: seen.append(tokens) or losses(tokens))
+    model.head.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    metrics = learner.update(groups, 1e-2)
+    first, second = seen
+    assert passes == [True, True] and metrics["clipped"] > 0
+    assert torch.equal(first.old, first.logprobs) and torch.equal(second.old, second.sampled)
+    assert metrics["logprob_gap"] == pytest.approx((first.old - first.sampled).abs().mean().item(), abs=1e-6)
+
+
+@pytest.mark.parametrize("ratio", ["auto", "trainer", "sampler"])
 def test_two_updates_against_adamw_on_transformers(checkpoint, ratio):
     optim = {"eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5, "betas": (0.8, 0.9)}
     batch = Batch(checkpoint(), optim, updates=2, ratio=ratio)

@@ -8,20 +8,36 @@ from tapetum.learn.objective import Objective, TokenLosses, Tokens
 from tapetum.learn.packing import Branch, merge_copies
 from tapetum.types import Episode, Group
 
+_WIDE_CLIP = 0.1  # bf16 rounds a log-probability by 0.01 to 0.03
+
 
 def build_objective(config: Config) -> Objective:
-    if config.method == "sft":
-        return Supervised()
-    teacher_weight = config.teacher.weight if config.teacher.path else 0.0
-    return PolicyGradient(config.algorithm, config.rollout.temperature, config.longest_episode, teacher_weight)
+    return Supervised() if config.method == "sft" else PolicyGradient(config)
+
+
+def needs_old_pass(config: Config) -> bool:
+    """Whether later updates need the trainer's own log-probabilities from before the first.
+
+    In bf16, any update changes how every log-probability rounds. The trainer's old ones are then no nearer to its new
+    ones than are those of a sampler that had the same weights.
+    """
+    algorithm = config.algorithm
+    rollout = config.rollout
+    if config.teacher.path and config.teacher.weight:
+        return True
+    if algorithm.ratio != "auto":
+        return algorithm.ratio == "trainer"
+    same_weights = rollout.engine == "native" and not rollout.max_staleness and not rollout.precision
+    tolerant = algorithm.loss in ("clip", "cispo", "sapo") and min(algorithm.clip_range) >= _WIDE_CLIP
+    return not (config.model.dtype == "bfloat16" and same_weights and tolerant)
 
 
 class PolicyGradient(Objective):
     """GRPO and its variants. A teacher adds to each token's advantage; a KL term and an entropy bonus, to its loss."""
 
-    def __init__(
-        self, algorithm: AlgorithmConfig, temperature: float, longest_episode: int, teacher_weight: float = 0.0
-    ) -> None:
+    def __init__(self, config: Config) -> None:
+        algorithm = config.algorithm
+        teacher_weight = config.teacher.weight if config.teacher.path else 0.0
         self.config = algorithm
         self.teacher_weight = teacher_weight
         self.custom = custom_loss(algorithm)
@@ -31,10 +47,10 @@ class PolicyGradient(Objective):
         self.frozen_models = ("reference",) if algorithm.kl or "reference_logprobs" in asked else ()
         logged = {"clipped": self.custom is None, "kl": algorithm.kl, "teacher_kl": teacher_weight}
         self.metrics = tuple(name for name, present in logged.items() if present)
-        self.needs_old = algorithm.ratio == "trainer" or bool(teacher_weight)
-        self.temperature = temperature
+        self.needs_old = needs_old_pass(config)
+        self.temperature = config.rollout.temperature
         self.averaging = algorithm.averaging
-        self.constant_length = longest_episode
+        self.constant_length = config.longest_episode
 
     def counts(self, episode: Episode) -> bool:
         return counts_in_loss(episode, self.config)

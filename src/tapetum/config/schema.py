@@ -183,7 +183,7 @@ class AlgorithmConfig(Section):
     kl: NonNegativeFloat = 0.0
     entropy: float = 0.0
     updates: PositiveInt = 1
-    ratio: Literal["trainer", "sampler"] = "trainer"
+    ratio: Literal["auto", "trainer", "sampler"] = "auto"
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     max_refills: NonNegativeInt = 0
     overlong_buffer: NonNegativeInt = 0
@@ -342,7 +342,7 @@ class Config(Section):
             raise ValueError("algorithm.overlong_buffer is longer than rollout.max_new_tokens")
         if self.rollout.precision and self.model.quantize:
             raise ValueError("rollout.precision would add an eight-bit copy of the four-bit weights of model.quantize")
-        if self.rollout.precision and not self.algorithm.importance_cap and self.algorithm.ratio == "trainer":
+        if self.rollout.precision and not self.algorithm.importance_cap and self.algorithm.ratio != "sampler":
             raise ValueError(
                 "rollout.precision needs a correction: algorithm.importance_cap or algorithm.ratio=sampler"
             )

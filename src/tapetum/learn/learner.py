@@ -13,14 +13,14 @@ from torch import Tensor
 
 from tapetum.learn.backends.base import Backend
 from tapetum.learn.objective import Objective, Tokens
-from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, by_prompt
+from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, by_prompt, carry_old
 from tapetum.learn.stage import Scored, ScoringModel
 from tapetum.learn.teacher import Teacher
 from tapetum.model.flops import decoder_flops, spared_flops, tower_flops
 from tapetum.rollout.engine import OnIdle, nothing
 from tapetum.rollout.trained import TrainedWeights
 from tapetum.run.checkpoints import Checkpoint, checksums
-from tapetum.types import Array, Episode, Group
+from tapetum.types import Array, Group
 from tapetum.utils.device import upload
 
 log = logging.getLogger("tapetum")
@@ -77,25 +77,25 @@ class LocalLearner(Learner):
         count = min(self.updates, len(groups))
         shares = [groups[len(groups) * part // count : len(groups) * (part + 1) // count] for part in range(count)]
         by_update = [self.micro_batches(share) for share in shares]
-        for batches in by_update[1:] if self.objective.needs_old else ():
-            for batch, logprobs in self.logprobs(self.backend.policy, batches):
-                batch.old = logprobs
+        for batches in by_update[1:]:
+            self._prepare_later(batches)
         means = _Means()
         if not any(by_update):  # nothing to learn from, but the sampler is still checked
             self._compare(by_prompt(groups[0], [Branch.of(groups[0].episodes[0])]), means)
         losses = []
         norms = []
-        work = np.zeros(2)
+        own_tokens = 0
+        own_flops = 0
         for share, batches in zip(shares, by_update, strict=True):
             losses.append(self._accumulate_within_memory(share, batches, means, on_idle))
-            for batch in batches:  # now, while the device is still busy
-                work += (len(batch), float(self._flops(batch))) if batch.groups else 0
+            own_tokens += sum(map(len, batches))
+            own_flops += sum(self._flops(batch) for batch in batches if batch.groups)  # while the device is still busy
             self.whole = False
             norms.append(self.backend.step(lr))
         self._begin_step(self.version + 1)
         self.whole = True
 
-        own = np.array([*work, *map(float, losses)])
+        own = np.array([own_tokens, own_flops, *map(float, losses)], np.float64)
         tokens, flops, *totals = self.backend.all_reduce(own if self.backend.reports else np.zeros_like(own)).tolist()
         applied = [(loss, norm) for loss, norm in zip(totals, norms, strict=True) if math.isfinite(norm)]
         loss, norm = np.mean(applied, 0).tolist() if applied else (None, None)
@@ -114,6 +114,13 @@ class LocalLearner(Learner):
     def micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         return self.backend.pack([one for group in groups for one in by_prompt(group, self.objective.select(group))])
 
+    def _prepare_later(self, batches: list[MicroBatch]) -> None:
+        for batch in batches:
+            batch.later = True
+        if self.objective.needs_old:
+            for batch, logprobs in self.logprobs(self.backend.policy, batches):
+                batch.old = logprobs
+
     def _accumulate_within_memory(
         self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means, on_idle: OnIdle
     ) -> Tensor:
@@ -128,13 +135,9 @@ class LocalLearner(Learner):
                     raise
             log.warning("Out of memory in a micro-batch. The update starts again with smaller ones.")
             self.free_memory()
-            old: dict[Episode, Tensor] = {}
-            for batch in batches:
-                if batch.old is not None:
-                    old |= zip(batch.episodes, batch.old.split([e.length for e in batch.episodes]), strict=True)
-            batches[:] = self.micro_batches(groups)
-            for batch in batches if old else ():
-                batch.old = torch.cat([old[episode] for episode in batch.episodes])
+            smaller = self.micro_batches(groups)
+            carry_old(batches, smaller)
+            batches[:] = smaller
 
     def accumulate(
         self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means | None = None, on_idle: OnIdle = nothing
@@ -237,11 +240,13 @@ class LocalLearner(Learner):
         frozen = dict(batch.frozen)
         if taught := [branch.teacher_logprobs for branch in batch.branches if branch.teacher_logprobs is not None]:
             frozen["teacher"] = on_device(np.concatenate(taught))
+        sampled = on_device(np.concatenate([episode.logprobs for episode in episodes]))
+        own_old = batch.old if batch.later else scored.logprobs.detach()
         tokens = Tokens(
             logprobs=scored.logprobs,
             entropy=scored.entropy,
-            old=scored.logprobs.detach() if batch.old is None else batch.old,
-            sampled=on_device(np.concatenate([episode.logprobs for episode in episodes])),
+            old=sampled if own_old is None else own_old,
+            sampled=sampled,
             frozen=frozen,
             advantages=on_device(np.concatenate([branch.advantages for branch in batch.branches])),
             owners=upload(np.repeat(np.arange(len(episodes)), lengths), self.backend.device),
@@ -250,8 +255,8 @@ class LocalLearner(Learner):
         copies = on_device(np.repeat([branch.copies for branch in batch.branches], lengths))
         # After a change of weights, an episode's later tokens still read keys that the old ones wrote.
         fresh = on_device(np.repeat([episode.version == self.version for episode in episodes], lengths))
-        if self.whole or batch.old is not None:  # and so `old` is from before the step's first update
-            means.add("logprob_gap", (tokens.old - tokens.sampled).abs(), copies * fresh)
+        if own_old is not None:
+            means.add("logprob_gap", (own_old - sampled).abs(), copies * fresh)
         means.add("entropy", scored.entropy.detach(), copies)
         if scored.rerouted is not None:
             means.add("rerouted", scored.rerouted, torch.ones_like(scored.rerouted, dtype=torch.float32))

@@ -16,7 +16,7 @@ class Tokens(NamedTuple):
 
     logprobs: Tensor  # carries the gradient
     entropy: Tensor  # so does this
-    old: Tensor  # the trainer's, before this step's first update
+    old: Tensor  # from before this step's first update
     sampled: Tensor  # the sampler's
     frozen: Mapping[str, Tensor]  # those of the reference and the teacher, by name
     advantages: Tensor
@@ -32,7 +32,7 @@ class TokenLosses(NamedTuple):
 class Objective(Protocol):
     frozen_models: tuple[FrozenName, ...]
     metrics: tuple[str, ...]  # the names in `TokenLosses.metrics`
-    needs_old: bool  # without it, `Tokens.old` follows the updates
+    needs_old: bool  # without it, later updates get the sampler's log-probabilities as `Tokens.old`
     temperature: float
     averaging: str  # token, sequence or constant
     constant_length: int  # what `constant` takes each episode's length to be

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tapetum.model.trees import Tree
@@ -52,7 +53,8 @@ class MicroBatch:
     recompute: bool = False  # activation checkpointing
     kept_share: float = 0.0  # of its layers, which `recompute` spares
     roomy: bool = False  # the output head may keep all that its backward pass needs
-    old: Tensor | None = None  # log-probabilities from before the step's first update
+    later: bool = False  # it follows the step's first update
+    old: Tensor | None = None  # log-probabilities from before that update
     frozen: dict[str, Tensor] = field(default_factory=dict)  # those of frozen models, by name
 
     def __len__(self) -> int:
@@ -76,6 +78,18 @@ class MicroBatch:
         parts = [packed.group.routes for packed in self.groups] + [episode.routes for episode in self.episodes]
         known = [part for part in parts if part is not None]
         return np.concatenate(known) if known and len(known) == len(parts) else None
+
+
+def carry_old(batches: Sequence[MicroBatch], repacked: Sequence[MicroBatch]) -> None:
+    """For the same episodes, packed anew."""
+    old: dict[Episode, Tensor] = {}
+    for batch in batches:
+        if batch.old is not None:
+            old |= zip(batch.episodes, batch.old.split([episode.length for episode in batch.episodes]), strict=True)
+    for batch in repacked:
+        batch.later = batches[0].later
+        if old:
+            batch.old = torch.cat([old[episode] for episode in batch.episodes])
 
 
 def merge_copies(branches: Sequence[Branch]) -> list[Branch]:
