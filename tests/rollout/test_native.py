@@ -82,10 +82,10 @@ def test_a_cache_that_is_lent_borrows_the_gradients_memory(checkpoint, tmp_path,
     quick_train(checkpoint(), mixed_rows(), tmp_path / "kept", **keys)
     make_engine, held = engines.native_engine, []
 
-    def lending(*arguments, gradients):
+    def lending(*arguments, optimizer):
         engine = make_engine(*arguments)
-        engine.lends, engine.gradients = True, gradients
-        engine.look_ahead = lambda _: held.append(gradients.untyped_storage().nbytes())
+        engine.lends, engine.lender = True, optimizer
+        engine._encode_ahead = lambda: held.append(optimizer.grads.untyped_storage().nbytes())
         return engine
 
     monkeypatch.setattr(engines, "native_engine", lending)
@@ -110,6 +110,24 @@ def test_a_cache_that_may_be_lent_grows_as_it_fills(checkpoint, monkeypatch):
     limits = (260,) * 6 + (1,) * 2
     assert tokens(sample(parts, growing, limits)) == tokens(sample(parts, whole, limits))
     assert len(sizes) > 1 and min(sizes) < whole.cache.pages / 2 and not growing.scheduler.preemptions
+
+
+@pytest.mark.parametrize("short_of", ["slots", "pages"])
+def test_a_large_batch_is_topped_up_by_many_at_once(checkpoint, monkeypatch, short_of):
+    parts = assemble(checkpoint(), [{"problem": f"Question {n}"} for n in range(45)])
+    model, launched = parts.model(), []
+    roomy = parts.engine(model, 2**30)
+    tight = parts.engine(model, 2**30 if short_of == "slots" else 96 * page_bytes(model.spec, model.dtype))
+    tight.max_batch = 64 if short_of == "slots" else 1024
+    roomy.stops = tight.stops = frozenset()
+    launch = tight._launch
+    monkeypatch.setattr(tight, "_launch", lambda kind, own: launched.append(len(own)) or launch(kind, own))
+    sampled = []
+    for engine in (roomy, tight):  # a group ends at every token
+        requests = [Request(one, (0, one.row), SamplingParams(2, 2 + one.row)) for one in build_problems(parts)]
+        sampled.append(tokens([group for _, group in sorted(generate(engine, requests), key=lambda pair: pair[0])]))
+    assert launched == [64, 8, 8, 8, 2]
+    assert sampled[0] == sampled[1]
 
 
 def test_thousands_of_completions_within_a_budget(checkpoint):

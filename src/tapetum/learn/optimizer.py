@@ -138,6 +138,15 @@ class Optimizer:
             torch.cuda.current_stream(self.grads.device).synchronize()
         return norm
 
+    def release_grads(self) -> None:
+        """Between updates they are all zero. Their views stay valid, for when they have memory again."""
+        self.grads.untyped_storage().resize_(0)
+
+    def restore_grads(self) -> None:
+        if not self.grads.untyped_storage().nbytes():
+            self.grads.untyped_storage().resize_(self.grads.nbytes)
+            self.grads.zero_()
+
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors themselves, so writing to them restores a saved state."""
         yield "steps", self.steps

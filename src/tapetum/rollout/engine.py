@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from tapetum.types import Array, Episode, Group, Problem, Segment
 
 OnIdle = Callable[[], None]
+Upcoming = Callable[[], list[Segment]]  # the prompts of a later step
 Decode = Callable[[Sequence[int]], str]
 POLL_SECONDS = 0.02  # the longest that a step waits for another process, since observations arrive meanwhile
 
@@ -78,8 +79,8 @@ class Engine(Protocol):
         `on_idle` is called at moments when work on the host would not hold up the device.
         """
 
-    def look_ahead(self, prompts: list[Segment]) -> None:
-        """Nothing is being sampled, and these come after the update. The device may start on their images."""
+    def look_ahead(self, upcoming: Upcoming) -> None:
+        """Once the present turns have ended, the device may start on the images of the prompts after the update."""
         return
 
     def refresh(self, version: int) -> None:

@@ -17,16 +17,15 @@ from tapetum.errors import Diverged, UserError
 from tapetum.model.pretrained import Pretrained
 from tapetum.rewards.conventions import Answer, Verdict
 from tapetum.rewards.scorer import Scorer
-from tapetum.rollout.engine import Engine, OneTurnGroups, OnIdle, Request, SamplingParams, nothing
+from tapetum.rollout.engine import Engine, OneTurnGroups, OnIdle, Request, SamplingParams, Upcoming, nothing
 from tapetum.rollout.player import PlayedGroups, Player
-from tapetum.types import Episode, Group, Segment
+from tapetum.types import Episode, Group
 from tapetum.utils.device import same_gpu
 
 # In a request's seed, to keep their random numbers apart.
 TRAINING_STREAM = 0
 EVALUATION_STREAM = 1
 PROBE_STREAM = 2
-Upcoming = Callable[[], list[Segment]]  # the prompts of a later job
 
 
 class PendingGroup(NamedTuple):
@@ -141,8 +140,6 @@ class Collector:
 
         turns = self.engine.step(on_idle)
         self._hand_over()
-        if self._played is None and not self.engine.busy:
-            self.engine.look_ahead(oldest.upcoming())
         for turn in turns:
             if self._played and turn.sequence.request not in self._one_turn.open:
                 self._played.end_turn(turn)
@@ -159,6 +156,8 @@ class Collector:
         if job is None:
             raise CancelledError
         self._jobs |= {request.id: job for request in job.requests}
+        if self._played is None:
+            self.engine.look_ahead(job.upcoming)
         for request in job.requests:
             (self._one_turn if job.probe or self._played is None else self._played).add(request)
 

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from tapetum.config.schema import Config, RolloutConfig
 from tapetum.data.dataset import PromptDataset
 from tapetum.learn.backends.base import Backend
 from tapetum.learn.backends.single import SingleDeviceBackend
+from tapetum.learn.optimizer import Optimizer
 from tapetum.model.base import TrainableModel
 from tapetum.model.decoder import Model
 from tapetum.model.offload import offload_tower, offloaded_bytes
@@ -38,17 +38,17 @@ def native_engine(
     pretrained: Pretrained,
     model: TrainableModel,
     memory: int | None = None,
-    gradients: Tensor | None = None,
+    optimizer: Optimizer | None = None,
 ) -> NativeEngine | PlainEngine:
-    """`memory` is for its cache. `gradients` are those of a learner on its device, if the two never work at once."""
+    """`memory` is for its cache. `optimizer` is that of a learner on its device, if the two never work at once."""
     spare = spare_memory(model.device)
     if isinstance(model, PlainModel):
         budget = cache_budget(rollout, spare, False, memory)
         return PlainEngine(model, pretrained.stops, budget, rollout.max_batch, pretrained.spell)
     assert isinstance(model, Model)
     spare -= fp8_bytes(model) if rollout.precision else 0
-    gradients = gradients if model.device.type == "cuda" else None
-    tight = gradients is not None and is_tight(spare)
+    optimizer = optimizer if model.device.type == "cuda" else None
+    tight = optimizer is not None and is_tight(spare)
     if tight and model.tower is not None and not model.trains_tower:
         offload_tower(model.tower, model.device)
         spare += offloaded_bytes(model.tower)
@@ -56,9 +56,9 @@ def native_engine(
     make_engine = partial(
         NativeEngine, model, pretrained.stops, budget, rollout.max_batch, pretrained.spell, rollout.precision
     )
-    if gradients is None or tight or rollout.cache_gib:
+    if optimizer is None or tight or rollout.cache_gib:
         return make_engine(tight=tight)
-    return make_engine(lent_budget=max(budget, spare + gradients.nbytes - _SAMPLING_SCRATCH), gradients=gradients)
+    return make_engine(lent_budget=max(budget, spare + optimizer.grads.nbytes - _SAMPLING_SCRATCH), lender=optimizer)
 
 
 def replica_engine(config: Config, backend: Backend, replica: TrainableModel, ranks: int = 1) -> ReplicaEngine:
@@ -80,7 +80,7 @@ def engine_beside(config: Config, backend: Backend) -> Engine:
     if config.rollout.max_staleness:
         return replica_engine(config, backend, replicate(backend.model))
     assert isinstance(backend, SingleDeviceBackend)
-    return native_engine(config.rollout, backend.loader.pretrained, backend.model, gradients=backend.optimizer.grads)
+    return native_engine(config.rollout, backend.loader.pretrained, backend.model, optimizer=backend.optimizer)
 
 
 def served_engine(config: Config, pretrained: Pretrained, dataset: PromptDataset, cleanup: ExitStack) -> Engine:

@@ -58,9 +58,11 @@ class _Batch:
             counts=((rows,), torch.int32),
             uniforms=((burst, rows), torch.float32),
         )
-        state, self.done_steps, tables, lengths, pieces, counts, self.uniforms = self.inputs.tensors.values()
-        self.state = Rows(*state)
-        self.reads = Reads(tables, lengths, pieces, counts, shape.tile)
+        inputs = self.inputs.tensors
+        self.done_steps = inputs["done_steps"]
+        self.uniforms = inputs["uniforms"]
+        self.state = Rows(*inputs["state"])
+        self.reads = Reads(inputs["tables"], inputs["lengths"], inputs["pieces"], inputs["counts"], shape.tile)
         with model.device:
             self.logprobs = torch.zeros((burst, rows))
             self.ids = torch.zeros((burst, rows), dtype=torch.int64)
@@ -68,7 +70,8 @@ class _Batch:
             self.routes = torch.zeros((burst, rows, len(spec.expert_layers), active), dtype=torch.int16)
 
     def load(self, groups: dict[SequenceGroup, list[Sequence]], steps: int) -> None:
-        state, _, tables, lengths, pieces, counts, uniforms = self.inputs.cleared().values()
+        host = self.inputs.cleared()
+        state, tables, lengths = host["state"], host["tables"], host["lengths"]
         row = 0
         for prompt_row, (group, sequences) in enumerate(groups.items(), self.rows):
             tables[prompt_row, : len(group.pages)] = group.pages
@@ -79,12 +82,13 @@ class _Batch:
                 tables[row, : len(sequence.pages)] = sequence.pages
                 lengths[row] = len(sequence) - 1
                 coming = sequence.uniforms[drawn : drawn + steps]
-                uniforms[: len(coming), row] = coming
+                host["uniforms"][: len(coming), row] = coming
                 row += 1
         members = np.array([len(sequences) for sequences in groups.values()])
         midway = lengths[:row] + (steps + 1) // 2
         prompts = lengths[self.rows : self.rows + len(groups)]
-        pieces[:], counts[:] = split_kv(midway, prompts, members, self.rows, self.reads.tile, self.model.spec.kv_heads)
+        kv_heads = self.model.spec.kv_heads
+        host["pieces"][:], host["counts"][:] = split_kv(midway, prompts, members, self.rows, self.reads.tile, kv_heads)
         self.inputs.upload()
 
     def step(self) -> None:

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from time import perf_counter
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
-from torch import Tensor
 
 from tapetum.errors import UserError
 from tapetum.model.decoder import Model
-from tapetum.rollout.engine import Decode, Engine, OnIdle, Request, SequenceId, Turn, nothing
+from tapetum.rollout.engine import Decode, Engine, OnIdle, Request, SequenceId, Turn, Upcoming, nothing
 from tapetum.rollout.native.cache import Cache, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
 from tapetum.rollout.native.fp8 import fp8_model, refresh_fp8
@@ -29,13 +28,21 @@ _FULL_EXTEND_TOKENS = {"cuda": 4096, "other": 0}  # fewer take about as long to 
 Row = TypeVar("Row", PrefillRow, ExtendRow)
 
 
+class Lender(Protocol):
+    """An optimizer, whose gradients need no memory while the engine samples."""
+
+    def release_grads(self) -> None: ...
+
+    def restore_grads(self) -> None: ...
+
+
 class NativeEngine(Engine):
     """Reads the model's tensors in place, so an update costs no copy and the CUDA graphs see it.
 
     With a `precision`, decoding reads a copy in it. Prefill, which is not bound by reading them, does not.
     Where memory is `tight`, the cache exists only while it samples, and the update has that memory too.
     With a `lent_budget`, it grows only as it fills, and is lent in the same way once `budget` has proved too small.
-    That budget includes the learner's `gradients`, which are all zero between updates.
+    That budget includes what the `lender` releases.
     """
 
     def __init__(
@@ -48,7 +55,7 @@ class NativeEngine(Engine):
         precision: str | None = None,
         tight: bool = False,
         lent_budget: int | None = None,
-        gradients: Tensor | None = None,
+        lender: Lender | None = None,
     ) -> None:
         self.model = model
         self.stops = stops
@@ -57,7 +64,7 @@ class NativeEngine(Engine):
         self.decode = decode
         self.lends = tight
         self.lent_budget = lent_budget
-        self.gradients = gradients
+        self.lender = lender
         self.version = 0
         self.decode_model = fp8_model(model) if precision == "fp8" else model
         self.cache = Cache(model.spec, model.dtype, model.device, precision)
@@ -71,6 +78,7 @@ class NativeEngine(Engine):
         self.decode_steps = 0
         self._groups: dict[int, SequenceGroup] = {}
         self._draws: Draws | None = None  # of running sequences, and not yet taken
+        self._upcoming: Upcoming = list
         self._extended = False  # since the last burst
         self._sized = True  # the cache, for what has been asked
         self._burst = SHORT_BURST
@@ -86,9 +94,13 @@ class NativeEngine(Engine):
         if self.decode_model is not self.model:
             refresh_fp8(self.decode_model)
 
-    @torch.no_grad()
-    def look_ahead(self, prompts: list[Segment]) -> None:
-        """One prefill's worth, which keeps a GPU busy while the host collects the rewards."""
+    def look_ahead(self, upcoming: Upcoming) -> None:
+        self._upcoming = upcoming
+
+    def _encode_ahead(self) -> None:
+        """One prefill's worth, which keeps a GPU busy while the host ends the turns and collects the rewards."""
+        prompts = self._upcoming()
+        self._upcoming = list
         if self.model.features is not None and self.model.device.type == "cuda" and not self.lends:
             ends = accumulate(map(len, prompts))
             first = [prompt for prompt, end in zip(prompts, ends, strict=True) if end <= self.scheduler.prefill_tokens]
@@ -104,9 +116,8 @@ class NativeEngine(Engine):
             self.decoder = None
             self.cache.resize(0, 0)
             torch.cuda.empty_cache()  # so that neither phase finds the memory cut into the other's sizes
-        if self.gradients is not None and not self.gradients.untyped_storage().nbytes():
-            self.gradients.untyped_storage().resize_(self.gradients.nbytes)
-            self.gradients.zero_()
+        if self.lender is not None:
+            self.lender.restore_grads()
         yield
         if lends:
             torch.cuda.empty_cache()
@@ -158,6 +169,8 @@ class NativeEngine(Engine):
         else:
             self._decode(on_idle)
             self.decode_seconds += perf_counter() - start
+            if not self.scheduler.waiting and not any(sequence.remaining for sequence in self.scheduler.running):
+                self._encode_ahead()
             return self._ended_turns()
         self.prefill_seconds += perf_counter() - start
         return self._ended_turns()
@@ -251,6 +264,6 @@ class NativeEngine(Engine):
         if pages < self.cache.pages:  # the new slots take their memory
             self._draws = None  # they are drawn again
             self.scheduler.preempt_all()
-        if self.lends and self.gradients is not None:
-            self.gradients.untyped_storage().resize_(0)  # its views stay valid, for when it has memory again
+        if self.lends and self.lender is not None:
+            self.lender.release_grads()
         self.cache.resize(pages, slots)

@@ -7,10 +7,15 @@ from tapetum.rollout.native.sequence import Sequence, SequenceGroup
 
 SHORT_BURST = 16
 _HEADROOM = 64  # tokens that every running sequence can still grow by when another is let in
+_TOP_UP_SHARE = 8
 
 
 def _pages_wanted(sequence: Sequence, more: int) -> int:
     return max(0, pages_for(len(sequence) + min(more, sequence.remaining)) - len(sequence.pages))
+
+
+def _uncached(group: SequenceGroup) -> list[Sequence]:
+    return [sequence for sequence in group.sequences.values() if sequence.remaining and not sequence.slot]
 
 
 class Scheduler:
@@ -95,9 +100,11 @@ class Scheduler:
         if not self.waiting:
             return chosen
         reserved = sum(_pages_wanted(sequence, _HEADROOM) for sequence in self.running)
+        if not self._worth_a_prefill(reserved):
+            return chosen
         while self.waiting:
             group = self.waiting[0]
-            wanting = [sequence for sequence in group.sequences.values() if sequence.remaining and not sequence.slot]
+            wanting = _uncached(group)
             tokens += len(group.prompt) + sum(map(len, wanting))
             if chosen and tokens > self.prefill_tokens:
                 break
@@ -118,6 +125,19 @@ class Scheduler:
                 break
             self.waiting.popleft()
         return chosen
+
+    def _worth_a_prefill(self, reserved: int) -> bool:
+        """A short one stops decoding for about as long as a full one. So it adds an eighth, or all that wait."""
+        slots = 0
+        pages = reserved
+        for group in self.waiting:
+            if slots >= len(self.running) // _TOP_UP_SHARE:
+                break
+            wanting = _uncached(group)
+            slots += len(wanting)
+            pages += pages_for(len(group.prompt)) - len(group.pages)
+            pages += sum(_pages_wanted(sequence, _HEADROOM) for sequence in wanting)
+        return not slots or (slots <= len(self.cache.free_slots) and pages <= len(self.cache.free_pages))
 
     def _fitting(self, group: SequenceGroup, sequences: list[Sequence], reserved: int) -> list[Sequence]:
         free = len(self.cache.free_pages) - reserved - (pages_for(len(group.prompt)) - len(group.pages))
