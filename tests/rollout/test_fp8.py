@@ -11,6 +11,7 @@ from support import assemble, mixed_rows, quick_train, sample
 
 import tapetum
 from tapetum.kernels import fp8
+from tapetum.model.layers import Linear
 from tapetum.rollout.native.fp8 import Fp8Linear
 from tapetum.trainer import machine
 
@@ -40,6 +41,20 @@ def test_the_gap_is_that_of_rounding(checkpoint, simulated, family):
     assert sum(part.nbytes for layer in engine.cache.kv for part in layer if part is not None) == (
         (engine.cache.pages + 1) * engine.cache.page_bytes
     )
+
+
+def test_sparing_the_first_layer_narrows_the_gap(checkpoint, simulated, monkeypatch):
+    def gap():
+        parts = assemble(checkpoint(), mixed_rows()[:2], **FP8)
+        learner, engine = parts.learner_and_engine(parts.model())
+        return learner.gap(sample(parts, engine, limits=(40,) * 8))
+
+    spared = gap()
+    monkeypatch.setattr(
+        "tapetum.rollout.native.fp8._projections",
+        lambda model: [module for module in model.layers.modules() if isinstance(module, Linear)],
+    )
+    assert spared < 0.85 * gap()
 
 
 def edited(folder, target, change):
@@ -84,7 +99,7 @@ def test_a_refresh_rescales_in_place(checkpoint, simulated, rank):
     stale = learner.gap(sample(parts, engine, limits=(20,) * 4))
     engine.refresh(learner.version)
     assert learner.gap(sample(parts, engine, limits=(20,) * 4)) < stale / 4
-    assert places == [(copy.codes.data_ptr(), copy.scales.data_ptr()) for copy in copies] and len(copies) == 16
+    assert places == [(copy.codes.data_ptr(), copy.scales.data_ptr()) for copy in copies] and len(copies) == 12
 
 
 @pytest.mark.parametrize("staleness", [0, 1])

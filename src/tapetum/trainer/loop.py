@@ -25,7 +25,7 @@ from tapetum.trainer.recorder import Recorder
 from tapetum.trainer.source import Batch, BatchSource
 from tapetum.types import Group
 
-_MOST_FP8_GAP = 0.25  # past it, so many tokens reach the importance cap that the correction no longer holds
+_MOST_FP8_GAP = 0.25  # about twice what rounding gives small pretrained models
 
 
 class Trainer:

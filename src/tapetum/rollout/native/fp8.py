@@ -47,8 +47,12 @@ class Fp8Linear(nn.Module):
 
 
 def _projections(model: Model) -> list[Linear]:
-    """Those whose sizes the tensor cores take. Routed experts and the output head keep their precision."""
-    linears = [module for module in model.layers.modules() if isinstance(module, Linear)]
+    """Those whose sizes the tensor cores take. Routed experts and the output head keep their precision.
+
+    So does the first layer: it adds far more than the embeddings hold, and every later one amplifies its rounding.
+    """
+    later_layers = list(model.layers.values())[1:]
+    linears = [module for layer in later_layers for module in layer.modules() if isinstance(module, Linear)]
     return [linear for linear in linears if all(size % 16 == 0 for size in linear.weight.shape)]
 
 
