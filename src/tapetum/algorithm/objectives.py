@@ -18,12 +18,12 @@ def build_objective(config: Config) -> Objective:
 def needs_old_pass(config: Config) -> bool:
     """Whether later updates need the trainer's own log-probabilities from before the first.
 
-    In bf16, any update changes how every log-probability rounds. The trainer's old ones are then no nearer to its new
-    ones than are those of a sampler that had the same weights.
+    In bf16, any update changes how every log-probability rounds. The trainer's old ones are then hardly nearer to its
+    new ones than are those of a sampler that had the same weights.
     """
     algorithm = config.algorithm
     rollout = config.rollout
-    if config.teacher.path and config.teacher.weight:
+    if config.teacher.path:
         return True
     if algorithm.ratio != "auto":
         return algorithm.ratio == "trainer"

@@ -91,7 +91,7 @@ class _GeluMlp(nn.Module):
 
 
 class _GatedMlp(nn.Module):
-    """Qwen2.5-VL's width of 3,420 is padded with zeros for each call, which costs far less than being misaligned."""
+    """Qwen2.5-VL's width of 3,420 is misaligned for a GPU's fast products, so each call pads it with zeros."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()

@@ -14,6 +14,10 @@ def _pages_wanted(sequence: Sequence, more: int) -> int:
     return max(0, pages_for(len(sequence) + min(more, sequence.remaining)) - len(sequence.pages))
 
 
+def _prompt_pages_wanted(group: SequenceGroup) -> int:
+    return pages_for(len(group.prompt)) - len(group.pages)
+
+
 def _uncached(group: SequenceGroup) -> list[Sequence]:
     return [sequence for sequence in group.sequences.values() if sequence.remaining and not sequence.slot]
 
@@ -135,12 +139,12 @@ class Scheduler:
                 break
             wanting = _uncached(group)
             slots += len(wanting)
-            pages += pages_for(len(group.prompt)) - len(group.pages)
+            pages += _prompt_pages_wanted(group)
             pages += sum(_pages_wanted(sequence, _HEADROOM) for sequence in wanting)
         return not slots or (slots <= len(self.cache.free_slots) and pages <= len(self.cache.free_pages))
 
     def _fitting(self, group: SequenceGroup, sequences: list[Sequence], reserved: int) -> list[Sequence]:
-        free = len(self.cache.free_pages) - reserved - (pages_for(len(group.prompt)) - len(group.pages))
+        free = len(self.cache.free_pages) - reserved - _prompt_pages_wanted(group)
         fitting = []
         for sequence in sequences[: len(self.cache.free_slots)]:
             free -= _pages_wanted(sequence, _HEADROOM)
