@@ -10,6 +10,16 @@ LAUNCH = {"num_warps": 4, "num_stages": 2}
 _LIFT = tl.constexpr(256.0)  # keeps a weight times its value's scale in float16's range
 
 
+@triton.jit
+def _widen_pairs(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two FP8 codes in each 16 bits, as float16: the even columns and the odd."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted; "
+        "cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }",
+        "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2,
+    )  # fmt: skip
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _read_piece(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor, pieces: tl.tensor,
@@ -49,7 +59,10 @@ def _read_piece(
         queries = queries.to(tl.float16)
     peak = tl.full((QUERIES,), -1e30, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
-    out = tl.zeros((QUERIES, BLOCK), tl.float32)
+    # Shared memory transposes 16-bit values only, so FP8 values go through it in pairs.
+    PAIRED: tl.constexpr = key_scales is not None and q.dtype.element_ty == tl.bfloat16
+    out = tl.zeros((QUERIES, BLOCK // 2 if PAIRED else BLOCK), tl.float32)
+    odd_out = tl.zeros_like(out)
     token = tl.arange(0, STEP)
     for start in range(piece * span, end, STEP):
         page = tl.load(tables + sequence * table_stride + start // PAGE).to(tl.int64)
@@ -57,7 +70,14 @@ def _read_piece(
         written = start + token < end
         live = written[:, None] & (column < SIZE)
         k = tl.load(keys + at, live, 0.0, eviction_policy="evict_first").to(queries.dtype)
-        v = tl.load(values + at, live, 0.0, eviction_policy="evict_first").to(queries.dtype)
+        if PAIRED:
+            pair = tl.arange(0, BLOCK // 2)[None, :]
+            first = values.to(tl.pointer_type(tl.int16)) + base // 2 + (page * PAGE + start % PAGE) * (SIZE // 2)
+            paired = written[:, None] & (pair < SIZE // 2)
+            pairs = tl.load(first + (token[:, None] * (SIZE // 2) + pair), paired, 0, eviction_policy="evict_first")
+            v, odd_v = _widen_pairs(pairs)
+        else:
+            v = tl.load(values + at, live, 0.0, eviction_policy="evict_first").to(queries.dtype)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE
         if key_scales is not None:  # a token's scale goes on its score and its weight, which are narrow
             slot = base // SIZE + page * PAGE + start % PAGE + token
@@ -70,7 +90,11 @@ def _read_piece(
         if key_scales is not None:
             weights *= (tl.load(value_scales + slot, written, 0.0) * _LIFT)[None, :]
         out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
+        if PAIRED:
+            odd_out = tl.dot(weights.to(v.dtype), odd_v, odd_out * fade[:, None])
         peak = higher
+    if PAIRED:
+        out = tl.interleave(out, odd_out)
     total = tl.maximum(total, 1e-30)  # a piece past the end of its sequence
     if key_scales is not None:
         out /= _LIFT
@@ -117,7 +141,10 @@ def paged_attention(q: Tensor, cache: KeysValues, reads: Reads) -> Tensor:
     partial_lse = q.new_empty((rows, heads, places), dtype=torch.float32)
     launch = {**LAUNCH, "STEP": max(16, min(64, 2**14 // (block * q.element_size())))}  # to fit shared memory
     overlap = overlapped(q)
-    if overlap["EARLY"] and rows > 64 and size <= 128:
+    if cache.scales is not None and q.dtype == torch.bfloat16:
+        # One warp is fastest while its registers hold a head. Below five stages, keys get a single buffer.
+        launch = {"num_warps": 1 if size <= 128 else 4, "num_stages": 5, "STEP": 32}
+    elif overlap["EARLY"] and rows > 64 and size <= 128:
         launch["num_stages"] += 1
     ahead = overlap["EARLY"] and q.dtype == torch.bfloat16 and size * cache.data.itemsize % 16 == 0  # as it requires
     _read_piece[(len(reads.pieces) * kv_heads,)](
