@@ -31,3 +31,12 @@ def test_cache_and_activations_take_turns_on_a_small_card(tmp_path, monkeypatch,
     sizes = estimate(enough)
     assert sum(sizes.values()) < device.ASSUMED_GPU and "sampling cache, then activations" in sizes
     assert {"sampling cache", "activations"} <= estimate(80).keys()
+
+
+def test_prompts_of_varied_length_fill_a_micro_batch(tmp_path, monkeypatch):
+    """Two groups of the mean length fit into one, but so do three of the shorter. An H100 peaked at 57.3 GiB."""
+    monkeypatch.setattr(device, "ASSUMED_GPU", 79 * device.GIB)
+    keys = {**BATCH, **LORA, "rollout.max_new_tokens": 256}
+    parts = assemble(make_without_weights("qwen2_5_vl", tmp_path, "7b"), device="cpu", **keys)
+    sizes = memory.estimate(parts.config, parts.loader, parts.device, None, [363, 600, 800, 1000, 1433])
+    assert 57.3 <= sum(sizes.values()) / device.GIB <= 1.1 * 57.3

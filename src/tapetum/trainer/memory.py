@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -132,11 +131,10 @@ def _activation_bytes(
     branches = rollout.group * (rollout.max_episode_tokens or config.longest_episode)
     if config.method == "sft":  # a row's length includes its replies
         branches = 0
-    typical = round(fmean(prompts))
-    trees = min(max(1, budget.target // (typical + branches)), -(-config.rows_per_step // ranks.data))
+    trees = min(budget.target // (min(prompts) + branches), -(-config.rows_per_step // ranks.data))
     tokens = min(max(prompts) + branches, max(budget.limit, max(prompts)))
-    if trees > 1:
-        tokens = max(tokens, trees * (typical + branches))
+    if trees > 1:  # packing fills a micro-batch as far as the lengths allow
+        tokens = max(tokens, min(budget.target, trees * (max(prompts) + branches)))
 
     def needed(recompute: bool) -> int:
         if tight:
