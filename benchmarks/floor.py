@@ -9,7 +9,7 @@ from tapetum.algorithm.objectives import needs_old_pass
 from tapetum.kernels.types import PAGE
 from tapetum.model.flops import decoder_flops, layer_weights, tower_flops
 from tapetum.model.trees import Tree
-from tapetum.rollout.native.cache import page_bytes, slot_bytes
+from tapetum.rollout.native.cache import page_bytes, state_bytes
 
 
 def seconds(work, repeats=10):
@@ -69,7 +69,7 @@ def decode_work(model, groups):
     weights = sum(
         w.nbytes for part in (model.layers, head) for name, w in part.named_parameters() if "packed" not in name
     )
-    states = 2 * rows * slot_bytes(spec, model.dtype)  # a delta net's state is read and written
+    states = 2 * rows * state_bytes(spec, model.dtype)  # a delta net's state is read and written
     flops = 2 * rows * (layer_weights(spec) + spec.vocab * spec.hidden)
     return flops, weights + keys * page_bytes(spec, model.dtype) / PAGE + states
 

@@ -74,6 +74,7 @@ def test_sampling_ahead_and_on_another_device(checkpoint, tmp_path, keys):
         ("qwen3_vl", {"algorithm.entropy": 0.01}),
         ("qwen3_vl", {"rollout.precision": "fp8"}),
         ("qwen2_5_vl", {"rollout.precision": "fp8", "model.lora.rank": 8}),
+        pytest.param("qwen3_5", {"rollout.precision": "fp8"}, marks=pytest.mark.xdist_group("fla")),
     ],
     ids=str,
 )
@@ -200,6 +201,32 @@ def test_the_skinny_decode_kernels_follow_float32_transformers(tmp_path, monkeyp
 def test_extended_sequences_in_bf16(checkpoint, family):
     parts = assemble(checkpoint(family, exaggerate=False), mixed_rows(), **{"model.dtype": "bfloat16"})
     assert_turns_match_transformers(parts, parts.engine(parts.model()), bound=0.05, limits=(3, 70, 20))
+
+
+def test_a_turn_that_ends_inside_a_burst_leaves_its_whole_state(checkpoint):
+    """In float32 and with slow decay, where one write that is lost or repeated would show."""
+    parts = assemble(checkpoint("qwen3_5"), mixed_rows())
+    engine = parts.engine(parts.model())
+    assert_turns_match_transformers(parts, engine, limits=(70, 21, 3), turns=(2, 3, 3))
+    assert engine.decoder.graphed and not any(pending.any() for pending in engine.cache.pending)
+
+
+def test_distillation_in_bf16(checkpoint, tmp_path):
+    folder, teacher, rows = checkpoint(exaggerate=False), checkpoint("qwen2_5_vl"), mixed_rows()
+    keys = {"model.dtype": "bfloat16", "teacher.path": teacher}
+    parts = assemble(folder, rows, **keys)
+    learner, engine = parts.learner_and_engine(parts.model())
+    oracle = Oracle(teacher, "cuda")
+    for group in sample(parts, engine, limits=(40, 9, 70)):
+        learner.teacher.score(group.episodes)
+        expected = torch.cat([oracle.logprobs(rows[group.problem.row], e.ids).detach() for e in group.episodes])
+        scored = np.concatenate([episode.teacher_logprobs for episode in group.episodes])
+        assert abs(scored - expected.cpu().numpy()).mean() < 0.03
+    run = quick_train(folder, rows, tmp_path, None, **keys, steps=20, **{"rollout.max_new_tokens": 40})
+    distances = [line["teacher_kl"] for line in run.metrics]
+    print(f"teacher_kl {np.round(distances, 2)}")
+    assert np.mean(distances[-3:]) < np.mean(distances[:3])
+    assert max(line["logprob_gap"] for line in run.metrics) < 0.03
 
 
 @pytest.mark.parametrize("family", families("qwen3_vl", "qwen3_5"))

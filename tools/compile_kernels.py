@@ -64,9 +64,9 @@ def launch_all(dtype, capability):
     with torch.no_grad():
         convolution.convolution_step(values(8, 6144), values(6144, 1, 4), values(8, 3, 6144), rows)
         gates = values(8, 16), values(8, 16), torch.zeros(16), torch.zeros(16)
-        delta_rule.delta_step(
-            delta_rule.DeltaInputs(*[values(8, 16, 128)] * 3, *gates), torch.zeros(8, 16, 128, 128), rows
-        )
+        states = torch.zeros(8, 16, 128, 128), torch.zeros(8, *delta_rule.pending_shape(16, 128, 128))
+        delta_rule.delta_step(delta_rule.DeltaInputs(*[values(8, 16, 128)] * 3, *gates), *states, rows, rows)
+        delta_rule.settle(*states, rows)
         logits, banned = torch.zeros(8, VOCAB), torch.zeros(VOCAB, dtype=torch.bool)
         softmax.score(logits, banned, rows, 1.0, values(8, VOCAB))
         softmax.draw(logits, banned, torch.zeros(8), 1.0)

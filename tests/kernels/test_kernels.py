@@ -303,12 +303,26 @@ def delta_tensors(tokens, dtype):
 
 @fused
 @dtypes
-def test_delta_step(dtype):
-    inputs, states = delta_inputs(*delta_tensors(3, dtype)), randn(5, 4, 64, 64)
-    expected, slots = states.clone(), torch.tensor([4, 0, 2], device=DEVICE)
-    out = delta_rule.delta_step(inputs, states, slots)
-    torch.testing.assert_close(out, delta_rule.plain_delta_step(inputs, expected, slots))
-    torch.testing.assert_close(states, expected)
+@pytest.mark.parametrize(("key", "value"), [(24, 40), (128, 128)][: 2 if GPU else 1])
+def test_delta_steps_whose_writes_wait(dtype, key, value):
+    """The second row only pads the batch, and the third ends with writes pending."""
+    states, loaded = randn(5, 2, key, value), torch.tensor([4, 0, 2], device=DEVICE)
+    pending = states.new_zeros(5, *delta_rule.pending_shape(2, key, value))
+    expected, slots, rates = states.clone(), loaded.clone(), (randn(2) - 2, randn(2))
+    steps = delta_rule.SETTLE_EVERY + 3
+    for step in range(steps):
+        if step == 5:
+            slots[2] = 0
+        q, k, v = randn(3, 2 * key + 2 * value, dtype=dtype).split([key, key, 2 * value], 1)
+        gates = randn(3, 4, dtype=dtype).chunk(2, 1)
+        inputs = delta_rule.DeltaInputs(q[:, None], k[:, None], v.unflatten(1, (2, -1)), *gates, *rates)
+        out = delta_rule.delta_step(inputs, states, pending, slots, slots.new_tensor([step]))
+        torch.testing.assert_close(out[slots > 0], delta_rule.plain_delta_step(inputs, expected, slots)[slots > 0])
+        assert out.isfinite().all()
+        if step + 1 in (delta_rule.SETTLE_EVERY, steps):
+            delta_rule.settle(states, pending, loaded)
+            torch.testing.assert_close(states[1:], expected[1:])
+            assert not pending.any()
 
 
 def test_a_master_weight_survives_splitting():

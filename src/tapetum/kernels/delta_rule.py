@@ -11,6 +11,7 @@ from tapetum.kernels import use_triton
 from tapetum.kernels.forest import Forest, Spans
 from tapetum.kernels.types import DeltaInputs
 
+SETTLE_EVERY = 8
 _CHUNK = 64
 
 
@@ -82,10 +83,26 @@ def plain_delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tens
     return (q[:, :, None] @ state)[:, :, 0].to(v.dtype)
 
 
-def delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
-    """One more token a row. `states[slots]` moves on in place."""
+def pending_shape(heads: int, key_size: int, value_size: int) -> tuple[int, int, int]:
+    """Of the writes that wait beside one state. A decay takes four places, so that every write is aligned."""
+    return heads, SETTLE_EVERY, key_size + value_size + 4
+
+
+def delta_step(inputs: DeltaInputs, states: Tensor, pending: Tensor, slots: Tensor, done_steps: Tensor) -> Tensor:
+    """One more token a row. Storing a state costs as much as reading it, so the fused version puts that off.
+
+    `settle` must follow every `SETTLE_EVERY` steps, counted by `done_steps`, and the last. Slot 0 is for padding.
+    """
     if not use_triton(states):
         return plain_delta_step(inputs, states, slots)
     from tapetum.kernels.fused import delta_step as fused
 
-    return fused.delta_step(inputs, states, slots)
+    return fused.delta_step(inputs, states, pending, slots, done_steps)
+
+
+def settle(states: Tensor, pending: Tensor, slots: Tensor) -> None:
+    """Bring `states[slots]` up to date, and leave their `pending` writes zero."""
+    if use_triton(states):
+        from tapetum.kernels.fused import delta_step as fused
+
+        fused.settle(states, pending, slots)

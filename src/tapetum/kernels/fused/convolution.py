@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tapetum.kernels.fused.overlap import await_inputs, overlapped
+
 _ROWS = 16
 _BLOCK = 128
 
@@ -70,8 +72,9 @@ class TreeConvolution(torch.autograd.Function):
 @triton.jit
 def _step(
     x: tl.tensor, weight: tl.tensor, states: tl.tensor, slots: tl.tensor, out: tl.tensor,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(EARLY)
     row = tl.program_id(0)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channel < CHANNELS
@@ -90,6 +93,6 @@ def convolution_step(x: Tensor, weight: Tensor, states: Tensor, slots: Tensor) -
     rows, channels = x.shape
     out = x.new_empty(x.shape)
     _step[(rows, triton.cdiv(channels, 1024))](
-        x, weight, states, slots, out, x.stride(0), channels, weight.shape[-1], 1024
+        x, weight, states, slots, out, x.stride(0), channels, weight.shape[-1], 1024, **overlapped(x)
     )
     return out

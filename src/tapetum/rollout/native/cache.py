@@ -1,9 +1,12 @@
 """Sampling memory: pages of keys and values, and a slot of delta-net state for each sequence."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from tapetum.kernels.delta_rule import pending_shape
 from tapetum.kernels.types import FP8, PAGE, KeysValues
 from tapetum.model.spec import Spec
 from tapetum.types import Array
@@ -24,11 +27,19 @@ def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
     return max(1, len(spec.attention_layers)) * 2 * spec.kv_heads * PAGE * per_head
 
 
-def slot_bytes(spec: Spec, dtype: torch.dtype) -> int:
+def state_bytes(spec: Spec, dtype: torch.dtype) -> int:
     if (delta := spec.delta) is None:
         return 0
     state = 4 * delta.value_heads * delta.key_size * delta.value_size
     return len(spec.delta_layers) * (state + (delta.width - 1) * delta.channels * dtype.itemsize)
+
+
+def slot_bytes(spec: Spec, dtype: torch.dtype) -> int:
+    """A sequence's states, with the writes that wait beside them."""
+    if (delta := spec.delta) is None:
+        return 0
+    pending = 4 * math.prod(pending_shape(delta.value_heads, delta.key_size, delta.value_size))
+    return state_bytes(spec, dtype) + len(spec.delta_layers) * pending
 
 
 def places(pages: list[int], tokens: int) -> Array:
@@ -49,15 +60,18 @@ class Cache:
         self.kv: list[KeysValues] = []
         self.windows: list[Tensor] = []
         self.states: list[Tensor] = []
+        self.pending: list[Tensor] = []  # all zero between bursts
         with device:
             for _ in spec.attention_layers:
                 data = torch.empty(2, spec.kv_heads, PAGE, spec.head_size, dtype=stored)
                 scales = torch.empty(2, spec.kv_heads, PAGE, 1, dtype=torch.float32) if stored == FP8 else None
                 self.kv.append(KeysValues(data, scales))
             if delta := spec.delta:
+                sizes = delta.value_heads, delta.key_size, delta.value_size
                 for _ in spec.delta_layers:
                     self.windows.append(torch.zeros(1, delta.width - 1, delta.channels, dtype=dtype))
-                    self.states.append(torch.zeros(1, delta.value_heads, delta.key_size, delta.value_size))
+                    self.states.append(torch.zeros(1, *sizes))
+                    self.pending.append(torch.zeros(1, *pending_shape(*sizes)))
 
     def resize(self, pages: int, slots: int) -> None:
         """What is in use stays, and has to fit. One layer at a time exists twice."""
@@ -70,7 +84,7 @@ class Cache:
 
         for layer, (data, scales) in enumerate(self.kv):
             self.kv[layer] = KeysValues(resized(data), None if scales is None else resized(scales))
-        for tensors in (self.windows, self.states):
+        for tensors in (self.windows, self.states, self.pending):
             for layer, old in enumerate(tensors):
                 tensors[layer] = old.new_zeros(slots + 1, *old.shape[1:])
                 tensors[layer][: len(old)] = old[: slots + 1]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tapetum.kernels import use_triton
 from tapetum.kernels.convolution import convolution_step
-from tapetum.kernels.delta_rule import delta_step
+from tapetum.kernels.delta_rule import SETTLE_EVERY, delta_step, settle
 from tapetum.kernels.matmul import has_grouped_kernel
 from tapetum.kernels.paged import advance, capacity, paged_attention, split_kv, tile_rows
 from tapetum.kernels.rotary import rotate_and_store
@@ -90,6 +90,8 @@ class _Batch:
         kv_heads = self.model.spec.kv_heads
         host["pieces"][:], host["counts"][:] = split_kv(midway, prompts, members, self.rows, self.reads.tile, kv_heads)
         self.inputs.upload()
+        if self.cache.states:  # a row that ends loses its slot, with writes still pending there
+            self.loaded_slots = self.state.slots.clone()
 
     def step(self) -> None:
         """One token for every row. It reads and writes device buffers only, so a CUDA graph can hold it."""
@@ -124,7 +126,12 @@ class _Batch:
         return convolution_step(x, weight, self.cache.windows[index], self.state.slots)
 
     def recur(self, index: int, inputs: DeltaInputs) -> Tensor:
-        return delta_step(inputs, self.cache.states[index], self.state.slots)
+        cache = self.cache
+        return delta_step(inputs, cache.states[index], cache.pending[index], self.state.slots, self.done_steps)
+
+    def settle(self) -> None:
+        for states, pending in zip(self.cache.states, self.cache.pending, strict=True):
+            settle(states, pending, self.loaded_slots)
 
 
 def _padded(rows: int) -> int:
@@ -172,6 +179,8 @@ class Decoder:
         run_step = batch.graph.replay if batch.graph else batch.step
         for step in range(steps):
             run_step()
+            if step == steps - 1 or (step + 1) % SETTLE_EVERY == 0:
+                batch.settle()
             if step == min(steps - 1, _LEAD):
                 on_idle()
         drawn = download(batch.ids[:steps]), download(batch.logprobs[:steps])
