@@ -306,16 +306,17 @@ def delta_tensors(tokens, dtype):
 @pytest.mark.parametrize(("key", "value"), [(24, 40), (128, 128)][: 2 if GPU else 1])
 def test_delta_steps_whose_writes_wait(dtype, key, value):
     """The second row only pads the batch, and the third ends with writes pending."""
-    states, loaded = randn(5, 2, key, value), torch.tensor([4, 0, 2], device=DEVICE)
-    pending = states.new_zeros(5, *delta_rule.pending_shape(2, key, value))
-    expected, slots, rates = states.clone(), loaded.clone(), (randn(2) - 2, randn(2))
+    states, loaded = randn(5, 4, key, value), torch.tensor([4, 0, 2], device=DEVICE)
+    pending = states.new_zeros(5, *delta_rule.pending_shape(4, key, value))
+    expected, slots, rates = states.clone(), loaded.clone(), (randn(4) - 2, randn(4))
     steps = delta_rule.SETTLE_EVERY + 3
     for step in range(steps):
         if step == 5:
             slots[2] = 0
-        q, k, v = randn(3, 2 * key + 2 * value, dtype=dtype).split([key, key, 2 * value], 1)
-        gates = randn(3, 4, dtype=dtype).chunk(2, 1)
-        inputs = delta_rule.DeltaInputs(q[:, None], k[:, None], v.unflatten(1, (2, -1)), *gates, *rates)
+        qk, v = randn(3, 4 * key + 4 * value, dtype=dtype).split([4 * key, 4 * value], 1)
+        q, k = qk.unflatten(1, (4, key)).chunk(2, 1)  # two value heads share each key head
+        gates = randn(3, 8, dtype=dtype).chunk(2, 1)
+        inputs = delta_rule.DeltaInputs(q, k, v.unflatten(1, (4, value)), *gates, *rates)
         out = delta_rule.delta_step(inputs, states, pending, slots, slots.new_tensor([step]))
         torch.testing.assert_close(out[slots > 0], delta_rule.plain_delta_step(inputs, expected, slots)[slots > 0])
         assert out.isfinite().all()
