@@ -10,7 +10,7 @@ import torch
 from ranks import learner_on_ranks, on_ranks
 from support import assemble, mixed_rows, sample
 
-from tapetum.model.export import trained_tensors
+from tapetum.model.export import trained_tensors, write_shards
 from tapetum.rollout.vllm.transport import DiskTransport
 from tools import make_checkpoint
 
@@ -26,6 +26,13 @@ def held():
     """Without mapped files, and without what the allocator merely keeps."""
     ctypes.CDLL(None).malloc_trim(0)
     return resident("RssAnon")
+
+
+def peak_added(action):
+    start = resident("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # starts the high-water mark anew
+    action()
+    return resident("VmHWM") - start
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +70,8 @@ def sync_to_disk(folder, rank, scratch):
     model = assemble(folder, **{"model.dtype": "bfloat16", "model.lora.rank": rank}).model()
     largest = max(tensor.nbytes for _, tensor in trained_tensors(model, None, torch.Tensor.detach))
     before, server = held(), Reader()
-    start = resident("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # starts the high-water mark anew
-    DiskTransport(scratch / "weights", 32 * MIB).send(trained_tensors(model, None, torch.Tensor.detach), [server])
-    added = resident("VmHWM") - start
+    transport = DiskTransport(scratch / "weights", 32 * MIB)
+    added = peak_added(lambda: transport.send(trained_tensors(model, None, torch.Tensor.detach), [server]))
     print(f"LoRA {rank}: {len(server.files)} buckets, largest tensor {largest / MIB:.1f} MiB, added {added / MIB:.1f}")
     assert len(server.files) >= 10 and added <= 32 * MIB + largest and held() - before < 8 * MIB
 
@@ -75,3 +80,19 @@ def sync_to_disk(folder, rank, scratch):
 @pytest.mark.parametrize("rank", [0, 8])
 def test_a_sync_holds_one_bucket_and_one_tensor(model, tmp_path, rank):
     on_ranks(1, sync_to_disk, model, rank, tmp_path)
+
+
+def shards_from_a_fragmented_heap(folder):
+    torch.empty(30 * MIB, dtype=torch.uint8)  # once this is freed, glibc takes smaller blocks from its heap
+    sizes = range(2 * MIB, 5 * MIB, 2**16)
+    blocks = [torch.empty(size + 4096, dtype=torch.uint8) for size in sizes for _ in range(2)]
+    del blocks[::2]  # a hole for each tensor, and too small for the next
+    held()
+    tensors = ((str(size), torch.ones(size, dtype=torch.uint8)) for size in sizes)
+    added = peak_added(lambda: write_shards(tensors, folder, "model", 32 * MIB))
+    print(f"added {added / MIB:.1f} MiB")
+    assert len(list(folder.iterdir())) >= 5 and added < 48 * MIB  # a shard and a tensor take 37, and all shards 171
+
+
+def test_written_shards_do_not_stay_in_a_fragmented_heap(tmp_path):
+    on_ranks(1, shards_from_a_fragmented_heap, tmp_path)

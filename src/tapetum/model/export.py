@@ -20,6 +20,7 @@ from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import Source
 from tapetum.model.vocabulary import save_processor
 from tapetum.utils.device import GIB
+from tapetum.utils.heap import trim_heap
 
 SHARD_BYTES = 2 * GIB
 _INT4_NOTE = """This model was trained with model.quantize=int4.
@@ -70,6 +71,7 @@ def write_shards(
             shards.append((folder / f"{stem}-{len(shards) + 1:05}.safetensors", list(held)))
             save_file(held, shards[-1][0], {"format": "pt"})
             held.clear()
+            trim_heap()
             taken = 0
 
     for name, tensor in tensors:
