@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 import torch
 from episodes import assert_turns_match_transformers
 from support import QUICK, VARIED, assemble, mixed_rows
@@ -11,6 +12,7 @@ from tapetum.config.load import load_config
 from tapetum.launch.run import open_trainer
 
 
+@pytest.mark.slow
 def test_episodes_are_sampled_and_trained_on_two_ranks(checkpoint, tmp_path):
     """The second rank has no row for an observation's image, and needs it both to sample and to learn."""
     model, rows = checkpoint("qwen3_5_moe"), mixed_rows()

@@ -35,7 +35,7 @@ def test_each_kind_and_each_pair(checkpoint, tmp_path, family, kinds):
 @pytest.mark.parametrize(
     ("family", "size", "layout", "settings"),
     [
-        ("qwen3_vl", 3, {"pipeline": 3}, TOWER),  # uneven and tied, with DeepStack past the first stage
+        pytest.param("qwen3_vl", 3, {"pipeline": 3}, TOWER, marks=slow),  # uneven, tied, DeepStack past the first stage
         ("qwen3_vl", 2, {"tensor": 2}, {}),  # a dense last layer, whose ranks score unequal numbers of tokens
         pytest.param("qwen3_vl_moe", 4, {"pipeline": 4}, TOWER, marks=rare),
         pytest.param("qwen3_5_moe", 4, {"tensor": 4}, {}, marks=rare),  # more ranks than key heads
@@ -43,7 +43,7 @@ def test_each_kind_and_each_pair(checkpoint, tmp_path, family, kinds):
         pytest.param("qwen2_5_vl", 4, {"tensor": 4}, TOWER, marks=slow),  # with biases
         pytest.param("qwen3_5_moe", 3, {}, TOWER, marks=slow),  # uneven shards, and ranks without images
         pytest.param("qwen3_vl_moe", 4, {"expert": 4}, {"optim.tokens_per_microbatch": 4096}, marks=rare),
-        ("qwen3_5_moe", 4, {"tensor": 4, "expert": 2}, {**LORA, "algorithm.kl": 0.1}),
+        pytest.param("qwen3_5_moe", 4, {"tensor": 4, "expert": 2}, {**LORA, "algorithm.kl": 0.1}, marks=slow),
         pytest.param(
             "qwen3_vl_moe", 4, {"context": 2, "pipeline": 2}, {**LORA, **TOWER, "algorithm.kl": 0.1}, marks=slow
         ),

@@ -82,7 +82,7 @@ def test_a_supervised_start_then_an_agent_with_a_teacher_and_staleness(checkpoin
     assert second["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("family", ["gemma4", "internvl"])
+@pytest.mark.parametrize("family", ["gemma4", pytest.param("internvl", marks=pytest.mark.slow)])
 def test_a_run_in_bf16(checkpoint, tmp_path, family):
     keys = {"model.dtype": "bfloat16", "model.train_vision": True, "steps": 1, "rollout.prompts": 3}
     (line,) = quick_train(checkpoint(family, exaggerate=False), ROWS, tmp_path, **keys).metrics

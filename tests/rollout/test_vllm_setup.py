@@ -90,6 +90,7 @@ def test_a_server_that_cannot_start_says_why(checkpoint, tmp_path):
         quick_train(checkpoint(), mixed_rows(), tmp_path / "run", **keys)
 
 
+@pytest.mark.slow
 def test_our_server_gets_its_gpus_and_does_not_outlive_a_killed_trainer(tmp_path):
     command = program(tmp_path, 'echo "$CUDA_VISIBLE_DEVICES $VLLM_NO_USAGE_STATS $RANK $*"; sleep 100 & sleep 100')
     script = (
