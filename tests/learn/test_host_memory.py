@@ -1,6 +1,5 @@
 """Memory as the kernel counts it, each time in a new process."""
 
-import ctypes
 import re
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from support import assemble, mixed_rows, sample
 
 from tapetum.model.export import trained_tensors, write_shards
 from tapetum.rollout.vllm.transport import DiskTransport
+from tapetum.utils.heap import trim_heap
 from tools import make_checkpoint
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -24,7 +24,7 @@ def resident(field):
 
 def held():
     """Without mapped files, and without what the allocator merely keeps."""
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     return resident("RssAnon")
 
 
