@@ -49,6 +49,13 @@ def configure(workload, model, rows, output):
     return load_config(Path(demo.__file__).with_name("config.yaml") if workload.family == "demo" else None, keys)
 
 
+def timed_steps(config):
+    """Which steps count, and how they are averaged."""
+    # With staleness, the first steps fill the decode batch and the last drain it. Those between vary widely.
+    stale = config.rollout.max_staleness
+    return (slice(4, -stale), fmean) if stale else (slice(1, None), median)
+
+
 def native_engine(trainer):
     engine = getattr(trainer.engine, "local", trainer.engine)
     return getattr(engine, "engine", engine)
@@ -130,9 +137,7 @@ def measure(trainer, workload):
             {key: round(value, 3) for key, value in lines[-1].items() if key.endswith(("seconds", "_ms"))},
             file=sys.stderr,
         )
-    # With staleness, the first steps fill the decode batch and the last drain it. Those between vary widely.
-    stale = trainer.config.rollout.max_staleness
-    timed, middle = (slice(4, -stale), fmean) if stale else (slice(1, None), median)
+    timed, middle = timed_steps(trainer.config)
     result = {key: middle([line[key] for line in lines[timed]]) for key in lines[0] if lines[0][key] is not None}
     cuda = model.device.type == "cuda"
     result |= {"peak_gib": peak_gib(), "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}

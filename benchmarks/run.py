@@ -109,6 +109,8 @@ def main():
             if name == "reference":  # once with no compiled kernels, for the cold start
                 results[f"{name}, cold"] = measure("benchmarks.measure", name, inputs, scratch, kernels)
             results[name] = measure("benchmarks.measure", name, inputs, scratch, kernels)
+            if ALL[name].command:
+                results[f"{name}, command"] = measure("benchmarks.command", name, inputs, scratch, kernels)
             if ALL[name].trl and not arguments.no_trl:
                 baseline = "benchmarks.trl_sft" if ALL[name].supervised else "benchmarks.trl_baseline"
                 results[f"{name}, TRL"] = measure(baseline, name, inputs, scratch, kernels)
