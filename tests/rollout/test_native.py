@@ -26,7 +26,7 @@ def tokens(groups):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
 def test_a_small_cache_changes_no_token(checkpoint, monkeypatch, family):
-    monkeypatch.setattr("tapetum.rollout.native.scheduler._HEADROOM", 1)  # so that short completions run out of pages
+    monkeypatch.setattr("tapetum.rollout.native.scheduler.HEADROOM", 1)  # so that short completions run out of pages
     parts = assemble(checkpoint(family), mixed_rows()[:2], **{"rollout.temperature": 0.05})
     model, limits = parts.model(), (70, 68, 5)
     roomy, tight = parts.engine(model, 2**28), parts.engine(model, 4 * page_bytes(model.spec, model.dtype))
@@ -62,7 +62,7 @@ def test_a_tight_engine_lends_its_cache_to_the_update(checkpoint, family):
 
 
 def test_a_cache_that_has_proved_too_small_is_lent_and_grows(checkpoint, monkeypatch):
-    monkeypatch.setattr("tapetum.rollout.native.scheduler._HEADROOM", 1)
+    monkeypatch.setattr("tapetum.rollout.native.scheduler.HEADROOM", 1)
     parts = assemble(checkpoint(), mixed_rows()[:2], **{"rollout.temperature": 0.05})
     model = parts.model()
     engine = parts.engine(model, 5 * page_bytes(model.spec, model.dtype))

@@ -83,7 +83,7 @@ def test_episodes_equal_one_plain_pass(checkpoint, cleanup, family):
 
 
 def test_after_preemption(checkpoint, cleanup, monkeypatch):
-    monkeypatch.setattr("tapetum.rollout.native.scheduler._HEADROOM", 1)
+    monkeypatch.setattr("tapetum.rollout.native.scheduler.HEADROOM", 1)
     monkeypatch.setattr("tapetum.rollout.native.engine.slot_bytes", lambda *_: 0)
     parts, learner, engine, groups, seen = played_case(checkpoint, cleanup, "qwen3_5_moe", memory=6)
     assert engine.scheduler.preemptions

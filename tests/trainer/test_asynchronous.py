@@ -61,6 +61,62 @@ def test_stragglers_let_an_update_go_first(checkpoint, limits, keys, waits):
         assert step.result(60) == []
 
 
+def overlapping(checkpoint):
+    keys = {"rollout.max_staleness": 2, "rollout.prompts": 1, "rollout.group": 8}
+    parts = assemble(checkpoint("qwen3"), [{"problem": "Question"}], **keys)
+    _, engine = parts.learner_and_engine(parts.model())
+    engine.engine.stops = frozenset()
+    return parts, engine
+
+
+def test_the_cache_takes_little_more_from_the_update_than_it_fills(checkpoint, monkeypatch):
+    monkeypatch.setattr("tapetum.rollout.native.decode.CPU_BURST", 256)
+    parts, engine = overlapping(checkpoint)
+    whole, cache, filled = parts.engine(parts.model()), engine.engine.cache, []
+    whole.stops = frozenset()
+    engine.engine.model.layers["0"].register_forward_pre_hook(
+        lambda *_: filled.append(cache.pages - len(cache.free_pages))
+    )
+    limits = (500,) + (200,) * 5 + (1,) * 2
+    ids = [[episode.ids.tolist() for episode in sample(parts, one, limits)[0].episodes] for one in (engine, whole)]
+    assert ids[0] == ids[1] and not engine.engine.scheduler.ran_short
+    assert max(filled) <= cache.pages <= 1.25 * max(filled) and cache.pages < whole.cache.pages / 2
+
+
+def test_the_cache_grows_only_between_updates(checkpoint):
+    parts, engine = overlapping(checkpoint)
+    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(8, 9)))
+    with ThreadPoolExecutor(1) as sampler:
+        with engine.resting():
+            step = sampler.submit(engine.step)
+            wait([step], 0.3)
+            assert engine.engine.cache.pages == 0
+        step.result(60)
+    assert engine.engine.cache.pages > 0
+
+
+def test_more_batches_under_way_keep_the_decode_graphs(checkpoint):
+    parts, engine = overlapping(checkpoint)
+    sample(parts, engine, (200,) * 8)
+    decoder = engine.engine.decoder
+    for seed, size in enumerate((8, 8, 8, 1)):  # the last is the probe
+        engine.submit(Request(build_problems(parts)[0], (seed,), SamplingParams(size, 9)))
+    engine.step()
+    assert len(engine.engine.scheduler.running) == 25 and engine.engine.decoder is decoder
+
+
+def test_an_update_never_waits_for_a_long_burst(checkpoint, monkeypatch):
+    monkeypatch.setattr("tapetum.rollout.native.decode.CPU_BURST", 256)
+    parts, engine = overlapping(checkpoint)
+    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(1, 200)))
+    bursts = []
+    while engine.busy:
+        before = engine.engine.decode_steps
+        engine.step()
+        bursts.append(engine.engine.decode_steps - before)
+    assert max(bursts) == 48 and sum(bursts) == 199
+
+
 @pytest.mark.parametrize("staleness", [1, 2])
 def test_a_slow_prompt_is_still_trained_on_within_the_lag(checkpoint, tmp_path, monkeypatch, staleness):
     rows, submit = image_rows_file(tmp_path), NativeEngine.submit

@@ -1,6 +1,7 @@
 """Build the engine that the config asks for."""
 
 import tempfile
+import threading
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from tapetum.model.offload import offload_tower, offloaded_bytes
 from tapetum.model.plain import PlainModel
 from tapetum.model.pretrained import Pretrained
 from tapetum.rollout.engine import Engine
-from tapetum.rollout.native.engine import NativeEngine
+from tapetum.rollout.native.engine import NativeEngine, Overlap
 from tapetum.rollout.native.fp8 import fp8_bytes
 from tapetum.rollout.native.replica import ReplicaEngine, replicate
 from tapetum.rollout.plain import PlainEngine
@@ -39,6 +40,7 @@ def native_engine(
     model: TrainableModel,
     memory: int | None = None,
     optimizer: Optimizer | None = None,
+    overlap: Overlap | None = None,
 ) -> NativeEngine | PlainEngine:
     """`memory` is for its cache. `optimizer` is that of a learner on its device, if the two never work at once."""
     spare = spare_memory(model.device)
@@ -57,19 +59,22 @@ def native_engine(
         NativeEngine, model, pretrained.stops, budget, rollout.max_batch, pretrained.spell, rollout.precision
     )
     if optimizer is None or tight or rollout.cache_gib:
-        return make_engine(tight=tight)
+        return make_engine(tight=tight, overlap=overlap)
     return make_engine(lent_budget=max(budget, spare + optimizer.grads.nbytes - _SAMPLING_SCRATCH), lender=optimizer)
 
 
 def replica_engine(config: Config, backend: Backend, replica: TrainableModel, ranks: int = 1) -> ReplicaEngine:
     rollout = config.rollout
-    make_engine = partial(native_engine, rollout, backend.loader.pretrained)
     if replica.features is not None and replica.features is backend.policy.features:
         replica.features.lag = rollout.max_staleness
     # An episode that waited for an update would leave its environment idle too.
     competes = replica.device == backend.device and not config.multi_turn
     full_batch = rollout.prompts // ranks * rollout.group if competes else 0
-    return ReplicaEngine(replica, backend.copy_weight, make_engine, rollout.max_staleness > 0, full_batch)
+    updating = threading.Lock()
+    under_way = (rollout.max_staleness + 1) * full_batch + 1  # with the probe
+    overlap = Overlap(updating, under_way) if competes and rollout.max_staleness else None
+    make_engine = partial(native_engine, rollout, backend.loader.pretrained, overlap=overlap)
+    return ReplicaEngine(replica, backend.copy_weight, make_engine, rollout.max_staleness > 0, full_batch, updating)
 
 
 def engine_beside(config: Config, backend: Backend) -> Engine:

@@ -1,10 +1,11 @@
 """Continuous batching inside a memory budget."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 from time import perf_counter
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -15,7 +16,7 @@ from tapetum.rollout.native.cache import Cache, pages_for, slot_bytes
 from tapetum.rollout.native.decode import GPU_BURST, Decoder
 from tapetum.rollout.native.fp8 import fp8_model, refresh_fp8
 from tapetum.rollout.native.prefill import Draws, ExtendRow, PrefillRow
-from tapetum.rollout.native.scheduler import SHORT_BURST, Scheduler
+from tapetum.rollout.native.scheduler import HEADROOM, SHORT_BURST, Scheduler
 from tapetum.rollout.native.sequence import Sequence, SequenceGroup
 from tapetum.types import Segment
 from tapetum.utils.device import GIB, launching
@@ -36,6 +37,13 @@ class Lender(Protocol):
     def restore_grads(self) -> None: ...
 
 
+class Overlap(NamedTuple):
+    """Sampling that goes on during updates, on their device."""
+
+    updating: threading.Lock  # held by an update, which has counted on the memory that was spare at its start
+    sequences: int  # of all the batches that may be under way at once
+
+
 class NativeEngine(Engine):
     """Reads the model's tensors in place, so an update costs no copy and the CUDA graphs see it.
 
@@ -43,6 +51,7 @@ class NativeEngine(Engine):
     Where memory is `tight`, the cache exists only while it samples, and the update has that memory too.
     With a `lent_budget`, it grows only as it fills, and is lent in the same way once `budget` has proved too small.
     That budget includes what the `lender` releases.
+    With an `overlap`, it also grows only as it fills, but in small steps and between updates.
     """
 
     def __init__(
@@ -56,6 +65,7 @@ class NativeEngine(Engine):
         tight: bool = False,
         lent_budget: int | None = None,
         lender: Lender | None = None,
+        overlap: Overlap | None = None,
     ) -> None:
         self.model = model
         self.stops = stops
@@ -65,6 +75,7 @@ class NativeEngine(Engine):
         self.lends = tight
         self.lent_budget = lent_budget
         self.lender = lender
+        self.overlap = overlap
         self.version = 0
         self.decode_model = fp8_model(model) if precision == "fp8" else model
         self.cache = Cache(model.spec, model.dtype, model.device, precision)
@@ -209,6 +220,8 @@ class NativeEngine(Engine):
         self._extended = False
         running = self.scheduler.running
         burst = _TURN_BURST if any(group.multi_turn for group in self._groups.values()) else self._burst
+        if self.overlap:  # an update waits for the burst in which its batch ends
+            burst = min(burst, _LATE_BURST)
         steps = self.scheduler.schedule_decode(min(burst, self.decoder.burst))
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in running):
             alike = [sequence for sequence in running if sequence.group.distribution == distribution]
@@ -234,7 +247,8 @@ class NativeEngine(Engine):
         per_page = cache.page_bytes
         per_slot = slot_bytes(self.model.spec, self.model.dtype)
         sequences = [sequence for group in self._groups.values() for sequence in group.sequences.values()]
-        slots = min(self.max_batch, len(sequences), max(1, self.budget // 2 // (per_slot or 1)))
+        expected = max(len(sequences), self.overlap.sequences if self.overlap else 0)
+        slots = min(self.max_batch, expected, max(1, self.budget // 2 // (per_slot or 1)))
         slots = max(slots, cache.slots)
         prompt = max(len(group.prompt) for group in self._groups.values())
         longest = max(len(sequence) + sequence.remaining for sequence in sequences)
@@ -247,17 +261,24 @@ class NativeEngine(Engine):
         most = (self.budget - slots * per_slot) // per_page
         pages = min(most, min(slots, len(self._groups)) * pages_for(prompt) + slots * pages_for(longest))
         self._sized = True
-        if self.lent_budget and not self.lends and pages > cache.pages:  # the update can use what is not needed yet
-            soon = sum(pages_for(len(group.prompt)) for group in self._groups.values())
-            soon += sum(pages_for(len(sequence) + min(sequence.remaining, GPU_BURST)) for sequence in sequences)
-            pages = min(pages, 2 * soon if soon > cache.pages else cache.pages)
+        gradual = self.overlap or (self.lent_budget and not self.lends)
+        if gradual and pages > cache.pages:  # the update can use what is not needed yet
+            pages = min(pages, self._pages_for_now(sequences))
             self._sized = False
         if pages > cache.pages or slots > cache.slots:
-            # With room to spare, so that this stays rare.
-            self._resize(min(most, max(pages, cache.pages) * 5 // 4) if cache.pages else pages, slots)
+            with self.overlap.updating if self.overlap else nullcontext():
+                # With room to spare, so that this stays rare.
+                self._resize(min(most, max(pages, cache.pages) * 5 // 4) if cache.pages else pages, slots)
         span = pages_for(max(prompt, longest + GPU_BURST))
         if self.decoder is None or self.decoder.span < span:
             self.decoder = Decoder(self.decode_model, cache, 2 * span, self.stops)
+
+    def _pages_for_now(self, sequences: list[Sequence]) -> int:
+        """Enough for the next burst. Several batches take so much that doubling would leave the update too little."""
+        ahead, factor = (HEADROOM, 1) if self.overlap else (GPU_BURST, 2)
+        soon = sum(pages_for(len(group.prompt)) for group in self._groups.values())
+        soon += sum(pages_for(len(sequence) + min(sequence.remaining, ahead)) for sequence in sequences)
+        return factor * soon if soon > self.cache.pages else self.cache.pages
 
     def _resize(self, pages: int, slots: int) -> None:
         self.decoder = None  # its graphs point into the old tensors

@@ -2,8 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from torch import Tensor
 
@@ -36,6 +36,7 @@ class ReplicaEngine(Engine):
         make_engine: Callable[[TrainableModel], Engine],
         buffered: bool,
         full_batch: int,
+        updating: threading.Lock,
     ) -> None:
         self._replica = replica
         self._copy_weight = copy_weight
@@ -45,8 +46,7 @@ class ReplicaEngine(Engine):
         self._handover = threading.Lock()
         self._full_batch = full_batch
         self._open_turns = 0
-        self._between_updates = threading.Event()
-        self._between_updates.set()
+        self._updating = updating
         self.engine = make_engine(replica)
 
     @property
@@ -66,20 +66,16 @@ class ReplicaEngine(Engine):
 
     def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
         if 0 < self._open_turns < self._full_batch:
-            self._between_updates.wait()
+            with self._updating:  # waits for its end
+                pass
         with selected(self._replica.device):
             self._take_new_weights()
             turns = self.engine.step(on_idle)
         self._open_turns -= len(turns)
         return turns
 
-    @contextmanager
-    def resting(self) -> Iterator[None]:
-        self._between_updates.clear()
-        try:
-            yield
-        finally:
-            self._between_updates.set()
+    def resting(self) -> AbstractContextManager[object]:
+        return self._updating
 
     def refresh(self, version: int) -> None:
         with self._handover:

@@ -6,7 +6,7 @@ from tapetum.rollout.native.cache import Cache, pages_for
 from tapetum.rollout.native.sequence import Sequence, SequenceGroup
 
 SHORT_BURST = 16
-_HEADROOM = 64  # tokens that every running sequence can still grow by when another is let in
+HEADROOM = 64  # tokens that every running sequence can still grow by when another is let in
 _TOP_UP_SHARE = 8
 
 
@@ -103,7 +103,7 @@ class Scheduler:
         tokens = 0
         if not self.waiting:
             return chosen
-        reserved = sum(_pages_wanted(sequence, _HEADROOM) for sequence in self.running)
+        reserved = sum(_pages_wanted(sequence, HEADROOM) for sequence in self.running)
         if not self._worth_a_prefill(reserved):
             return chosen
         while self.waiting:
@@ -122,7 +122,7 @@ class Scheduler:
             for sequence in fitting:
                 sequence.slot = self.cache.free_slots.pop()
                 self.cache.grow(sequence.pages, len(sequence))
-                reserved += _pages_wanted(sequence, _HEADROOM)
+                reserved += _pages_wanted(sequence, HEADROOM)
             self.running += fitting
             chosen += fitting
             if len(fitting) < len(wanting):
@@ -140,14 +140,14 @@ class Scheduler:
             wanting = _uncached(group)
             slots += len(wanting)
             pages += _prompt_pages_wanted(group)
-            pages += sum(_pages_wanted(sequence, _HEADROOM) for sequence in wanting)
+            pages += sum(_pages_wanted(sequence, HEADROOM) for sequence in wanting)
         return not slots or (slots <= len(self.cache.free_slots) and pages <= len(self.cache.free_pages))
 
     def _fitting(self, group: SequenceGroup, sequences: list[Sequence], reserved: int) -> list[Sequence]:
         free = len(self.cache.free_pages) - reserved - _prompt_pages_wanted(group)
         fitting = []
         for sequence in sequences[: len(self.cache.free_slots)]:
-            free -= _pages_wanted(sequence, _HEADROOM)
+            free -= _pages_wanted(sequence, HEADROOM)
             if free >= 0:
                 fitting.append(sequence)
         return fitting
