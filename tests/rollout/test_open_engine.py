@@ -39,7 +39,7 @@ def test_joined_and_extended_sequences_equal_one_plain_pass(checkpoint, family):
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
 @pytest.mark.parametrize("pages", [7, 12])
 def test_preemption_between_and_inside_turns_changes_nothing(checkpoint, monkeypatch, family, pages):
-    monkeypatch.setattr(scheduler, "_HEADROOM", 1)
+    monkeypatch.setattr(scheduler, "HEADROOM", 1)
     monkeypatch.setattr("tapetum.rollout.native.engine.slot_bytes", lambda *_: 0)  # the whole budget goes to pages
     parts = assemble(checkpoint(family), mixed_rows()[:3], **{"rollout.temperature": 0.05})
     model = parts.model()
@@ -58,7 +58,7 @@ def test_preemption_between_and_inside_turns_changes_nothing(checkpoint, monkeyp
 @pytest.mark.parametrize("pages", [7, 12, 100])
 def test_observations_that_wait_for_a_burst_change_nothing(checkpoint, monkeypatch, pages):
     """As on a GPU, where a few of them do not interrupt decoding twice in a row."""
-    monkeypatch.setattr(scheduler, "_HEADROOM", 1)
+    monkeypatch.setattr(scheduler, "HEADROOM", 1)
     parts = assemble(checkpoint(), mixed_rows()[:3], **{"rollout.temperature": 0.05})
     model = parts.model()
     patient, waited = parts.engine(model, pages * page_bytes(model.spec, model.dtype)), []
