@@ -130,6 +130,10 @@ def sample(parts, engine, limits=(1, 9, 2, 5), seed=0, **sampling):
     return scored(parts, groups)
 
 
+def tokens(groups):
+    return [[episode.ids.tolist() for episode in group.episodes] for group in groups]
+
+
 def scored(parts, groups):
     for group in groups:
         for episode in group.episodes:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import Oracle
-from support import assemble, build_problems, final_weights, mixed_rows, noise, quick_train, sample
+from support import assemble, build_problems, final_weights, mixed_rows, noise, quick_train, sample, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tapetum
@@ -18,10 +18,6 @@ from tapetum.rollout.engine import Request, SamplingParams, generate
 from tapetum.rollout.native import decode
 from tapetum.rollout.native.cache import page_bytes
 from tapetum.trainer import engines
-
-
-def tokens(groups):
-    return [[completion.ids.tolist() for completion in group.episodes] for group in groups]
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])

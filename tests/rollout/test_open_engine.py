@@ -3,16 +3,12 @@
 import numpy as np
 import pytest
 from episodes import assert_turns_match_transformers, observations, play
-from support import assemble, build_problems, mixed_rows
+from support import assemble, build_problems, mixed_rows, tokens
 
 from tapetum.rollout.engine import Request, SamplingParams, generate
 from tapetum.rollout.native import scheduler
 from tapetum.rollout.native.cache import page_bytes
 from tools.make_checkpoint import FAMILIES
-
-
-def tokens(groups):
-    return [[episode.ids.tolist() for episode in group.episodes] for group in groups]
 
 
 def assert_all_memory_is_free(engine):

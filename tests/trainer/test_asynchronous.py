@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import assemble, build_problems, image_rows_file, mixed_rows, quick_train, sample
+from support import assemble, build_problems, image_rows_file, mixed_rows, quick_train, sample, tokens
 
 import tapetum
 from tapetum.learn.backends.single import SingleDeviceBackend
@@ -78,8 +78,8 @@ def test_the_cache_takes_little_more_from_the_update_than_it_fills(checkpoint, m
         lambda *_: filled.append(cache.pages - len(cache.free_pages))
     )
     limits = (500,) + (200,) * 5 + (1,) * 2
-    ids = [[episode.ids.tolist() for episode in sample(parts, one, limits)[0].episodes] for one in (engine, whole)]
-    assert ids[0] == ids[1] and not engine.engine.scheduler.ran_short
+    assert tokens(sample(parts, engine, limits)) == tokens(sample(parts, whole, limits))
+    assert not engine.engine.scheduler.ran_short
     assert max(filled) <= cache.pages <= 1.25 * max(filled) and cache.pages < whole.cache.pages / 2
 
 
