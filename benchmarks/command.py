@@ -7,8 +7,8 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
@@ -75,8 +75,9 @@ def floors(config, steps):
         yield floor.least_seconds(work, *ceilings)
 
 
-def main(name, model, rows, output):
-    workload, model, output = ALL[name], Path(model), Path(output)
+def main(name, model, rows, output, seed=0):
+    model, output = Path(model), Path(output)
+    workload = replace(ALL[name], keys={**ALL[name].keys, "seed": int(seed)})
     if workload.mean_length:
         model = with_end_tokens(model, workload.mean_length, output / "model")
     config = configure(workload, str(model), rows, str(output / "run"))
@@ -88,7 +89,7 @@ def main(name, model, rows, output):
     result |= {"step_seconds": middle([seconds[step - 1] for step in steps]), "startup_seconds": seconds[0]}
     result["logprob_gap"] = max(line["logprob_gap"] for line in lines)
     if workload.prompts <= config.log.groups:  # or else only some of the lengths are known
-        result["floor_seconds"] = median(floors(resolve(config), steps))
+        result["floor_seconds"] = middle(floors(resolve(config), steps))
     print(json.dumps(result))
 
 

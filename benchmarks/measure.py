@@ -173,7 +173,8 @@ def main(name, model, rows, output):
         result, work = (measure_supervised if ALL[name].supervised else measure)(trainer, ALL[name])
     rate, bandwidth = floor.ceilings(pick_device(), trainer.learner.model.dtype)
     result |= {"tflops": rate / 1e12, "tb_per_second": bandwidth / 1e12}
-    print(json.dumps({**result, "floor_seconds": median(floor.least_seconds(step, rate, bandwidth) for step in work)}))
+    _, middle = timed_steps(trainer.config)
+    print(json.dumps({**result, "floor_seconds": middle(floor.least_seconds(step, rate, bandwidth) for step in work)}))
 
 
 if __name__ == "__main__":

@@ -56,9 +56,9 @@ def prepare(names, folder):
     return {name: (models[ALL[name].family, ALL[name].size].result(), rows[name].result()) for name in names}
 
 
-def measure(module, name, inputs, scratch, kernels):
+def measure(module, name, inputs, scratch, kernels, *more):
     try:
-        output = python(module, name, *inputs, tempfile.mkdtemp(dir=scratch), TRITON_CACHE_DIR=str(kernels))
+        output = python(module, name, *inputs, tempfile.mkdtemp(dir=scratch), *more, TRITON_CACHE_DIR=str(kernels))
     except subprocess.CalledProcessError:
         return None
     print(name, module, output.splitlines()[-1], file=sys.stderr, flush=True)
@@ -109,8 +109,9 @@ def main():
             if name == "reference":  # once with no compiled kernels, for the cold start
                 results[f"{name}, cold"] = measure("benchmarks.measure", name, inputs, scratch, kernels)
             results[name] = measure("benchmarks.measure", name, inputs, scratch, kernels)
-            if ALL[name].command:
-                results[f"{name}, command"] = measure("benchmarks.command", name, inputs, scratch, kernels)
+            for seed in range(ALL[name].command_seeds):
+                label = f"{name}, command, seed {seed}"
+                results[label] = measure("benchmarks.command", name, inputs, scratch, kernels, seed)
             if ALL[name].trl and not arguments.no_trl:
                 baseline = "benchmarks.trl_sft" if ALL[name].supervised else "benchmarks.trl_baseline"
                 results[f"{name}, TRL"] = measure(baseline, name, inputs, scratch, kernels)

@@ -33,7 +33,7 @@ class Workload:
     wait: float = 0.0  # the environment's median, in seconds
     supervised: bool = False  # `prompts` rows a step, each with a reply of `new_tokens` tokens
     trl: bool = False
-    command: bool = False  # also timed through `tapetum train`
+    command_seeds: int = 0  # on which it is also timed through `tapetum train`
     steps: int = 5  # the first is warm-up
     one_rank: bool = False  # through FSDP2, which a run takes only with several
     keys: dict = field(default_factory=dict)
@@ -51,21 +51,22 @@ TAIL = {"new_tokens": 4096, "mean_length": 600, "side": 0}
 SMALL_CARD = {"new_tokens": 512, "mean_length": 400, "side": 0}
 LORA = {"model.lora.rank": 16}
 THINKING = {"new_tokens": 8192, "mean_length": 3000, "side": 0, "steps": 2}
+STALE = {"rollout.max_staleness": 2}
 FP8 = {"rollout.precision": "fp8"}
 RECIPE = {"algorithm.kl": 0.01, "algorithm.updates": 4, "model.train_vision": True}
 LONG_PROMPT = {"prompts": 4, "side": 704, "frames": 32, "steps": 3}
 GPU = {
-    "reference": Workload("qwen3_vl", "2b", trl=True, command=True, steps=8),
+    "reference": Workload("qwen3_vl", "2b", trl=True, command_seeds=1, steps=8),
     "qwen3.5": Workload("qwen3_5", "2b"),
     "long-tail": Workload("qwen3_vl", "2b", 64, 5, 2048, 448, long_tail=True, steps=3),
-    "tail": Workload("qwen3_vl", "2b", **TAIL, command=True),
-    "tail-stale": Workload("qwen3_vl", "2b", **TAIL, command=True, steps=12, keys={"rollout.max_staleness": 2}),
+    "tail": Workload("qwen3_vl", "2b", **TAIL, command_seeds=1),
+    "tail-stale": Workload("qwen3_vl", "2b", **TAIL, command_seeds=4, steps=12, keys=STALE),
     "thinking": Workload("qwen3_vl", "2b", **THINKING),
     "thinking-fp8": Workload("qwen3_vl", "2b", **THINKING, keys=FP8),
     "qwen2.5-7b-lora": Workload("qwen2_5_vl", "7b", side=0, steps=3, keys=LORA),
     "qwen3.5-9b-lora": Workload("qwen3_5", "9b", side=0, steps=3, keys=LORA),
     "internvl": Workload("internvl", "2b", steps=3),
-    "recipe": Workload("qwen3_vl", "2b", 256, 5, 2048, 0, mean_length=400, command=True, steps=2, keys=RECIPE),
+    "recipe": Workload("qwen3_vl", "2b", 256, 5, 2048, 0, mean_length=400, command_seeds=1, steps=2, keys=RECIPE),
     "reference-transformers": Workload(
         "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers"}
     ),
@@ -92,10 +93,8 @@ CPU = {
     "demo-new-images": Workload("demo", "", 4, 16, 3, steps=7),
     "tiny": Workload("qwen3_vl", "tiny", 4, 8, 64, 448, trl=True),
     "tiny-transformers": Workload("qwen3_vl", "tiny", 4, 8, 64, 448, keys={"model.implementation": "transformers"}),
-    "tiny-tail": Workload("qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, command=True, steps=7),
-    "tiny-tail-stale": Workload(
-        "qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, steps=12, keys={"rollout.max_staleness": 2}
-    ),
+    "tiny-tail": Workload("qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, command_seeds=1, steps=7),
+    "tiny-tail-stale": Workload("qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, steps=12, keys=STALE),
     "tiny-sft": Workload("qwen3_vl", "tiny", 16, 1, 64, 448, supervised=True, trl=True),
     "tiny-agent": Workload("qwen3_vl", "tiny", 2, 4, 8, 448, turns=4, trl=True, steps=3),
 }
