@@ -1,17 +1,21 @@
 """Sampling that overlaps updates."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from support import assemble, build_problems, image_rows_file, mixed_rows, quick_train, sample, tokens
 
 import tapetum
+from tapetum.data.loader import PromptLoader
 from tapetum.learn.backends.single import SingleDeviceBackend
 from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.rollout.native.engine import NativeEngine
+from tapetum.rollout.native.replica import ReplicaEngine
 from tapetum.run.folder import read_lines
 from tapetum.trainer.collector import Collector
 
@@ -115,6 +119,60 @@ def test_an_update_never_waits_for_a_long_burst(checkpoint, monkeypatch):
         engine.step()
         bursts.append(engine.engine.decode_steps - before)
     assert max(bursts) == 48 and sum(bursts) == 199
+
+
+def test_the_burst_after_new_weights_is_short(checkpoint, monkeypatch):
+    monkeypatch.setattr("tapetum.rollout.native.decode.CPU_BURST", 256)
+    parts, engine = overlapping(checkpoint)
+    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(1, 200)))
+    while engine.engine.decode_steps < 64:
+        engine.step()
+    before = engine.engine.decode_steps
+    engine.refresh(1)
+    engine.step()
+    assert engine.engine.decode_steps - before == 16
+
+
+@pytest.mark.parametrize("buffered", [False, True])
+def test_weights_never_change_inside_a_step(buffered):
+    weight, seen, inside, go_on = torch.zeros(1), [], threading.Event(), threading.Event()
+
+    def step(_):
+        inside.set()
+        go_on.wait(60)
+        seen.append(weight.item())
+        return []
+
+    replica = Mock(trained_weights=lambda: {"w": weight}, device=weight.device, features=None)
+    engine = ReplicaEngine(replica, lambda _, to: to.fill_(1), lambda _: Mock(step=step), buffered, 0, threading.Lock())
+    with ThreadPoolExecutor(2) as threads:
+        steps = threads.submit(lambda: engine.step() + engine.step())
+        assert inside.wait(60)
+        refresh = threads.submit(engine.refresh, 1)
+        wait([refresh], 60 if buffered else 0.3)
+        assert refresh.done() == buffered
+        while not buffered and not engine._turnstile.locked():
+            time.sleep(0.01)
+        go_on.set()
+        steps.result(60)
+    assert seen == [0, 1]
+    engine.engine.refresh.assert_called_once_with(1)
+
+
+def test_later_rows_are_prepared_behind_the_prefill(checkpoint, tmp_path, monkeypatch):
+    events, launch = [], NativeEngine._launch
+
+    def noted(self, kind, sequences):
+        self.stops = frozenset()
+        if any(sequence.group.size > 1 for sequence in sequences):  # not the probe's
+            events.append("prefill")
+        return launch(self, kind, sequences)
+
+    monkeypatch.setattr(NativeEngine, "_launch", noted)
+    monkeypatch.setattr(PromptLoader, "prepare", lambda _: events.append("prepare"))
+    keys = {"steps": 3, "rollout.max_staleness": 1, "rollout.max_new_tokens": 24}
+    quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path, **keys)
+    assert events[0] == "prefill" and events[-1] == "prepare" and events.count("prepare") <= 3
 
 
 @pytest.mark.parametrize("staleness", [1, 2])

@@ -33,6 +33,15 @@ def test_cache_and_activations_take_turns_on_a_small_card(tmp_path, monkeypatch,
     assert {"sampling cache", "activations"} <= estimate(80).keys()
 
 
+def test_staleness_costs_one_copy_of_the_trained_weights(checkpoint):
+    parts = assemble(checkpoint(), **{"rollout.max_staleness": 2})
+    learner, engine = parts.learner_and_engine(parts.model())
+    held = {weight.data_ptr(): weight.nbytes for weight in [*engine._weights.values(), *engine._waiting.values()]}
+    trained = sum(weight.nbytes for weight in learner.model.trained_weights().values())
+    sizes = memory.estimate(parts.config, parts.loader, parts.device, None, [])
+    assert sum(held.values()) == trained == sizes["sampler's weights"]
+
+
 def test_prompts_of_varied_length_fill_a_micro_batch(tmp_path, monkeypatch):
     """Two groups of the mean length fit into one, but so do three of the shorter. An H100 peaked at 57.3 GiB."""
     monkeypatch.setattr(device, "ASSUMED_GPU", 79 * device.GIB)

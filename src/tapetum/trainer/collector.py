@@ -132,11 +132,11 @@ class Collector:
             self._end_group(request, played)
         if not self.engine.busy:
             return
-        oldest = next(iter(self._jobs.values()))
+        newest = next(reversed(self._jobs.values()))
 
         def on_idle() -> None:
             self._hand_over()
-            oldest.on_idle()
+            newest.on_idle()
 
         turns = self.engine.step(on_idle)
         self._hand_over()

@@ -74,7 +74,8 @@ def replica_engine(config: Config, backend: Backend, replica: TrainableModel, ra
     under_way = (rollout.max_staleness + 1) * full_batch + 1  # with the probe
     overlap = Overlap(updating, under_way) if competes and rollout.max_staleness else None
     make_engine = partial(native_engine, rollout, backend.loader.pretrained, overlap=overlap)
-    return ReplicaEngine(replica, backend.copy_weight, make_engine, rollout.max_staleness > 0, full_batch, updating)
+    buffered = rollout.max_staleness > 0 and replica.device != backend.device
+    return ReplicaEngine(replica, backend.copy_weight, make_engine, buffered, full_batch, updating)
 
 
 def engine_beside(config: Config, backend: Backend) -> Engine:

@@ -67,9 +67,8 @@ def _model_bytes(config: Config, plan: ShardingPlan, stage: int, distributed: bo
     if distributed and not megatron:
         sizes["gathered weights"] = gathered_bytes(plan, stage, keeps_gathered(plan, room))
     if replica:
-        trained = sum(weight.nbytes for weight in plan.model.trained_weights().values())
-        whole = sum(weight.nbytes for weight in plan.parameters.values()) if distributed else trained
-        sizes["sampler's weights"] = whole + trained if config.rollout.max_staleness else whole
+        copied = plan.parameters if distributed else plan.model.trained_weights()
+        sizes["sampler's weights"] = sum(weight.nbytes for weight in copied.values())
     return sizes
 
 

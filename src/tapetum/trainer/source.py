@@ -1,11 +1,12 @@
 """Where the loop gets its batches."""
 
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import Protocol
 
@@ -81,6 +82,7 @@ class RolloutSource(BatchSource):
         self.config = config
         self._thread = ThreadPoolExecutor(1, "tapetum-batches", same_gpu())
         self._started: deque[Future[Callable[[], Batch]]] = deque()
+        self._loading = threading.Lock()  # with staleness, two threads call the loader
         self._probed: Problem | None = None
         self._sampled_until = 0.0
         if config.rollout.max_staleness:
@@ -133,13 +135,20 @@ class RolloutSource(BatchSource):
     def _submit(self, step: int, seconds: Seconds) -> Job:
         rollout = self.config.rollout
         params = sampling_params(self.config, rollout.group)
-        with _timed(seconds, "data_seconds"):
+        with self._loading, _timed(seconds, "data_seconds"):
             drawn = self.prompts.take(rollout.prompts)
             requests = [Request(problem, (self.config.seed, TRAINING_STREAM, draw), params) for draw, problem in drawn]
         if not rollout.max_staleness:
             return self.collector.submit(requests, step, self.prompts.prepare, self.prompts.prepared)
-        self.prompts.prepare()  # here, since the engine's thread must not touch the loader
-        return self.collector.submit(requests, step)
+        return self.collector.submit(requests, step, cache(self._prepare_unless_loading))
+
+    def _prepare_unless_loading(self) -> None:
+        """Rows that are being taken belong to a later batch, which will call this again."""
+        if self._loading.acquire(blocking=False):
+            try:
+                self.prompts.prepare()
+            finally:
+                self._loading.release()
 
     def _sampled(self, job: Job, seconds: Seconds) -> list[PendingGroup]:
         """Time that several batches share counts for the earliest."""

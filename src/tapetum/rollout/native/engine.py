@@ -102,6 +102,8 @@ class NativeEngine(Engine):
 
     def refresh(self, version: int) -> None:
         self.version = version
+        if self.overlap:  # the next batch is about to come
+            self._burst = SHORT_BURST
         if self.decode_model is not self.model:
             refresh_fp8(self.decode_model)
 

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
@@ -25,6 +25,7 @@ class ReplicaEngine(Engine):
     """An engine whose weights are copies. `copy_weight` writes the learner's weight of some name into a tensor.
 
     If `buffered`, new weights wait in a third copy until the engine is between two steps, so that neither side waits.
+    Otherwise `refresh` waits for that moment, which costs nothing where the two share a device.
     With fewer than `full_batch` turns under way, it lets an update go first. A token costs nearly as much for a few
     stragglers as for many rows, and only the update's end lets more rows in.
     """
@@ -41,9 +42,11 @@ class ReplicaEngine(Engine):
         self._replica = replica
         self._copy_weight = copy_weight
         self._weights = {name: weight.detach() for name, weight in replica.trained_weights().items()}
+        self._buffered = buffered
         self._waiting = {name: weight.clone() for name, weight in self._weights.items()} if buffered else self._weights
         self._version: int | None = None  # of the waiting weights, until they are taken
-        self._handover = threading.Lock()
+        self._handover = threading.RLock()
+        self._turnstile = threading.Lock()  # locks are not fair, and a busy sampler could keep `refresh` out
         self._full_batch = full_batch
         self._open_turns = 0
         self._updating = updating
@@ -68,7 +71,9 @@ class ReplicaEngine(Engine):
         if 0 < self._open_turns < self._full_batch:
             with self._updating:  # waits for its end
                 pass
-        with selected(self._replica.device):
+        with self._turnstile:
+            pass
+        with selected(self._replica.device), nullcontext() if self._buffered else self._handover:
             self._take_new_weights()
             turns = self.engine.step(on_idle)
         self._open_turns -= len(turns)
@@ -78,7 +83,7 @@ class ReplicaEngine(Engine):
         return self._updating
 
     def refresh(self, version: int) -> None:
-        with self._handover:
+        with self._turnstile, self._handover:
             for name, waiting in self._waiting.items():
                 self._copy_weight(name, waiting)
             self._version = version
@@ -87,7 +92,7 @@ class ReplicaEngine(Engine):
         with self._handover:
             if self._version is None:
                 return
-            if self._waiting is not self._weights:
+            if self._buffered:
                 for name, weight in self._weights.items():
                     weight.copy_(self._waiting[name])
             self.engine.refresh(self._version)

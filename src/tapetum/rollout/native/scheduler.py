@@ -160,8 +160,8 @@ class Scheduler:
         if not self._has_pages_for(burst):
             self.ran_short = True
             burst = min(burst, SHORT_BURST)
-        while not self._has_pages_for(burst):
-            self.preempt(self.paused[0] if self.paused else (self.extended or self.running)[-1])
+            while not self._has_pages_for(burst):
+                self.preempt(self.paused[0] if self.paused else (self.extended or self.running)[-1])
         for sequence in self.running:
             self.cache.grow(sequence.pages, len(sequence) + min(burst, sequence.remaining))
         return min(burst, max(sequence.remaining for sequence in self.running))
