@@ -34,6 +34,7 @@ _ENVIRONMENT = {
     # A fork cannot follow a library's threads.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",  # where transformers imports pyarrow
     # glibc would give each image's buffers back, and half of the time would go to faulting them in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
