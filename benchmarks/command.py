@@ -22,14 +22,17 @@ from tapetum.types import Episode, Group, Segment
 from tapetum.utils.device import pick_device
 
 
-def with_end_tokens(model, one_in, folder):
-    """The same model, with one token in `one_in` as an end token. Random weights then give geometric lengths."""
+def with_end_tokens(model, one_in, seed, folder):
+    """The same model, with one token in `one_in` as an end token. Random weights then give geometric lengths.
+
+    They favour some tokens, so a set of them has a mean length of its own. Each seed takes another set.
+    """
     folder.mkdir()
     for file in model.iterdir():
         if file.name != "generation_config.json":
             (folder / file.name).symlink_to(file.absolute())
     vocabulary = json.loads((model / "config.json").read_text())["text_config"]["vocab_size"]
-    ends = list(range(one_in // 2, vocabulary, one_in))
+    ends = list(range((one_in // 2 + seed) % one_in, vocabulary, one_in))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
     return folder
 
@@ -79,7 +82,7 @@ def main(name, model, rows, output, seed=0):
     model, output = Path(model), Path(output)
     workload = replace(ALL[name], keys={**ALL[name].keys, "seed": int(seed)})
     if workload.mean_length:
-        model = with_end_tokens(model, workload.mean_length, output / "model")
+        model = with_end_tokens(model, workload.mean_length, int(seed), output / "model")
     config = configure(workload, str(model), rows, str(output / "run"))
     timed, middle = timed_steps(config)
     steps = range(1, workload.steps + 1)[timed]
