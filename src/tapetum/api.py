@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tapetum.errors import UserError
 from tapetum.utils.log import show_log
 from tapetum.utils.threads import share_the_cores
+from tapetum.utils.user_code import forget_user_code
 
 if TYPE_CHECKING:
     from tapetum.config.schema import Config
@@ -27,6 +28,7 @@ def _configure(path: str | Path | None, keys: dict[str, Any], shorthands: dict[s
 
     show_log()
     share_the_cores()
+    forget_user_code()
     for key, value in shorthands.items():
         whole_section = isinstance(value, Mapping) and type(value).__name__ != "DatasetDict"
         if value is not None:
@@ -81,8 +83,15 @@ def evaluate(
     `model` may be a run folder, whose settings then apply, and `step` one of its checkpoints or `best`. With `output`,
     the completions are kept there.
     """
+    from tapetum.config.load import flatten
+
     output = Path(keys["output"]).expanduser() if keys.get("output") else None
-    shorthands = {"data.eval": data, "reward": reward}
+    # A reward that is given here goes before those in the settings, but not before that of a set that is given here.
+    if reward := keys.get("reward", reward):
+        keys = {"reward": reward, "eval.reward": reward, **keys}
+    given = flatten({**keys, "data.eval": data} if data is not None else keys)
+    for_all_sets = "eval.reward" in given and not any(key.startswith("data.eval") for key in given)
+    shorthands = {"data.eval": data}
     run = model or keys.get("model.path")
     checkpoint = None
     if isinstance(run, str | Path) and (Path(run) / "run.json").exists():
@@ -97,7 +106,7 @@ def evaluate(
         settings = _configure(config, keys, {"model.path": model, **shorthands})
     from tapetum.trainer.evaluate import evaluate_model
 
-    return evaluate_model(settings, checkpoint, output)
+    return evaluate_model(settings, checkpoint, output, settings.eval.reward if for_all_sets else None)
 
 
 def _run_settings(run: Path, config: str | Path | None, keys: dict[str, Any], shorthands: dict[str, Any]) -> "Config":
@@ -107,8 +116,6 @@ def _run_settings(run: Path, config: str | Path | None, keys: dict[str, Any], sh
 
     saved = read_file(open_run(run) / "config.yaml")
     own = {key: value for key, value in saved.items() if key.startswith("model.") or key == "checkpoint.best"}
-    if shorthands["reward"] is not None or "reward" in keys:
-        own["eval.reward"] = []
     return _configure(config or run / "config.yaml", {**own, **keys}, shorthands)
 
 

@@ -19,6 +19,7 @@ from tapetum.run.folder import open_run
 from tapetum.utils.imports import quick_imports
 from tapetum.utils.log import show_log, silence
 from tapetum.utils.threads import share_the_cores
+from tapetum.utils.user_code import forget_user_code
 
 _CONFIGURED = "[CONFIG.yaml] [key=value ...]"
 _COMMANDS = {
@@ -124,6 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     show_log()
     share_the_cores()
+    forget_user_code()
     try:
         _run(arguments)
     except BrokenPipeError:  # the reader has what it wanted, as in `| head`; but a run is not finished

@@ -155,6 +155,8 @@ class Window:
 class Transcript:
     """An episode of several turns, as people and rewards read it."""
 
+    opening: str = ""  # the text that `reset` added to the prompt
+    opening_images: tuple[RowImage, ...] = ()
     messages: list[dict[str, Any]] = field(default_factory=list)  # after the prompt
     turns: list[dict[str, Any]] = field(default_factory=list)  # `role`, `text`, thumbnails as `images`, `reward`
     reward: float | None = None  # the sum of the environment's and the tools' own
@@ -175,7 +177,8 @@ class Episode:
     text: str = ""
     reward: float | None = None  # None when scoring failed
     error: str | None = None
-    retried: bool = False  # scored alone, after the call for its group had failed
+    retried: bool = False  # scored again, after the call for its group had failed
+    excused: bool = False  # it cannot have caused its error
     scores: dict[str, float] = field(default_factory=dict)
     advantage: float = 0.0
     transcript: Transcript | None = None

@@ -121,8 +121,8 @@ def test_thinking_is_kept_in_every_reply_after_the_prompt_that_sampling_has(chec
     assert first == ["one\n</think>\n\nA<|im_end|>"] and second == ["two\n</think>\n\nB<|im_end|>"]
     assert between == "\n<|im_start|>user\nR<|im_end|>\n<|im_start|>assistant\n<think>\n" and not caplog.text
     off = {"model.template_kwargs.enable_thinking": False}
-    assert targets(model, {"problem": "Q", "response": "hm</think>A"}, **off)[1] == [["A<|im_end|>"]]
-    assert "leaves a reply's thinking out" in caplog.text
+    with pytest.raises(tapetum.UserError, match="leaves the model no place to think"):
+        assemble(model, [{"problem": "Q", "response": "hm</think>A"}], **off).problems("data.train/replies").vet()
 
 
 @pytest.mark.parametrize(("reply", "target"), [("<think>hm</think>A", "hm</think>A"), ("hm</think>A", "hm</think>A")])
@@ -146,7 +146,7 @@ def test_stored_tool_calls_are_rendered_as_objects(checkpoint, tmp_path, templat
     assert call == [expected] and "<tool_response>\n7\n</tool_response>" in result and answer == ["Seven<|im_end|>"]
 
 
-def test_boxes_are_rescaled_where_declared_and_else_check_warns(checkpoint, tmp_path, capsys, caplog):
+def test_boxes_are_rescaled_where_declared_and_else_check_asks(checkpoint, tmp_path, capsys, caplog):
     noise(0, (2000, 1000)).save(tmp_path / "a.png")
     row = {"messages": chat("<image>Find <ref-object>", "<bbox>"), "images": [str(tmp_path / "a.png")]}
     row["objects"] = {"ref": ["it"], "bbox": [[500, 250, 2000, 1000]]}
@@ -158,8 +158,8 @@ def test_boxes_are_rescaled_where_declared_and_else_check_warns(checkpoint, tmp_
         tmp_path / "rows.jsonl", [{"problem": "?", "image": "a.png", "response": "[500, 250, 900, 900]"}]
     )
     words = [f"model.path={checkpoint('qwen2_5_vl')}", f"data.train={rows}", "model.processor.max_pixels=25088"]
-    assert main(["check", *words]) == 0
-    assert "from 2000 x 1000 to 224 x 112" in caplog.text
+    assert main(["check", *words]) == 2 and "from 2000 x 1000 to 224 x 112" in capsys.readouterr().err
+    assert main(["check", *words, "data.boxes=model"]) == 0
     assert "[[[500, 250, 900, 900]<|im_end|>]]" in capsys.readouterr().out
 
 

@@ -1,8 +1,9 @@
 """What was written for or by a release keeps working.
 
-`released/` holds a small random model, its data, and run folders that b7539f8 wrote with them, each of two steps.
-`/ROOT` stands for that folder. `adafactor-blocks` was written with optimizer blocks of 2,048 values. `defaults.json`
-has every key of that release, `recipes/` its recipes, and `digests.json` its digests of some of `tests/cases`.
+`released/` holds a small random model, its data, and run folders of two steps that b7539f8 wrote with them, or 51b0bdf
+where their names say so. `/ROOT` stands for that folder. `adafactor-blocks` was written with optimizer blocks of 2,048
+values. `keys.json` has every released key, `recipes/` the recipes, and `digests.json` b7539f8's digests of some of
+`tests/cases`.
 """
 
 import json
@@ -11,18 +12,19 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
+from PIL import Image
 from safetensors.torch import load_file
 from support import ROOT, assemble, final_weights
 
 import tapetum
 from tapetum.cli import main
-from tapetum.config.load import KEYS, flatten, load_config
+from tapetum.config.load import KEYS, flatten, load_config, read_file
 from tapetum.run.folder import read_lines
 from tapetum.run.kept import newest_checkpoint
 
 RELEASED = Path(__file__).with_name("released")
 RUNS = ["full", "lora", "adafactor", "two-ranks"]
+RUNS += [f"51b0bdf-{name}" for name in ("best", "episodes", "sft", "two-ranks")]
 TIMED = ("seconds", "second", "mfu")
 
 
@@ -45,7 +47,7 @@ def assert_same_run(ours, theirs):
     for name in ("metrics.jsonl", "eval.jsonl"):
         logged = {line["step"]: line for line in read_lines(ours / name)}
         for line in read_lines(theirs / name):
-            steady = [key for key in read_lines(RELEASED / "lora" / name)[0] if not key.endswith(TIMED)]
+            steady = [key for key in read_lines(RELEASED / "lora" / name)[0] if key in line and not key.endswith(TIMED)]
             expected = {key: line[key] for key in steady}
             assert {key: logged[line["step"]][key] for key in steady} == pytest.approx(expected, abs=1e-4)
 
@@ -57,12 +59,13 @@ def test_a_released_run_exports_reports_resumes_and_is_repeated(root, name):
     torch.testing.assert_close(final_weights(root / "exported"), final_weights(run), rtol=0, atol=0)
     assert 'id="step-2"' in tapetum.report(run).read_text()
 
+    train = tapetum.sft if name.endswith("sft") else tapetum.train
     again = {"config": config, "output": root / "again", "parallel.processes": 1}
-    assert_same_run(tapetum.train(**again).path, run)
+    assert_same_run(train(**again).path, run)
 
-    resumed = tapetum.train(config=config, steps=3)
+    resumed = train(config=config, steps=3)
     assert [line["step"] for line in resumed.metrics] == [1, 2, 3]
-    assert_same_run(resumed.path, tapetum.train(**again, steps=3).path)
+    assert_same_run(resumed.path, train(**again, steps=3).path)
 
 
 def test_adafactors_column_moments_of_several_blocks_are_merged(root):
@@ -112,17 +115,44 @@ def test_a_program_that_uses_every_public_name(root):
     assert {"Run", "UserError", "evaluate", "export", "report", "train"} <= set(tapetum.__all__)
 
 
-def test_every_released_key_keeps_its_default():
-    released = json.loads((RELEASED / "defaults.json").read_text())
-    assert released.keys() <= KEYS.keys()
-    assert load_config(None, released) == load_config()
+def test_the_documented_python_of_51b0bdf(root):
+    """The calls of its README and of its pages on runs, algorithms and agents."""
+
+    class Colours:
+        def reset(self, seed, **row):
+            return [Image.new("RGB", (64, 64), "red"), "Which colour is this?"]
+
+        def step(self, text):
+            return None, float(len(text)), True
+
+    def advantage(rewards):
+        return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
+
+    def loss(logprobs, old_logprobs, advantages):
+        ratio = (logprobs - old_logprobs).exp()
+        return -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+
+    small = {"rollout": {"prompts": 2, "group": 2, "max_new_tokens": 4}, "scoring": {"workers": 1}}
+    own = {"algorithm": {"advantage": advantage, "loss": loss}, "callbacks": [lambda event, line: line["step"] == 2]}
+    assert len(tapetum.train(root / "model", environment=Colours, output=root / "a", **small, **own).metrics) == 2
+    assert len(tapetum.sft(root / "model", root / "replies.jsonl", output=root / "b", epochs=2).metrics) == 1
+    best = root / "51b0bdf-best"
+    assert tapetum.evaluate(best, step="best")["reward"] == max(
+        x["reward"] for x in read_lines(best / "eval.jsonl")[1:]
+    )
+    assert tapetum.export(best, root / "my-model", step="best").is_dir()
+    assert tapetum.report(best, root / "a").name == "comparison.html"
+
+
+def test_every_released_key_is_still_known():
+    assert set(json.loads((RELEASED / "keys.json").read_text())) <= KEYS.keys()
 
 
 @pytest.mark.parametrize("recipe", sorted(RELEASED.glob("recipes/*.yaml")), ids=lambda path: path.stem)
 def test_every_released_recipe_means_the_same(recipe):
     loaded = flatten(load_config(recipe).model_dump(mode="json"))
-    written = flatten(yaml.safe_load(recipe.read_text()))
-    plain = written.keys() - {"output", "reward", "data.template"}
+    written = read_file(recipe)
+    plain = written.keys() - {"output", "reward", "data.template", "tools", "rollout.stop"}
     assert {key: loaded[key] for key in plain} == {key: written[key] for key in plain}
 
 

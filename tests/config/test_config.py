@@ -86,10 +86,10 @@ def test_mistakes_name_their_key(word, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("optim: {lr: 1}\noptim: {eps: 1}", "(?s)optim appears twice.*line 2"),
+        ("optim: {lr: 1}\noptim: {eps: 1}", "(?s)duplicate key .optim.*line 2"),
         ("a:\n\tb: 1", "line 2"),
         ("- a", "must be a mapping"),
-        pytest.param("a: " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("a: " + "[" * 5000, "maximum depth", id="deep"),
         ("a: &a {b: *a}", "aliases"),
     ],
 )

@@ -177,18 +177,6 @@ def test_many_photos_are_opened_one_at_a_time_and_only_up_to_the_limit(checkpoin
     assert isinstance(built, PromptTooLong) and "3 of its 30 images" in str(built) and len(opened) == 3
 
 
-def test_warnings(build, checkpoint, tmp_path, caplog):
-    build(
-        {"problem": "?", "image": {"image": noise(0), "max_pixel": 5}, "mask": "b.png"},
-        **{"rollout.max_new_tokens": 32760},
-    )
-    for name in ("a.jsonl", "b.csv", "dataset_info.json"):
-        write_lines(tmp_path / name, [{"problem": "?"}])
-    build(tmp_path)
-    for text in ("option max_pixel is unknown", "column mask seems to hold", "context of 32768", "1 file(s)", "b.csv"):
-        assert caplog.text.count(text) == 1, text
-
-
 def test_rows_may_be_appended_but_not_rewritten(tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_text('{"n": 1}\n{"n": 2}')

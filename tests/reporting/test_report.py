@@ -155,7 +155,7 @@ def test_boxes_are_drawn_where_they_lie_and_an_image_enlarges(page, tmp_path):
 
 def test_runs_are_laid_over_each_other_with_the_settings_that_differ(page, tmp_path):
     first = write_run(tmp_path / "a/run", 3, "optim: {lr: 0.001}\nseed: 1").parent
-    second = write_run(tmp_path / "b/run", 6, "seed: 1").parent
+    second = write_run(tmp_path / "b/run", 6, "seed: 1\noptim.lr: 1e-6").parent
     own = (first / "report.html").read_bytes()
     assert main(["report", str(first), str(second)]) == 0 and (first / "report.html").read_bytes() == own
     page.goto((first / "comparison.html").as_uri())

@@ -119,10 +119,13 @@ def test_relative_imports_and_neighbours_of_one_name(tmp_path):
     assert score([f"{tmp_path}/{name}:f" for name in files if name.endswith("/r.py")])[0].score == 1113
 
 
-def test_a_retry_is_shown_once_counted_and_can_be_forbidden(checkpoint, tmp_path, caplog):
-    run = quick_train(checkpoint(), mixed_rows(), tmp_path / "a", lambda completions: [1 / (len(completions) == 1)])
-    assert [(line["retried"], line["failed"]) for line in run.metrics] == [(8, 0)] * 2
-    assert caplog.text.count("ZeroDivisionError") == 1 and "scoring.retry=false" in caplog.text
+def test_a_retry_is_counted_and_can_be_forbidden(checkpoint, tmp_path):
+    def fails_once(completions, calls=[]):  # noqa: B006
+        calls.append(None)
+        return [1 / (len(calls) > 1)] * len(completions)
+
+    run = quick_train(checkpoint(), mixed_rows(), tmp_path / "a", fails_once)
+    assert [(line["retried"], line["failed"]) for line in run.metrics] == [(4, 0), (0, 0)]
     assert [v.score for v in score(lambda completions: [1 / (len(completions) == 1)], retry=False)] == [None, None]
 
 

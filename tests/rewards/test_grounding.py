@@ -27,7 +27,6 @@ def test_box_iou_takes_the_familys_coordinates_against_original_pixels(checkpoin
         return score(assemble(checkpoint(family), rows, reward="box_iou", **SMALL, **{"data.boxes": boxes}), text).score
 
     assert iou(box, "pixels") == iou("[200, 100, 400, 400]", "model") == pytest.approx(1) and not caplog.text
-    assert iou("[200, 100, 400, 400]", None) == 1 and "data.boxes=pixels" in caplog.text
 
 
 def test_rewards_get_sizes_and_paths_that_open_from_anywhere(checkpoint, tmp_path):

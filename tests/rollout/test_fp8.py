@@ -138,9 +138,9 @@ def test_what_it_cannot_serve_is_refused(checkpoint, simulated, keys, message):
         assemble(checkpoint(), **FP8, **keys)
 
 
-def test_hardware_without_fp8_is_refused(checkpoint, monkeypatch):
+def test_hardware_without_fp8_is_refused(checkpoint, tmp_path, monkeypatch):
     with pytest.raises(tapetum.UserError, match="needs an NVIDIA Ada, Hopper or Blackwell GPU, not this CPU"):
-        assemble(checkpoint(), **FP8, device="cpu")
+        quick_train(checkpoint(), mixed_rows(), tmp_path, **FP8, device="cpu")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     with pytest.raises(tapetum.UserError, match="not this NVIDIA A100"):

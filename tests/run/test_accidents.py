@@ -79,7 +79,7 @@ def test_a_finished_model_is_never_replaced_unasked(checkpoint, rows, run):
 def test_changed_settings_are_shown_and_recorded_only_if_they_train(checkpoint, rows, run, tmp_path, caplog):
     quick_train(checkpoint(), rows, run)
     before = contents(run)
-    quick_train(checkpoint(), rows, run, **{"optim.lr": 0.5})
+    quick_train(checkpoint(), rows, run, **{"log.groups": 1})
     with pytest.raises(tapetum.UserError, match="every completion failed"):
         quick_train(checkpoint(), rows, run, lambda solution_str: None, steps=3)
     assert contents(run) == before

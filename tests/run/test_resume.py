@@ -141,7 +141,8 @@ def test_checkpoints_of_format_1_keep_their_names(checkpoint, tmp_path):
     assert saved.state["format"] == 1
     state = {key: sorted(value) if isinstance(value, dict) else None for key, value in saved.state.items()}
     state["cursor"].remove("passed_over")  # these have defaults, which the released run folders exercise
-    for key in ("method", "model.implementation", "model.quantize"):
+    state["cursor"].remove("earlier")
+    for key in ("sizes", "method", "model.implementation", "model.quantize"):
         state["identity"].remove(key)
     found = {
         "state": state,

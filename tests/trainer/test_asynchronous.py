@@ -28,9 +28,9 @@ def rows_of(run):
     return [[group["row"] for group in groups] for groups in steps_of(run)]
 
 
-def test_a_device_that_is_not_there(checkpoint):
+def test_a_device_that_is_not_there(checkpoint, tmp_path):
     with pytest.raises(tapetum.UserError, match=r"rollout.device: this machine has no cuda:99"):
-        assemble(checkpoint(), **{"rollout.device": "cuda:99"})
+        quick_train(checkpoint(), mixed_rows(), tmp_path, **{"rollout.device": "cuda:99"})
 
 
 @pytest.mark.parametrize("keys", [{"model.train_vision": True}, {"model.lora.rank": 4, "algorithm.kl": 0.1}], ids=str)
@@ -235,8 +235,9 @@ def test_steps_share_a_decode_batch_and_weights_change_under_a_long_completion(c
 
 def test_a_sampler_that_misses_its_weights_shows_in_the_gap(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(SingleDeviceBackend, "copy_weight", lambda *_: None)
-    run = quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path, **{"steps": 3, "rollout.max_staleness": 2})
-    assert [line["logprob_gap"] > 1e-2 for line in run.metrics] == [False, True, True]
+    with pytest.raises(tapetum.UserError, match="logprob_gap"):
+        quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path, **{"steps": 3, "rollout.max_staleness": 2})
+    assert [line["logprob_gap"] > 1e-2 for line in read_lines(tmp_path / "metrics.jsonl")] == [False, True]
 
 
 @pytest.mark.parametrize("refills", [0, 2])

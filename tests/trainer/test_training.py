@@ -135,12 +135,8 @@ def test_failed_rewards_and_bad_rows_are_counted(checkpoint, tmp_path, caplog):
         checkpoint(), rows, tmp_path, {lambda completions: [1, 0, math.nan, None]: 2, "format": 1}, steps=3
     )
     line = run.metrics[-1]
-    assert (line["failed"], line["bad_rows"], line["reward"], line["reward/lambda"]) == (
-        2,
-        1,
-        pytest.approx(2 / 3),
-        0.5,
-    )
+    assert (line["failed"], line["bad_rows"], line["reward"]) == (2, 1, 0.5)  # None leaves the other term's 0
+    assert line["reward/lambda"] == pytest.approx(1 / 3)
     assert "Skipped data.train, row 2" in caplog.text and "returned nan" in caplog.text
 
 

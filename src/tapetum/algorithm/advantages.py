@@ -14,6 +14,14 @@ def counts_in_loss(episode: Episode, config: AlgorithmConfig) -> bool:
     return episode.reward is not None and not (config.mask_truncated and episode.truncated)
 
 
+def punish_failures(group: Group) -> None:
+    """A completion that may have caused its own failure gets the lower of 0 and its group's lowest reward."""
+    lowest = min([0.0, *(episode.reward for episode in group.episodes if episode.reward is not None)])
+    for episode in group.episodes:
+        if episode.error and not episode.excused:
+            episode.reward = lowest
+
+
 def overlong_penalty(length: int, limit: int, config: AlgorithmConfig) -> float:
     """DAPO's: nothing until the last `overlong_buffer` tokens, then linear up to `overlong_penalty` at the limit."""
     buffer = config.overlong_buffer

@@ -75,7 +75,7 @@ def _paths_as_text(value: Any) -> Any:
 def _describe_rows(value: Any) -> Any:
     if isinstance(value, DataSource):
         return value.model_dump(mode="json", exclude_defaults=True, fallback=repr)
-    if _is_named(value):
+    if is_named(value):
         return {name: _describe_rows(source) for name, source in value.items()}
     if is_list_of_paths(value) or _is_list_of_sources(value):
         return list(map(_describe_rows, value))
@@ -112,12 +112,12 @@ def _is_list_of_sources(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], DataSource)
 
 
-def _is_named(value: Any) -> bool:
+def is_named(value: Any) -> bool:
     return isinstance(value, Mapping) and type(value).__name__ != "DatasetDict"
 
 
 def _as_source(item: Any) -> Any:
-    return item if isinstance(item, DataSource) or _is_named(item) else {"path": item}
+    return item if isinstance(item, DataSource) or is_named(item) else {"path": item}
 
 
 def _with_names(sources: list[DataSource]) -> list[DataSource]:
@@ -149,14 +149,13 @@ class DataConfig(Section):
     @field_validator("train", "eval")
     @classmethod
     def _sources(cls, value: Any, info: ValidationInfo) -> Any:
-        """A list is one of rows, unless some item is a path or has only a source's keys."""
         if _spells_a_source(value):
             value = [value]
-        if _is_named(value):
+        if is_named(value):
             named = {str(name): _as_source(item) for name, item in value.items()}
             value = TypeAdapter(dict[str, DataSource]).validate_python(named)
             sources = [source.with_values({"name": name}) for name, source in value.items()]
-        elif isinstance(value, list | tuple) and not is_list_of_paths(value) and any(map(_may_be_source, value)):
+        elif lists_sources(value) and not is_list_of_paths(value):
             value = sources = TypeAdapter(list[DataSource]).validate_python(list(map(_as_source, value)))
         else:
             return value
@@ -181,7 +180,7 @@ class DataConfig(Section):
         A held-out set is read and scored as the training set of its name is.
         """
         value = self.train if key == "data.train" else self.eval
-        if _is_named(value):
+        if is_named(value):
             sources = [source.with_values({"name": name}) for name, source in value.items()]
         elif is_list_of_paths(value) and key == "data.train" and len(value) > 1:
             sources = _with_names([DataSource(path=path) for path in value])
@@ -195,8 +194,11 @@ class DataConfig(Section):
         return [_inheriting(source, namesakes.get(source.name)) for source in sources]
 
 
-def _may_be_source(item: Any) -> bool:
-    return isinstance(item, str | DataSource) or _spells_a_source(item)
+def lists_sources(value: Any) -> bool:
+    """A list is one of rows, unless some item is a path or has only a source's keys."""
+    return isinstance(value, list | tuple) and any(
+        isinstance(item, str | Path | DataSource) or _spells_a_source(item) for item in value
+    )
 
 
 def _inheriting(source: DataSource, parent: DataSource | None) -> DataSource:

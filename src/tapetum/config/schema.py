@@ -1,6 +1,7 @@
 """Every setting, typed and validated. `docs/configuration.md` describes them."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -29,6 +30,20 @@ def _server_address(url: str) -> str:
     return parts.geturl().rstrip("/").removesuffix("/v1")
 
 
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _with_switches(values: dict[str, Any]) -> dict[str, Any]:
+    """YAML 1.2 reads `no` as text, which a template or a processor would take for true."""
+    words = {"yes": True, "on": True, "no": False, "off": False}
+    return {
+        name: words.get(str(value).lower(), value) if name.startswith(("enable_", "do_", "add_", "crop_")) else value
+        for name, value in values.items()
+    }
+
+
+ModelOptions = Annotated[dict[str, Any], AfterValidator(_with_switches)]
 Address = Annotated[str, AfterValidator(_server_address)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 ADVANTAGES = ("grpo", "dr_grpo", "rloo")
@@ -64,8 +79,8 @@ class ModelConfig(Section):
     quantize: Literal["int4"] | None = None
     train_vision: bool = False
     text_only: bool = False
-    processor: dict[str, Any] = {}
-    template_kwargs: dict[str, Any] = {}
+    processor: ModelOptions = {}
+    template_kwargs: ModelOptions = {}
     lora: LoraConfig = LoraConfig()
     routing_replay: bool = True
 
@@ -79,7 +94,7 @@ class ModelConfig(Section):
 class TeacherConfig(Section):
     path: Text | None = None
     weight: PositiveFloat = 1.0
-    processor: dict[str, Any] = {}
+    processor: ModelOptions = {}
 
 
 class SftConfig(Section):
@@ -220,7 +235,7 @@ class AlgorithmConfig(Section):
 
 class OptimConfig(Section):
     name: Literal["adamw", "adafactor"] = "adamw"
-    lr: NonNegativeFloat = 1e-6
+    lr: NonNegativeFloat | None = None
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
@@ -264,7 +279,7 @@ class LogConfig(Section):
 
 
 class Config(Section):
-    output: Text = "runs/tapetum"
+    output: Annotated[Text, AfterValidator(_absolute)] = Field(default="runs/tapetum", validate_default=True)
     method: Literal["grpo", "sft"] = "grpo"
     steps: PositiveInt = 100
     epochs: PositiveFloat | None = None

@@ -9,9 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-
 from tapetum.config.data import DataConfig
+from tapetum.config.syntax import load_yaml
 from tapetum.data.cells import cell_named
 from tapetum.data.rows import RowReader
 from tapetum.data.tables import Table
@@ -20,23 +19,24 @@ from tapetum.errors import RowError
 VETTED_ROWS = 1000
 
 
-def data_digest(table: Table, reader: RowReader, version: int = 2) -> str:
-    digest = hashlib.sha256(table.digest() if len(table) > VETTED_ROWS else b"")
+def data_digest(table: Table, reader: RowReader, rows: int, version: int = 2) -> str:
+    """The fingerprint of the table's first `rows` rows."""
+    digest = hashlib.sha256(table.digest(rows) if rows > VETTED_ROWS else b"")
     config = reader.config
     if version == 2:
         digest.update(
             _stable([config.columns.model_dump(exclude_none=True), config.system_prompt, reader.template_text])
         )
-    for index in range(min(len(table), VETTED_ROWS)):
+    for index in range(min(rows, VETTED_ROWS)):
         values, _ = table.read(index)
         if version == 2:
             digest.update(_stable(_sorted_without_nulls(values)))
             continue
         try:
             digest.update(_stable(_parsed_as_in_version_1(values, config, reader.template)))
-        except (RowError, TypeError, AttributeError, LookupError, yaml.YAMLError):
-            return f"{len(table)} rows, which the release that started this run could not read"
-    return f"{len(table)} rows, digest {'2:' if version == 2 else ''}{digest.hexdigest()[:16]}"
+        except (RowError, TypeError, AttributeError, LookupError, ValueError):
+            return f"{rows} rows, which the release that started this run could not read"
+    return f"{rows} rows, digest {'2:' if version == 2 else ''}{digest.hexdigest()[:16]}"
 
 
 def digest_version(digest: str) -> int:
@@ -95,7 +95,7 @@ def _parsed_as_in_version_1(values: dict[str, Any], config: DataConfig, template
     for kind in ("video", "image"):
         cells = find(f"{kind}s")
         if isinstance(cells, str) and cells.startswith("[") and cells.endswith("]"):
-            cells = yaml.safe_load(str(cells))
+            cells = load_yaml(str(cells))
         cells = [
             cell for cell in (cells if isinstance(cells, list | tuple) else [cells]) if cell is not None and cell != ""
         ]

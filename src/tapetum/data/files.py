@@ -41,6 +41,7 @@ class _Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the spool
         weakref.finalize(self, self._file.close)
         self._ends = array("q", [0])
+        self.lines = array("q")  # where each row starts in its file, if that has lines
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -114,7 +115,9 @@ def open_csv(path: Path) -> Shard:
         if repeated := {name for name in names if name and names.count(name) > 1}:
             raise ValueError(f"the column {repeated.pop()} appears twice")
         spool = _Spool()
-        spool.extend(_csv_row(names, cells, line) for line, cells in records)
+        for line, cells in records:
+            spool.extend([_csv_row(names, cells, line)])
+            spool.lines.append(line)
     return spool
 
 

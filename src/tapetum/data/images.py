@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
+from tapetum.data.pages import page_numbers
 from tapetum.data.references import describe, open_cell, unwrap
 from tapetum.errors import RowError, brief
 from tapetum.types import PickledImage
@@ -30,7 +31,7 @@ def require_pixels(image: Image.Image) -> None:
         raise ValueError(f"it is empty, with {image.width} x {image.height} pixels")
 
 
-def load_image(cell: Any, folders: Sequence[Path], max_pixels: int) -> Image.Image:
+def load_image(cell: Any, folders: Sequence[Path], max_pixels: int, page: int | None = None) -> Image.Image:
     cell, _ = unwrap(cell)
     try:
         if isinstance(cell, PickledImage):
@@ -38,11 +39,23 @@ def load_image(cell: Any, folders: Sequence[Path], max_pixels: int) -> Image.Ima
         if isinstance(cell, Image.Image):
             return _as_shown(cell, max_pixels)
         with open_cell(cell, folders) as file, Image.open(file) as image:
+            if page is None:
+                _require_one_picture(image)
+            else:
+                image.seek(page)
             return _as_shown(image, max_pixels)
     except MemoryError:
         raise
     except Exception as error:  # each of Pillow's decoders raises its own kinds
         raise RowError(f"cannot use the image {describe(cell)}: {brief(str(error), 400)}") from None
+
+
+def _require_one_picture(image: Image.Image) -> None:
+    """A camera's JPEG and a layered file hold more frames too, but a viewer shows their first alone."""
+    if len(page_numbers(image)) > 1:
+        raise ValueError("it has several pages, which are read only from an image column's .tif or .tiff file")
+    if image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False):
+        raise ValueError("it is an animation, of which only one frame would be seen. Give it as a video")
 
 
 def _as_bytes(image: Image.Image) -> Image.Image:

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from tapetum.data.dataset import PromptDataset
-from tapetum.data.order import Cursor, Order, WeightedOrder
+from tapetum.data.order import Cursor, order_of
 from tapetum.errors import PromptTooLong, RowError, UserError
 from tapetum.types import Problem, Segment
 from tapetum.utils.device import beside_gpu
@@ -20,13 +20,15 @@ class PromptLoader:
     def __init__(self, dataset: PromptDataset, seed: int | None, threads: int, cursor: Cursor) -> None:
         self.dataset = dataset
         self.cursor = cursor
-        self._order = Order(len(dataset), seed)
-        sets = dataset.sets
-        if len(sets) > 1 and any(rows.weight for rows in sets):
-            self._order = WeightedOrder(list(map(len, sets)), [rows.weight or 1.0 for rows in sets], seed)
+        self._order = order_of(dataset.sizes, [rows.weight for rows in dataset.sets], seed)
         self._pool = ThreadPoolExecutor(threads, "tapetum-data", beside_gpu()) if threads else None
         self._ahead: dict[int, Future[Problem | RowError]] = {}  # by row
         self._last_take: tuple[int, int | None] = 0, None
+
+    def take_appended_rows(self, old_sizes: list[int]) -> None:
+        if added := len(self.dataset) - sum(old_sizes):
+            log.info("%s has %d new rows. They are drawn from the next epoch on.", self.dataset.key, added)
+            self.cursor = self._order.after_growth(self.cursor, old_sizes)
 
     def _submit(self, count: int, until: int | None) -> None:
         if self._pool is not None:

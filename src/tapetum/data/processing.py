@@ -54,7 +54,7 @@ class MediaProcessor:
         """`several` says that its turn has other images too."""
         family = self.spec.family
         if item.kind == "image":
-            image = load_image(item.cell, item.folders, self.config.max_image_pixels)
+            image = load_image(item.cell, item.folders, self.config.max_image_pixels, item.page)
             inputs = self._image_inputs(image, item.options)
         else:
             clip = load_video(item, self.config)

@@ -56,6 +56,11 @@ class PromptBuilder:
             pretrained, config.data, getattr(torch, str(config.model.dtype)), pin, server_processes
         )
         self.workers: ImageWorkers | None = None
+        self.limit = config.data.max_prompt_tokens
+        self.limit_name = f"data.max_prompt_tokens={self.limit}"
+        if self.limit >= self.spec.context:
+            self.limit = self.spec.context - 1
+            self.limit_name = f"the model's context of {self.spec.context}"
         self._encode = lru_cache(64)(self._encode_anew)  # observations tend to repeat their text
         control = pretrained.control_tokens | self.template.special_tokens()
         self.control_token = re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
@@ -87,22 +92,22 @@ class PromptBuilder:
 
     def __call__(self, index: int, row: Row) -> Problem:
         self.vet(row)
-        limit = self.config.data.max_prompt_tokens
+        limit = self.limit
         text = self.template.render(row.messages, row.tools)
         if len(text) > CHARACTERS_PER_TOKEN * limit:
-            raise PromptTooLong(f"{len(text)} characters cannot fit data.max_prompt_tokens={limit}")
+            raise PromptTooLong(f"{len(text)} characters cannot fit {self.limit_name}")
         rendered = self.with_media(text, row.media, limit)
         if len(rendered.processed) < len(row.media):
             raise PromptTooLong(
-                f"{len(rendered.processed)} of its {len(row.media)} images take more than data.max_prompt_tokens="
-                f"{limit}. model.processor.max_pixels would shrink them"
+                f"{len(rendered.processed)} of its {len(row.media)} images take more than {self.limit_name}. "
+                "model.processor.max_pixels would shrink them"
             )
         images = self.row_images(row.media, rendered.processed)
         if (objects := declared_objects(row.task.columns, images)) is not None:
             rendered = rendered._replace(texts=list(map(objects.fill, rendered.texts)))
         prompt = self.tokenize(rendered)
         if len(prompt) > limit:
-            raise PromptTooLong(f"its {len(prompt)} tokens are more than data.max_prompt_tokens={limit}")
+            raise PromptTooLong(f"its {len(prompt)} tokens are more than {self.limit_name}")
         thumbnails = tuple(item.thumbnail for item in rendered.processed)
         task = replace(row.task, images=images)
         return Problem(index, prompt, task, text, thumbnails, source=(row, rendered.processed))
@@ -112,7 +117,9 @@ class PromptBuilder:
         for reference, item in zip(media, processed, strict=True):
             if reference.kind == "image":
                 extent = item.seen_size if self.spec.family.boxes_in_pixels else (1000, 1000)
-                load = partial(load_image, reference.cell, reference.folders, self.config.data.max_image_pixels)
+                load = partial(
+                    load_image, reference.cell, reference.folders, self.config.data.max_image_pixels, reference.page
+                )
                 images.append(RowImage(stored_form(reference), load, item.size, item.seen_size, extent))
         return tuple(images)
 

@@ -48,6 +48,7 @@ class MediaRef:
     cell: Any  # a path, bytes, a data URL, base64 or a PIL image; or a list of those, for frames
     folders: tuple[Path, ...] = (Path(),)  # where a relative path is looked for
     options: dict[str, float] = field(default_factory=dict)
+    page: int | None = None  # of a file that has several
 
 
 def unwrap(cell: Any) -> tuple[Any, dict[str, Any]]:
@@ -137,7 +138,7 @@ def open_cell(cell: Any, folders: Sequence[Path], advice: str = "data.media_root
 
 def stored_form(reference: MediaRef) -> str | bytes | None:
     """A path that opens from any folder, or a file's bytes. None for anything else, such as a PIL image."""
-    cell = reference.cell
+    cell = reference.cell if reference.page is None else None
     if (
         isinstance(cell, str | Path)
         and len(str(cell)) < 4096
@@ -149,3 +150,26 @@ def stored_form(reference: MediaRef) -> str | bytes | None:
 
 def describe(cell: Any) -> str:
     return brief(str(cell)) if isinstance(cell, str | Path) else f"given as {type(cell).__name__}"
+
+
+def holds_media(cell: Any, folders: Sequence[Path]) -> bool:
+    """Whether it is media, or names a file that is. An id such as `0042.jpg` may only look like one."""
+    if isinstance(cell, list):
+        return any(holds_media(item, folders) for item in cell)
+    if not looks_like_media(cell):
+        return False
+    bare, _ = unwrap(cell)
+    is_name = isinstance(bare, str | Path) and not re.match("data:|https?:", str(bare))
+    return not is_name or bool(_ENCODED_IMAGE.fullmatch(str(bare))) or os.path.exists(locate(bare, folders))
+
+
+def same_media(one: Any, other: Any, folders: Sequence[Path]) -> bool:
+    """Whether two cells hold the same file, each by its name or by its bytes."""
+    one, other = unwrap(one)[0], unwrap(other)[0]
+    if one is other or (type(one) is type(other) and one == other):
+        return True
+    try:
+        with open_cell(one, folders) as first, open_cell(other, folders) as second:
+            return first.read() == second.read()
+    except (OSError, ValueError):
+        return False

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from tapetum.data.chat import text_part
 from tapetum.data.messages import Message, text_of
 from tapetum.data.objects import declared_objects
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
-from tapetum.data.rows import Row, Warn
-from tapetum.errors import PromptTooLong, RowError
+from tapetum.data.rows import Row
+from tapetum.errors import PromptTooLong, RowError, UserError
 from tapetum.types import Episode, Problem, RowImage, Segment
 
 _QUESTION = {"role": "user", "content": [text_part("a")]}
@@ -39,16 +40,15 @@ def _is_target(reply: Message) -> bool:
 class ReplyBuilder:
     """Each reply is rendered as if it were the last, since templates drop the thinking of earlier ones."""
 
-    def __init__(self, builder: PromptBuilder, warn: Warn) -> None:
+    def __init__(self, builder: PromptBuilder) -> None:
         self.builder = builder
         self.template = builder.template
-        self.warn = warn
         stops = builder.tokenizer.convert_ids_to_tokens(sorted(builder.pretrained.stops))
         self._stop = re.compile("|".join(re.escape(token) for token in stops if token))
 
     def __call__(self, index: int, row: Row) -> Problem:
         builder = self.builder
-        limit = builder.config.data.max_prompt_tokens
+        limit = builder.limit
         builder.vet(row)
         messages = row.messages
         places = _reply_places(messages)
@@ -64,7 +64,7 @@ class ReplyBuilder:
             texts += [self._reply_text(messages[place]) + after[: stop.end()], after[stop.end() :]]
         texts.pop()
         if sum(map(len, texts)) > CHARACTERS_PER_TOKEN * limit:
-            raise PromptTooLong(f"{sum(map(len, texts))} characters cannot fit data.max_prompt_tokens={limit}")
+            raise PromptTooLong(f"{sum(map(len, texts))} characters cannot fit {self.builder.limit_name}")
 
         media = row.media[: _media_count(messages[: places[-1]])]
         parts = self._with_media(texts, row, places, limit)
@@ -73,16 +73,21 @@ class ReplyBuilder:
         if (objects := declared_objects(row.task.columns, images)) is not None:
             parts = [part._replace(texts=list(map(objects.fill, part.texts))) for part in parts]
         else:
-            self._warn_of_boxes(texts[1::2], images)
+            parts[1::2] = [Rendered([self._with_model_boxes(text, images)], []) for text in texts[1::2]]
         prompt, *segments = map(builder.tokenize, parts)
         for number, place in enumerate(places):
             if _is_target(messages[place]):
                 segments[2 * number] = Segment.written(self._checked(segments[2 * number]).ids)
         episode = Episode(segments, text="\n".join(part.texts[0] for part in parts[1::2]))
         if len(prompt) + len(episode) > limit:
-            raise PromptTooLong(f"its {len(prompt) + len(episode)} tokens are more than data.max_prompt_tokens={limit}")
+            raise PromptTooLong(f"its {len(prompt) + len(episode)} tokens are more than {self.builder.limit_name}")
         thumbnails = tuple(item.thumbnail for item in processed)
         return Problem(index, prompt, replace(row.task, images=images), texts[0], thumbnails, reply=episode)
+
+    def may_be_in_doubt(self, row: Row) -> bool:
+        """Whether it has boxes or thoughts, which can conflict with the settings."""
+        replies = str([message for message in row.messages if message["role"] == "assistant"])
+        return bool(row.media and _BOX.search(replies)) or "</think>" in replies or "reasoning_content" in replies
 
     def _with_media(self, texts: list[str], row: Row, places: list[int], limit: int) -> list[Rendered]:
         parts = []
@@ -94,7 +99,7 @@ class ReplyBuilder:
             room -= sum(item.tokens for item in parts[-2].processed)
             start += len(media)
             if room < 0:
-                raise PromptTooLong(f"its images take more than data.max_prompt_tokens={limit}")
+                raise PromptTooLong(f"its images take more than {self.builder.limit_name}")
         return parts
 
     def _checked(self, reply: Segment) -> Segment:
@@ -115,9 +120,7 @@ class ReplyBuilder:
             text = whole.removeprefix(opened)
         else:
             text = self._after_other_opening(opened, whole, thought)
-        if thought not in text:
-            self.warn("thinking", "the chat template leaves a reply's thinking out, so it is not trained on")
-        return text
+        return text if thought in text else f"<think>\n{thought}\n</think>\n\n{text.lstrip()}"
 
     def _after_other_opening(self, opened: str, whole: str, thought: str) -> str:
         """The opening ends with a response prefix or a thinking tag, and the reply is rendered without it."""
@@ -130,21 +133,31 @@ class ReplyBuilder:
         if tag is None:
             return text.lstrip().removeprefix(self.template.added_prefix.strip())
         answer = text.rpartition("</think>")[2].lstrip()
+        if tag[1] and thought:
+            raise UserError("A reply has a thought, and model.template_kwargs leaves the model no place to think.")
         if tag[1]:
             return answer
         if thought and thought in text:
             return text.lstrip().removeprefix("<think>").lstrip("\n" if opened.endswith("\n") else "")
         return f"{thought}\n</think>\n\n{answer}"
 
-    def _warn_of_boxes(self, replies: list[str], images: tuple[RowImage, ...]) -> None:
-        if not self.builder.spec.family.boxes_in_pixels or not any(map(_BOX.search, replies)):
-            return
-        for image in images:
-            if not np.allclose(image.resized, image.size, rtol=0.05):
-                self.warn(
-                    "boxes",
-                    "a reply holds a box, and its image is resized from {} x {} to {} x {}, in whose pixels this model "
-                    "writes boxes. Declare them under `objects`, to have them rescaled.".format(
-                        *image.size, *image.resized
-                    ),
-                )
+    def _with_model_boxes(self, reply: str, images: tuple[RowImage, ...]) -> str:
+        """Boxes in the first image's own pixels are rescaled to the coordinates that the model writes."""
+        given = self.builder.config.data.boxes
+        if not images or given == "model" or not _BOX.search(reply):
+            return reply
+        image = images[0]
+        if given == "pixels":
+            return _BOX.sub(lambda box: _rescaled(box[0], image), reply)
+        if self.builder.spec.family.boxes_in_pixels and not np.allclose(image.resized, image.size, rtol=0.05):
+            raise UserError(
+                "A reply holds a box, and its image is resized from {} x {} to {} x {}, in whose pixels this model "
+                "writes boxes. Set data.boxes=pixels to have them rescaled, or data.boxes=model if they already "
+                "are.".format(*image.size, *image.resized)
+            )
+        return reply
+
+
+def _rescaled(box: str, image: RowImage) -> str:
+    scales = cycle(extent / size for extent, size in zip(image.extent, image.size, strict=True))
+    return re.sub(r"[\d.]+", lambda number: str(round(float(number[0]) * next(scales))), box)

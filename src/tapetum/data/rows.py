@@ -9,11 +9,24 @@ from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from PIL.Image import Image
 
 from tapetum.config.data import DataConfig
 from tapetum.data.cells import USUAL_NAMES, cell_named, find, find_column, parse_list, without_nulls
 from tapetum.data.messages import Message, chat_messages, content_parts, read_turns, text_of, tool_schemas
-from tapetum.data.references import MediaRef, as_list, is_clip, is_still, looks_like_media, read_options, unwrap
+from tapetum.data.pages import pages_of
+from tapetum.data.references import (
+    KNOWN_OPTIONS,
+    MediaRef,
+    as_list,
+    holds_media,
+    is_clip,
+    is_still,
+    looks_like_media,
+    read_options,
+    same_media,
+    unwrap,
+)
 from tapetum.errors import RowError, UserError, brief
 from tapetum.types import Task
 
@@ -127,14 +140,17 @@ class RowReader:
         self._rewrite(messages, values, system if isinstance(system, str) and system else self.config.system_prompt)
         cells, used = self._media_cells(values, messages)
         for kind in ("video", "image"):
-            self._place(kind, cells[kind], messages)
-        media = []
+            self._place(kind, cells[kind], messages, folders)
+        media: list[MediaRef] = []
         for message in messages:
-            media += [self._reference(part, folders) for part in message["content"] if part["type"] != "text"]
-            message["content"] = [p if p["type"] == "text" else {"type": p["type"]} for p in message["content"]]
-        self._check_for_unused_media(
-            values, [prompt, task.answer, find(values, "response", self.config), *used], bool(media)
-        )
+            content = []
+            for part in message["content"]:
+                pages = [] if part["type"] == "text" else pages_of(self._reference(part, folders))
+                content += [{"type": page.kind} for page in pages] or [part]
+                media += pages
+            message["content"] = content
+        used += [prompt, task.answer, find(values, "response", self.config)]
+        self._check_for_unused_media(values, used, media, folders)
         return Row(messages, media, task, tool_schemas(cell_named(values, "tools")))
 
     def _rewrite(self, messages: list[Message], values: dict[str, Any], system: str | None) -> None:
@@ -184,13 +200,13 @@ class RowReader:
                 slot["type"] = "video"
         return {"image": dict(enumerate(images, 1)), "video": dict(enumerate(videos, 1))}, used
 
-    def _place(self, kind: str, cells: dict[int, Any], messages: list[Message]) -> None:
+    def _place(self, kind: str, cells: dict[int, Any], messages: list[Message], folders: tuple[Path, ...]) -> None:
         slots = _slots(kind, messages)
         if not slots:
             inline = [part for message in messages for part in message["content"] if part["type"] == kind]
             first = next((message for message in messages if message["role"] == "user"), messages[-1])
             first["content"][:0] = [
-                {"type": kind, "cell": cell} for cell in self._not_inline(list(cells.values()), inline)
+                {"type": kind, "cell": cell} for cell in self._not_inline(list(cells.values()), inline, folders)
             ]
             return
         numbers = [int(slot["number"]) if slot.get("number") else None for slot in slots]
@@ -206,7 +222,7 @@ class RowReader:
         for slot, number in zip(slots, wanted, strict=True):
             slot["cell"] = cells[number]
 
-    def _not_inline(self, cells: list[Any], inline: list[dict[str, Any]]) -> list[Any]:
+    def _not_inline(self, cells: list[Any], inline: list[dict[str, Any]], folders: tuple[Path, ...]) -> list[Any]:
         """A column often repeats what the messages hold: by the same name, or as the bytes of what they name."""
         held = [unwrap(part["cell"])[0] for part in inline]
         stored = [unwrap(cell)[0] for cell in cells]
@@ -214,7 +230,12 @@ class RowReader:
             isinstance(a, str) != isinstance(b, str) for a, b in zip(held, stored, strict=True)
         ):
             for part, cell, name in zip(inline, cells, held, strict=True):
-                self.warn("inline", "a message and a column both hold media, which are taken to be the same")
+                both_there = holds_media(name, folders) and holds_media(cell, folders)
+                if both_there and not isinstance(unwrap(cell)[0], Image) and not same_media(name, cell, folders):
+                    raise RowError(
+                        "a message and a column hold different media. Mark where the column's go, or set "
+                        "data.columns.images='' to leave them out."
+                    )
                 if isinstance(name, str):
                     part["cell"] = cell
             return []
@@ -224,25 +245,28 @@ class RowReader:
     def _reference(self, part: dict[str, Any], folders: tuple[Path, ...]) -> MediaRef:
         cell, beside = unwrap(part["cell"])
         options, unknown = read_options(part["type"], beside | part.get("options", {}))
-        for key in unknown:
-            self.warn(f"option {key}", f"the {part['type']} option {brief(key)} is unknown, and is ignored")
+        if unknown:
+            known = ", ".join(sorted(KNOWN_OPTIONS[part["type"]]))
+            raise RowError(f"the {part['type']} option {brief(unknown[0])} is unknown. The options are {known}")
         return MediaRef(part["type"], cell, folders, options)
 
-    def _check_for_unused_media(self, values: dict[str, Any], used: list[Any], has_media: bool) -> None:
+    def _check_for_unused_media(
+        self, values: dict[str, Any], used: list[Any], media: list[MediaRef], folders: tuple[Path, ...]
+    ) -> None:
+        """A column that repeats what is shown is harmless, and so is a name that no file has."""
         if self.config.columns.images is not None:
             return
         for column, cell in values.items():
             if any(cell is other for other in used) or not looks_like_media(cell):
                 continue
-            name = brief(str(column))
-            if not has_media:
+            items = [item for item in as_list(cell) if holds_media(item, folders)]
+            if not media or not all(any(same_media(item, one.cell, folders) for one in media) for item in items):
+                name = brief(str(column))
+                other = "the column that is meant, to leave it out" if media else "'' to train on the text alone"
                 raise RowError(
-                    f"the column {name} seems to hold media. Set data.columns.images={name} (or .videos) to use "
-                    "it, or data.columns.images='' to train on the text alone."
+                    f"the column {name} seems to hold media, which the model would not see. Set "
+                    f"data.columns.images={name} (or .videos) to use it, or data.columns.images to {other}."
                 )
-            self.warn(
-                f"column {name}", f"the column {name} seems to hold media, and is not used. See data.columns.images."
-            )
 
 
 def _names(values: dict[str, Any]) -> str:

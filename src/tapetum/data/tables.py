@@ -2,12 +2,13 @@
 
 import glob
 import hashlib
-import logging
+import json
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from contextlib import suppress
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,6 @@ from tapetum.config.data import is_list_of_paths
 from tapetum.data.files import READERS, JsonLines, Parquet, Shard, python_rows
 from tapetum.errors import RowError, UserError, brief
 
-log = logging.getLogger("tapetum")
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _SPLITS = {"data.train": ["train"], "data.eval": ["validation", "val", "valid", "dev", "eval", "test"]}
 
@@ -51,14 +51,22 @@ class Table:
             raise RowError(f"a row must map column names to values, and this is {type(row).__name__}")
         return dict(row), part.folder
 
-    def digest(self) -> bytes:
-        """Of the files. Parquet's footer stands for the rest, since it holds every column's sizes and extremes."""
+    def digest(self, rows: int) -> bytes:
+        """A digest of the files as they were with that many rows, if rows or files have only been appended since.
+
+        Parquet's footer stands for the rest, since it holds every column's sizes and extremes.
+        """
         digests = []
-        for part in self.parts:
-            if part.file is not None:
-                with part.file.open("rb") as file:
-                    file.seek(max(0, part.file.stat().st_size - 2**20) if isinstance(part.rows, Parquet) else 0)
-                    digests.append(hashlib.file_digest(file, "sha256").digest())
+        for part, start in zip(self.parts, self._starts, strict=False):
+            if part.file is None or (start >= rows and len(self) > rows):
+                continue
+            digest = hashlib.sha256()
+            with part.file.open("rb") as file:
+                file.seek(max(0, part.file.stat().st_size - 2**20) if isinstance(part.rows, Parquet) else 0)
+                lines = getattr(part.rows, "lines", ())
+                for line in islice(file, lines[rows - start] - 1 if rows - start < len(lines) else None):
+                    digest.update(line)
+            digests.append(digest.digest())
         return b"".join(digests)
 
     def where(self, index: int) -> str:
@@ -152,16 +160,29 @@ def _shards(folder: Path, split: str, key: str) -> list[Path]:
         for name in {split.lower(), *_SPLITS["data.train"], *_SPLITS["data.eval"]}.intersection(words) - {""}:
             by_split.setdefault(name, []).append(file)
     chosen = files
-    if split or (by_split and list(by_split.values()) != [files]):
+    only_training_rows = key == "data.eval" and list(by_split) == ["train"]
+    if split or only_training_rows or (by_split and list(by_split.values()) != [files]):
         chosen = by_split[_choose_split(sorted(by_split), split.lower(), str(folder), key)]
     accounted = {*chosen, *(file for name, own in by_split.items() for file in own)}
-    passed_over = [p for p in found if p.suffix.lower() in READERS and p not in accounted and p.name not in _METADATA]
+    stems = {file.with_suffix("") for file in accounted}  # the same rows are often saved in two formats
+    others = [p for p in found if p.suffix.lower() in READERS and p.with_suffix("") not in stems]
+    passed_over = [p for p in others if p.name not in _METADATA and _may_hold_rows(p)]
     if passed_over:
         names = brief(", ".join(str(file.relative_to(folder)) for file in passed_over), 300)
-        log.warning(
-            "%s: %d file(s) in %s are not read: %s. A list of files reads any.", key, len(passed_over), folder, names
+        raise UserError(
+            f"{key}: {len(passed_over)} file(s) in {folder} would not be read: {names}. Name the files that are "
+            f"meant, in a list or as a glob such as {folder / ('*' + chosen[0].suffix)}."
         )
     return chosen
+
+
+def _may_hold_rows(path: Path) -> bool:
+    """A JSON file that is one object, such as a map of labels, has none."""
+    with suppress(ValueError):
+        return not (
+            path.suffix == ".json" and path.stat().st_size < 2**24 and isinstance(json.loads(path.read_bytes()), dict)
+        )
+    return True
 
 
 def _open_file(path: Path, key: str) -> Part:

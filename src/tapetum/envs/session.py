@@ -24,6 +24,7 @@ from tapetum.envs.tools import PromptImage, function_schema, zoom, zoom_schema
 from tapetum.envs.verl_tools import VerlTool, provide_verl
 from tapetum.errors import brief
 from tapetum.rewards.conventions import open_images
+from tapetum.utils.secrets import expanded, redacted
 from tapetum.utils.user_code import load_file
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
@@ -67,7 +68,7 @@ class Toolkit:
 
     def __init__(self, setup: Setup) -> None:
         provide_verl()
-        self.setup = setup
+        self.setup = setup = setup._replace(kwargs=expanded(setup.kwargs))
         self.make_environment: Callable[[], Any] | None = None
         if isinstance(setup.environment, str) and setup.environment.startswith("gymnasium:"):
             self.make_environment = partial(Gymnasium, setup.environment.removeprefix("gymnasium:"), **setup.kwargs)
@@ -77,7 +78,8 @@ class Toolkit:
             self.make_environment = partial(_find(setup.environment), **setup.kwargs)
         self.tools: dict[str, Any] = {}
         self.schemas: dict[str, dict[str, Any]] = {}
-        for code, kwargs in setup.tools:
+        for code, given in setup.tools:
+            kwargs = expanded(given)
             tool = zoom if code == "zoom" else _find(code)
             if tool is zoom:
                 schema = zoom_schema(setup.boxes_in_pixels)
@@ -164,7 +166,7 @@ class Session:
                 parts, reward = self._call(call)
             except USER_ERRORS as error:
                 said = str(error) if isinstance(error, Exception) else repr(error)
-                parts = observation_parts(f"Error: {brief(said or type(error).__name__, 1000)}")
+                parts = observation_parts(f"Error: {brief(redacted(said) or type(error).__name__, 1000)}")
                 reward = None
                 reply.call_errors += 1
             if reward is not None:

@@ -69,7 +69,7 @@ def zoom(
     if not isinstance(bbox_2d, list) or len(bbox_2d) != 4:
         raise ValueError("bbox_2d must be four numbers: x1, y1, x2, y2")
     reference, seen_size = images[img_idx]
-    original = load_image(reference.cell, reference.folders, max_pixels)
+    original = load_image(reference.cell, reference.folders, max_pixels, reference.page)
     extents = (seen_size if in_pixels else (1000, 1000)) * 2
     x1, y1, x2, y2 = (
         min(max(float(value), 0), extent) * size / extent

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -10,12 +11,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 import torch
 
-from tapetum.config.data import RewardTerm
+from tapetum.config.base import describe
+from tapetum.config.paths import ROWS
 from tapetum.config.schema import Config
 from tapetum.parallel.world import World
 from tapetum.utils.network import local_only
@@ -23,14 +25,28 @@ from tapetum.utils.network import local_only
 _GRACE = 30.0  # seconds
 
 
-def _for_other_ranks(config: Config) -> Config:
-    """Only the first rank scores and plays, and a user's code may hold what cannot be pickled."""
-    values: dict[str, Any] = {"tools": [], "callbacks": [], "algorithm.advantage": "grpo", "eval.reward": []}
-    values["reward"] = [RewardTerm(function="")] if config.samples else []
-    values["environment"] = "" if config.multi_turn else None
-    for key in ("data.train", "data.eval"):
-        values[key] = [source.with_values({"reward": []}) for source in config.data.sources(key)] or None
-    return config.with_values(values)
+class _ForOtherRanks(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends the config as it is, less the Python objects that only the first rank calls, which may not be picklable."""
+
+    def __init__(self, file: IO[bytes], config: Config) -> None:
+        super().__init__(file)
+        terms: list[Any] = [term for key in ROWS for terms in config.rewards(key).values() for term in terms]
+        code = [config.environment, config.algorithm.advantage, *config.callbacks]
+        for term in (*terms, *config.reward, *config.tools):
+            code += [term.function, *term.kwargs.values()]
+        self._left_out = {id(part) for part in (*code, *config.environment_kwargs.values()) if callable(part)}
+
+    def persistent_id(self, value: Any) -> str | None:
+        return describe(value) if id(value) in self._left_out else None
+
+
+class _OnOtherRank(pickle.Unpickler):
+    def persistent_load(self, name: str) -> str:
+        return name
+
+
+def read_run(file: IO[bytes]) -> tuple[Config, list[World]]:
+    return _OnOtherRank(file).load()
 
 
 @contextmanager
@@ -46,7 +62,8 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
         torch.set_num_threads(threads)
         store = partial(_file_store, str(folder / "store"), count)
         worlds = [World(rank, count, rank, count, store) for rank in range(count)]
-        (folder / "run").write_bytes(cloudpickle.dumps((_for_other_ranks(config), worlds)))
+        with (folder / "run").open("wb") as file:
+            _ForOtherRanks(file, config).dump((config, worlds))
         ended = threading.Event()
         environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)

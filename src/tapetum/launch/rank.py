@@ -1,20 +1,19 @@
 """One of `parallel.processes`: `python -m tapetum.launch.rank FILE RANK`."""
 
-import pickle
 import sys
-from pathlib import Path
 
 from tapetum.errors import UserError, printable
 from tapetum.utils.imports import quick_imports
 
 if __name__ == "__main__":
     with quick_imports():
-        from tapetum.launch.local import exit_when_orphaned
+        from tapetum.launch.local import exit_when_orphaned, read_run
         from tapetum.launch.rpc import RankLost
         from tapetum.launch.run import run_rank
 
     exit_when_orphaned()
-    settings, worlds = pickle.loads(Path(sys.argv[1]).read_bytes())
+    with open(sys.argv[1], "rb") as file:
+        settings, worlds = read_run(file)
     try:
         run_rank(settings, worlds[int(sys.argv[2])])
     except RankLost:

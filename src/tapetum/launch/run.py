@@ -17,7 +17,7 @@ from tapetum.rollout.engine import Engine
 from tapetum.run.signals import Signals
 from tapetum.trainer.build import build_trainer
 from tapetum.trainer.loop import Trainer
-from tapetum.trainer.setup import explained_memory_errors, resolve, with_steps
+from tapetum.trainer.setup import explained_memory_errors, resolve, resolve_training
 from tapetum.utils.device import pick_device
 
 
@@ -37,7 +37,7 @@ def run_rank(config: Config, world: World | None) -> None:
 
 def open_trainer(config: Config, cleanup: ExitStack, world: World | None = None) -> Trainer:
     """As the only process, or as the first rank."""
-    config = with_steps(resolve(config))
+    config = resolve_training(config)
     return build_trainer(config, cleanup, world, partial(_start_ranks, config, cleanup, world))
 
 

@@ -17,12 +17,12 @@ _BLOCK = 2**27  # values updated at once, which bounds the float32 temporaries
 
 def learning_rate(step: int, steps: int, config: OptimConfig) -> float:
     """For `step`, counted from 1. A decay reaches zero just after the last step."""
+    assert config.lr is not None, "the config is not resolved"
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
-    return (
-        config.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
-    )
+    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * shares[config.schedule]
 
 
 def norm_of(grads: Iterable[Tensor]) -> Tensor:

@@ -15,10 +15,12 @@ from torch import Tensor
 
 from tapetum.errors import UserError
 from tapetum.model.names import published_name
+from tapetum.model.rounding import round_unbiased
 from tapetum.model.source import Source, find_model
 from tapetum.model.spec import Spec
 from tapetum.utils.files import read_json
 
+PROCESSOR_SETTINGS = "processor_settings.json"  # the `model.processor` that one of our adapters was trained with
 _KEY = "model.lora.path"
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 # Each of these changes what the adapter computes, in a way that a pair of factors cannot hold.
@@ -36,6 +38,9 @@ class Pair:
     down: Tensor
     up: Tensor
     scale: float
+
+    def added_to(self, weight: Tensor, rows: slice = slice(None)) -> Tensor:
+        return weight.float() + self.scale * (self.up[rows].float() @ self.down.float()).view(weight.shape)
 
 
 class Adapter:
@@ -119,8 +124,9 @@ def _setting_for(module: str, patterns: dict[str, Any], default: Any) -> Any:
 class AdaptedSource(Source):
     """The base with the adapter's fixed changes: those to the tower, the embeddings, the head and the norms."""
 
-    def __init__(self, folder: Path, spec: Spec, adapter: Adapter) -> None:
+    def __init__(self, folder: Path, spec: Spec, adapter: Adapter, dtype: torch.dtype) -> None:
         super().__init__(folder, spec)
+        self.dtype = dtype
         self.adapter = adapter
         self._embedding = f"{spec.family.text_prefix}embed_tokens.weight"
         self._head = spec.family.head
@@ -157,4 +163,4 @@ class AdaptedSource(Source):
         tensor = super().read(self._stored_as(name), rows) if replaced is None else replaced[rows]
         if name in self.adapter.trained or (pair := self.adapter.pairs.get(name)) is None:
             return tensor
-        return tensor.float() + pair.scale * (pair.up[rows].float() @ pair.down.float()).view(tensor.shape)
+        return round_unbiased(pair.added_to(tensor, rows), self.dtype, name, rows.start or 0)

@@ -92,7 +92,8 @@ class Lora(nn.Module):
         return base.addmm_(x @ factors.down.T, self._block_diagonal(factors.up).T, alpha=self.factor)
 
     def merged_into(self, weight: Tensor) -> Tensor:
-        return weight.addmm(self._block_diagonal(self.up), self.down, alpha=self.factor)
+        """In float32, since bf16 would round a small change away."""
+        return torch.addmm(weight.float(), self._block_diagonal(self.up).float(), self.down.float(), alpha=self.factor)
 
     def _block_diagonal(self, up: Tensor) -> Tensor:
         return up if len(self.sizes) == 1 else (up[:, None] * self.blocks).flatten(1)

@@ -14,6 +14,7 @@ from tapetum.model.experts import Experts
 from tapetum.model.families import Family
 from tapetum.model.int4 import Packed
 from tapetum.model.layers import Linear, Lora
+from tapetum.model.rounding import round_unbiased
 from tapetum.model.vision import Tower
 
 Value = Callable[[Tensor], Tensor]  # a parameter's whole value, which may have to be gathered from other ranks
@@ -73,9 +74,10 @@ class Entry:
             rows = max(1, _MERGED_AT_ONCE["cuda" if tensor.is_cuda else "other"] // tensor.shape[1])
             base = tensor
             tensor = torch.empty_like(tensor)
-            wide = torch.empty_like(base[:rows], dtype=torch.float32)
-            for merged, plain, factors in zip(tensor.split(rows), base.split(rows), up.split(rows), strict=True):
-                merged.copy_(wide[: len(plain)].copy_(plain).addmm_(factors, down, alpha=self.lora.factor))
+            for row in range(0, len(base), rows):
+                own = slice(row, row + rows)
+                merged = torch.addmm(base[own].float(), up[own], down, alpha=self.lora.factor)
+                tensor[own] = round_unbiased(merged, tensor.dtype, self.name, row)
         return tensor.mT if self.transposed else tensor
 
 

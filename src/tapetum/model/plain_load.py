@@ -13,6 +13,7 @@ from tapetum.model.adapter import Adapter
 from tapetum.model.layers import Lora
 from tapetum.model.lora import lora_choice, start_from
 from tapetum.model.plain import PlainModel
+from tapetum.model.rounding import round_unbiased
 from tapetum.model.spec import Spec
 from tapetum.model.structure import auto_class
 
@@ -54,9 +55,7 @@ def apply_fixed(inner: Any, spec: Spec, adapter: Adapter) -> None:
         pair = adapter.pairs.get(name)
         if value.shape != weight.shape or (pair and len(pair.up) * pair.down.shape[1] != weight.numel()):
             raise UserError(f"model.lora.path: its {name} has another shape than the model's {list(weight.shape)}")
-        weight.copy_(
-            value if pair is None else value + pair.scale * (pair.up.float() @ pair.down.float()).view_as(value)
-        )
+        weight.copy_(round_unbiased(value if pair is None else pair.added_to(value), weight.dtype, name))
 
 
 def _add_lora(linear: Any, inputs: tuple[Tensor], out: Tensor) -> Tensor:

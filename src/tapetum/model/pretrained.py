@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
+import torch
+
 from tapetum.config.schema import ModelConfig
 from tapetum.model.adapter import AdaptedSource, Adapter
 from tapetum.model.source import Source, find_model
@@ -15,6 +17,7 @@ class Pretrained:
     """A model's config, processor and special ids. The weight files are opened when `source` is first asked for."""
 
     def __init__(self, settings: ModelConfig) -> None:
+        self.settings = settings
         self.name = str(settings.path)
         adapter = settings.lora.path
         self.folder = folder = find_model(self.name, weights=False, code=settings.trust_remote_code)
@@ -44,7 +47,7 @@ class Pretrained:
         folder = find_model(self.name)
         if self.adapter is None or self.spec.family.plain:
             return Source(folder, self.spec)
-        return AdaptedSource(folder, self.spec, self.adapter)
+        return AdaptedSource(folder, self.spec, self.adapter, getattr(torch, self.settings.dtype or "float32"))
 
     @cached_property
     def control_tokens(self) -> set[str]:

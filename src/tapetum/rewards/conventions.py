@@ -5,12 +5,12 @@ import io
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tapetum.errors import brief
 from tapetum.rewards.images import image_facts
-from tapetum.types import Task, Transcript
+from tapetum.types import RowImage, Task, Transcript
 
 # What a function may call the response and the row's answer. With an s, each is a list for a whole group.
 _RESPONSE = {
@@ -34,8 +34,23 @@ _IN_ORDER = {
 
 class Answer(NamedTuple):
     text: str
-    ids: list[int]
+    ids: list[int] | None  # None where `tapetum score` has no tokenizer
     transcript: Transcript | None = None  # of an episode of several turns, whose `text` is all that was sampled
+
+    def prompt(self, task: Task) -> str | list[dict[str, Any]]:
+        """The row's prompt, with the text that its environment's `reset` added."""
+        added = self.transcript.opening if self.transcript else ""
+        if isinstance(task.prompt, str) or not added:
+            return "\n".join(filter(None, [task.prompt, added])) if isinstance(task.prompt, str) else task.prompt
+        *earlier, last = task.prompt
+        if last["role"] != "user":
+            return [*task.prompt, {"role": "user", "content": added}]
+        more = added if isinstance(last["content"], str) else [{"type": "text", "text": added}]
+        return [*earlier, {**last, "content": last["content"] + more}]
+
+    @property
+    def opening_images(self) -> tuple[RowImage, ...]:
+        return self.transcript.opening_images if self.transcript else ()
 
 
 @dataclass
@@ -43,7 +58,8 @@ class Verdict:
     score: float | None = None  # None without an error: the function does not apply to this row
     extras: dict[str, float] = field(default_factory=dict)
     error: str | None = None
-    retried: bool = False  # scored alone, after the call for its group had failed
+    retried: bool = False  # scored again, after the call for its group had failed
+    excused: bool = False  # the completion cannot have caused the error
 
 
 class Messages(list[dict[str, Any]]):
@@ -74,6 +90,7 @@ class Signature:
     names: tuple[str, ...]  # without those that the config's `kwargs` give
     required: frozenset[str]
     takes_any: bool
+    wants_environments: bool
     is_async: bool
     is_swift: bool  # ms-swift's completions are text, whatever the row's prompt is
     convention: str
@@ -88,6 +105,7 @@ class Signature:
             names,
             required,
             takes_any=any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters),
+            wants_environments="environments" in names or _mentions(function, "environments"),
             is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
             is_swift=any(base.__name__ in ("ORM", "AsyncORM") for base in type(function).__mro__),
             convention=_guess_convention(set(names), required) if convention == "auto" else convention,
@@ -99,6 +117,30 @@ class Signature:
 
     def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in offered.items() if self.takes_any or name in self.names}
+
+
+def _mentions(function: Any, key: str) -> bool:
+    """Whether its code, or a function's that it uses, could take that key from its `**kwargs`."""
+    unseen = [function]
+    seen = set()
+    while unseen:
+        item = unseen.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, CodeType):
+            if key in item.co_consts or key in item.co_varnames:
+                return True
+            unseen += [constant for constant in item.co_consts if isinstance(constant, CodeType)]
+        elif inspect.isfunction(item):
+            used = inspect.getclosurevars(item)
+            near = [one for one in used.globals.values() if getattr(one, "__module__", None) == item.__module__]
+            unseen += [item.__code__, *filter(callable, [*near, *used.nonlocals.values()])]
+        else:
+            members = [method for owner in type(item).__mro__ for method in vars(owner).values()]
+            wrapped = [getattr(item, name) for name in ("func", "__func__", "__wrapped__") if hasattr(item, name)]
+            unseen += [*wrapped, *filter(inspect.isfunction, members)]
+    return False
 
 
 def _guess_convention(names: set[str], required: frozenset[str]) -> str:
@@ -123,7 +165,9 @@ def build_calls(
     if signature.convention == "trl":
         return [_trl_call(signature, task, answers, as_messages, state)]
     if signature.convention.startswith("easyr1"):
-        inputs = [{"response": a.text, "response_length": len(a.ids), "ground_truth": task.answer} for a in answers]
+        inputs = [{"response": answer.text, "ground_truth": task.answer} for answer in answers]
+        for one, answer in zip(inputs, answers, strict=True):
+            one |= {} if answer.ids is None else {"response_length": len(answer.ids)}
         inputs = [one | image_facts(task) for one in inputs] if task.images else inputs
         return [{"reward_input": one} for one in inputs] if signature.one_at_a_time else [{"reward_inputs": inputs}]
     calls = [_verl_call(signature, task, answer) for answer in answers]
@@ -137,7 +181,8 @@ def _lowered(task: Task) -> dict[str, Any]:
 
 
 def _conversation(task: Task, answer: Answer) -> list[dict[str, Any]]:
-    asked = task.prompt if isinstance(task.prompt, list) else [{"role": "user", "content": task.prompt}]
+    prompt = answer.prompt(task)
+    asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
     return [*asked, *Messages(answer)]
 
 
@@ -193,18 +238,20 @@ def _trl_call(
         columns |= dict.fromkeys(signature.required & (_TRUTH | _plural(_TRUTH)) - columns.keys(), task.answer)
     facts = {name: value for name, value in image_facts(task).items() if task.images or name in signature.names}
     offered = {
-        **{name: [value] * len(answers) for name, value in {**facts, **columns, "prompts": task.prompt}.items()},
+        **{name: [value] * len(answers) for name, value in {**facts, **columns}.items()},
+        "prompts": [answer.prompt(task) for answer in answers],
         "completions": [Messages(answer) if as_messages else answer.text for answer in answers],
-        "completion_ids": [answer.ids for answer in answers],
         "trainer_state": state,
     }
+    if answers[0].ids is not None:
+        offered["completion_ids"] = [answer.ids for answer in answers]
     if "conversation" in signature.names and "conversation" not in columns:
         offered["conversation"] = [_conversation(task, answer) for answer in answers]
     if all(snapshots := [answer.transcript and answer.transcript.snapshot for answer in answers]):
         offered["environments"] = snapshots
     if signature.is_swift:
         offered["messages"] = [_conversation(task, answer) for answer in answers]
-        offered["response_token_ids"] = offered["completion_ids"]
+        offered |= {"response_token_ids": offered["completion_ids"]} if "completion_ids" in offered else {}
     return signature.accepted(offered)
 
 

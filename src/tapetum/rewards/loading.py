@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tapetum.rewards.builtin import BUILT_IN
+from tapetum.utils.secrets import expanded
 from tapetum.utils.user_code import load_file, provide_module
 
 
@@ -23,6 +24,7 @@ _SWIFT = {"ORM": ORM, "AsyncORM": ORM, "orms": {}, "rm_plugins": {}}
 
 def load_reward(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
     """With the `kwargs` that are left for its calls. A class is made once, with those that its constructor names."""
+    kwargs = expanded(kwargs)
     if isinstance(function, str):
         function = _find(function)
     if not inspect.isclass(function):

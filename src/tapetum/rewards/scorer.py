@@ -3,7 +3,7 @@
 import os
 import queue
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -22,16 +22,13 @@ from tapetum.rewards.images import with_image_files
 from tapetum.rewards.judge import Judge
 from tapetum.rewards.process import RewardProcess
 from tapetum.types import Task
+from tapetum.utils.event_loop import EventLoopThread
 from tapetum.utils.log import WarnOnce
 
 _KEYS = ("data.train", "data.eval")
-_RETRY_NOTE = (
-    "Its completions were scored again one by one, and are counted in `retried`. If this reward compares the "
-    "completions of a group, set scoring.retry=false."
-)
-_BOXES_NOTE = (
-    "box_iou compares the model's boxes with the row's as they stand. If the row's are in the original image's pixels, "
-    "set data.boxes=pixels; if they are in the model's own coordinates, data.boxes=model."
+_BOXES_UNSET = (
+    "box_iou has to know the coordinates of the rows' boxes. If they are in the original image's pixels, set "
+    "data.boxes=pixels; if they are in the model's own coordinates, data.boxes=model."
 )
 # What Python says when code that expects messages gets text, and the other way round.
 _WANTS_MESSAGES = re.compile(r"string indices must be|'str' object has no attribute 'get'|string index out of range")
@@ -81,17 +78,39 @@ def _require_rewards(config: Config) -> None:
         require(config, "reward")
 
 
+def _without_culprits(call: Callable[[Sequence[Answer]], list[Verdict]], answers: Sequence[Answer]) -> list[Verdict]:
+    """After a group's call has failed. The function may compare a group, so no score of a lone completion is used."""
+    verdicts = [call([answer])[0] for answer in answers]
+    candidates = [[number for number, verdict in enumerate(verdicts) if not verdict.error]]
+    if not candidates[0] and not any("scoring.timeout" in str(verdict.error) for verdict in verdicts):
+        # It cannot score one alone, so each is left out in turn.
+        candidates = [[other for other in range(len(answers)) if other != number] for number in range(len(answers))]
+    for innocent in filter(None, candidates):
+        together = call([answers[number] for number in innocent])
+        if len(candidates) == 1 or not all(verdict.error for verdict in together):
+            for number, verdict in zip(innocent, together, strict=True):
+                verdicts[number] = verdict
+            break
+    return verdicts
+
+
 class Scorer:
     """Each set of rows has its own terms."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, held_out_reward: list[RewardTerm] | None = None) -> None:
+        """A `held_out_reward` takes the place of every held-out set's own."""
         _require_rewards(config)
         self.config = config
         self._warn = WarnOnce()
         self._functions: list[tuple[Any, dict[str, Any], str]] = []
         self._judges: list[tuple[dict[str, Any], Judge]] = []
         self._usual = self._load(config.reward)
-        self._terms = {(key, name): self._load(own) for key in _KEYS for name, own in config.rewards(key).items()}
+        self._terms = {
+            (key, name): self._load(held_out_reward if held_out_reward and key == "data.eval" else own)
+            for key in _KEYS
+            for name, own in config.rewards(key).items()
+        }
+        self._loop = EventLoopThread()
         try:
             terms = cloudpickle.dumps(self._functions)
         except Exception as error:
@@ -142,21 +161,27 @@ class Scorer:
 
     def wants_environments(self) -> bool:
         """As TRL's rewards get them."""
-        return any(
-            one.convention == "trl" and (one.takes_any or "environments" in one.names) for one in self._signatures()
-        )
+        return any(one.convention == "trl" and one.wants_environments for one in self._signatures())
+
+    def vet(self, task: Task, has_images: bool) -> None:
+        """Refuse a row whose reward could only be a guess."""
+        for term in self._terms.get((task.key, task.set_name), self._usual):
+            in_doubt = term.settings.function == "box_iou" and "boxes" not in term.settings.kwargs
+            if in_doubt and has_images and self.config.data.boxes is None:
+                raise UserError(_BOXES_UNSET)
 
     def submit(self, task: Task, answers: Sequence[Answer], step: int = 0) -> Future[list[Verdict]]:
         return self._threads.submit(self._score, task, answers, step)
 
     def _score(self, task: Task, answers: Sequence[Answer], step: int) -> list[Verdict]:
+        self.vet(task, bool(task.images))
         terms = self._terms.get((task.key, task.set_name), self._usual)
         by_term = [self._score_term(term, task, answers, step) for term in terms] if answers else []
         return [self._combine(terms, verdicts, answer) for answer, *verdicts in zip(answers, *by_term, strict=True)]
 
     def _score_term(self, term: _Term, task: Task, answers: Sequence[Answer], step: int) -> list[Verdict]:
         if isinstance(term.scorer, Judge):
-            verdicts = term.scorer(task, answers)
+            verdicts = self._loop.run(term.scorer(task, answers))
         else:
             process = self._idle.get()
             try:
@@ -185,20 +210,14 @@ class Scorer:
                 verdicts = [_with_advice(verdict, as_messages) for verdict in verdicts]
             return verdicts
 
-        if term.settings.function == "box_iou" and task.images and "boxes" not in self._functions[number][1]:
-            self._warn("boxes", _BOXES_NOTE)
         if term.settings.function == "exact_match":  # several turns together are never the answer
             answers = [_last_turn(answer) for answer in answers]
         if len(answers) == 1 or (signature.one_at_a_time and not signature.is_async):
             verdicts = [call([answer])[0] for answer in answers]
         else:
             verdicts = call(answers)
-            error = verdicts[0].error
-            if error and self.config.scoring.retry and all(verdict.error for verdict in verdicts):
-                # So that a completion that hangs or crashes the function does not fail its whole group.
-                verdicts = [replace(call([answer])[0], retried=True) for answer in answers]
-                if not all(verdict.error for verdict in verdicts):
-                    self._warn.about_error(f"reward {term.name} failed on a group: {error}\n{_RETRY_NOTE}")
+            if self.config.scoring.retry and all(verdict.error for verdict in verdicts):
+                verdicts = [replace(verdict, retried=True) for verdict in _without_culprits(call, answers)]
         return verdicts
 
     def _combine(self, terms: list[_Term], verdicts: Sequence[Verdict], answer: Answer) -> Verdict:
@@ -210,16 +229,17 @@ class Scorer:
         if own is not None or not verdicts:
             total.score = own or 0.0
             total.extras = {"environment": total.score} if several else {}
+        if failures := [(term.name, one) for term, one in zip(terms, verdicts, strict=True) if one.error]:
+            name, worst = min(failures, key=lambda failure: failure[1].excused)
+            return Verdict(error=f"{name}: {worst.error}", retried=retried, excused=worst.excused)
         for (name, term, _), verdict in zip(terms, verdicts, strict=True):
-            if verdict.error:
-                return Verdict(error=f"{name}: {verdict.error}", retried=retried)
             total.extras |= {f"{name}/{key}" if several else key: value for key, value in verdict.extras.items()}
             if verdict.score is not None:
                 total.score = (total.score or 0.0) + term.weight * verdict.score
                 if several:
                     total.extras[name] = verdict.score
         if total.score is None:
-            return Verdict(error=f"{', '.join(term.name for term in terms)}: it returned None")
+            return Verdict(error=f"{', '.join(term.name for term in terms)}: it returned None", excused=True)
         return total
 
     def close(self) -> None:
@@ -227,4 +247,5 @@ class Scorer:
         for process in self._processes:
             process.close()
         for _, judge in self._judges:
-            judge.close()
+            self._loop.run(judge.close())
+        self._loop.close()

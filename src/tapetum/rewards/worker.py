@@ -17,6 +17,8 @@ from tapetum.utils.user_code import describe_error
 
 
 def _lacking(names: list[str]) -> str:
+    if "completion_ids" in names:
+        return "it asks for completion_ids, which the row lacks. Give model.path, for its tokenizer"
     return (
         f"it asks for {', '.join(names)}, which no column of the row gives. If its parameters go by position, say how "
         "with scoring.convention=pair (response, answer), pair_batch (lists of those), verl or verl_batch."

@@ -95,6 +95,8 @@ class LiveEpisode:
             self._dropped = like._dropped
             self._thinking = like._thinking
             self.transcript.shown = like.transcript.shown[:1]
+            self.transcript.opening = like.transcript.opening
+            self.transcript.opening_images = like.transcript.opening_images
         elif self.episode.error is None:
             with self._failing_alone():
                 self.run_preparation(self._render_prompt)
@@ -112,10 +114,10 @@ class LiveEpisode:
         self._context = [rendered := self.builder.with_media(text, [*processed, *media], math.inf)]
         self._dropped = self._images_to_drop()
         prompt = self.builder.tokenize(rendered, self._dropped)
-        if len(prompt) > (limit := self.builder.config.data.max_prompt_tokens):
-            raise RowError(
-                f"with its tools and its first observation, the prompt is over data.max_prompt_tokens={limit}"
-            )
+        if len(prompt) > self.builder.limit:
+            raise RowError(f"with its tools and its first observation, the prompt is over {self.builder.limit_name}")
+        self.transcript.opening = text_of(added)
+        self.transcript.opening_images = self.builder.row_images(media, rendered.processed[len(processed) :])
         self._thinking = _opens_a_thought(text)
         thumbnails = tuple(item.thumbnail for item in rendered.processed)
         table = "" if media or self._dropped else self.problem.table
@@ -263,6 +265,7 @@ class LiveEpisode:
             yield
         except (EpisodeFailed, RowError) as error:
             self.episode.error = f"environment: {error}"
+            self.episode.excused = not self.episode.segments
             self.abandon()
 
     def abandon(self) -> None:

@@ -37,6 +37,7 @@ class _Cursor(BaseModel):
     bad: list[int]
     overlong: int
     passed_over: list[NonNegativeInt] = []
+    earlier: list[list[Any]] = []
 
 
 class _State(BaseModel):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 from pydantic_core import to_json
@@ -148,7 +149,16 @@ class RunFolder:
                 file.unlink()
 
     def mark_final(self, step: int) -> None:
-        write_atomically(self.path / "run.json", to_json({"format": FORMAT, "final_step": step}))
+        self._note(final_step=step)
+
+    def run_id(self, resumed: bool) -> str:
+        """The name by which a tracker knows the run. Earlier releases took it from the folder's path."""
+        if not resumed:
+            self._note(id=uuid4().hex[:12])
+        return read_json(self.path / "run.json").get("id") or hashlib.sha256(bytes(self.path)).hexdigest()[:12]
+
+    def _note(self, **values: Any) -> None:
+        write_atomically(self.path / "run.json", to_json(read_json(self.path / "run.json") | values))
 
     def set_final_aside(self, step: int) -> None:
         for name in ("final", "adapter"):

@@ -46,12 +46,47 @@ def set_aside_later(run: Path, step: int) -> None:
             folder.rename(aside)
 
 
-def best_step(run: Path, metric: str, also: int | None = None) -> int | None:
-    """Among the saved steps, and `also`. A loss is best when lowest. Of equals, the earliest stays."""
-    sign = 1 if metric.rpartition("/")[2] == "loss" else -1
-    steps = {*_saved(run), also}
-    lines = [line for line in read_lines(run / "eval.jsonl") if line["step"] in steps and line.get(metric) is not None]
-    return min(lines, key=lambda line: sign * line[metric])["step"] if lines else None
+def _comparable_evaluations(run: Path) -> list[list[dict[str, Any]]]:
+    """The lines of `eval.jsonl`, grouped by what they were measured on. The newest line's group comes last."""
+    changed = [
+        line["step"]
+        for line in read_lines(run / "changes.jsonl")
+        if any(key.startswith(("data.eval", "eval.r", "reward")) for key in line["changes"])
+    ]
+    groups: dict[object, list[dict[str, Any]]] = {}
+    later: dict[str, Any] = {}
+    for line in reversed(read_lines(run / "eval.jsonl")):
+        if "held_out" not in line:  # earlier releases recorded only the changes of settings
+            same = (
+                later and later["rows"] == line["rows"] and not any(line["step"] <= s < later["step"] for s in changed)
+            )
+            line["held_out"] = later["held_out"] if same else line["step"]
+        groups.setdefault(line["held_out"], []).insert(0, later := line)
+    return list(reversed(groups.values()))
+
+
+def _best(lines: list[dict[str, Any]], metric: str, steps: set[int | None]) -> int | None:
+    """A loss is best when lowest. Of equals, the one with fewer failures stays, and then the earliest.
+
+    A failure counts as the lowest reward that any of these evaluations has seen.
+    """
+    prefix, _, name = metric.rpartition("/")
+    prefix += "/" if prefix else ""
+    lowest = min((line.get("lowest_reward", 0) for line in lines), default=0)
+
+    def rank(line: dict[str, Any]) -> tuple[float, int]:
+        value = line[metric]
+        if name == "reward" and line.get(f"{prefix}failed"):
+            value += (lowest - line.get("lowest_reward", 0)) * line[f"{prefix}failed"] / line[f"{prefix}rows"]
+        return value if name == "loss" else -value, line.get("failed", 0)
+
+    kept = [line for line in lines if line["step"] in steps and line.get(metric) is not None]
+    return min(kept, key=rank)["step"] if kept else None
+
+
+def best_steps(run: Path, metric: str, also: int | None = None) -> list[int | None]:
+    """For each held-out set that the run has had, its best among the saved steps and `also`. The newest comes last."""
+    return [_best(lines, metric, {*_saved(run), also}) for lines in _comparable_evaluations(run)] or [None]
 
 
 def chosen_checkpoint(run: Path, step: int | str | None, metric: str | None) -> Checkpoint:
@@ -66,7 +101,7 @@ def chosen_checkpoint(run: Path, step: int | str | None, metric: str | None) -> 
     if step == "best":
         if metric is None:
             raise UserError(f"step=best: {run} was trained without checkpoint.best. Its steps are {list(saved)}.")
-        step = best_step(run, metric)
+        step = best_steps(run, metric)[-1]
     folder = saved.get(int(str(step))) if str(step).isdecimal() else None
     if folder is None:
         raise UserError(f"step: {run} has kept the steps {list(saved)}, and not {brief(step or 'an evaluated one')}")
@@ -86,7 +121,7 @@ def save_checkpoint(run: Path, state: dict[str, Any], write: Callable[[Path], di
 
 
 def remove_old(run: Path, keep: int, metric: str | None) -> None:
-    best = None if metric is None else best_step(run, metric)
+    best = [] if metric is None else best_steps(run, metric)
     for step, old in list(_saved(run).items())[:-keep]:
-        if step != best:
+        if step not in best:
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))  # never half there under its own name

@@ -1,6 +1,5 @@
 """Where a step's metrics are shown as it ends: the terminal, and TensorBoard or W&B if asked."""
 
-import hashlib
 import importlib
 import logging
 from collections import deque
@@ -14,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
+from tapetum.run.settings import public_settings
 
 log = logging.getLogger("tapetum")
 _TRACKERS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
@@ -30,7 +30,7 @@ def import_trackers(config: Config) -> dict[str, Any]:
 
 
 class Monitors:
-    def __init__(self, config: Config, step: int, cleanup: ExitStack) -> None:
+    def __init__(self, config: Config, step: int, run_id: str, cleanup: ExitStack) -> None:
         self.steps = config.steps
         self._recent = deque[dict[str, Any]](maxlen=10)
         self._bar = self._board = self._wandb = None
@@ -43,10 +43,8 @@ class Monitors:
             writer = modules["tensorboard"].SummaryWriter(f"{config.output}/tensorboard", purge_step=step + 1)
             self._board = cleanup.enter_context(writer)
         if "wandb" in modules:
-            name = hashlib.sha256(config.output.encode()).hexdigest()[:12]  # the same run again on resuming
-            settings = config.model_dump(mode="json", fallback=repr)
             run = modules["wandb"].init(
-                project=config.log.wandb, dir=config.output, id=name, resume="allow", config=settings
+                project=config.log.wandb, dir=config.output, id=run_id, resume="allow", config=public_settings(config)
             )
             self._wandb = cleanup.enter_context(run)
             run.define_metric("*", step_metric="step")
@@ -59,6 +57,7 @@ class Monitors:
         speed = f"{line['step_seconds']:.1f} s/step, {line['tokens_per_second']:,.0f} tokens/s"
         shown: list[str] = [key for key in ("reward", "teacher_kl") if key in line] or ["loss"]
         figures = ", ".join(f"{key} {line[key]:.3f}" for key in shown if line[key] is not None)
+        figures += f", {line['failed']} failed" if line.get("failed") else ""
         text = f"{figures} | {speed} | {left} left"
         if self._bar is None:
             log.info("step %d/%d | %s", line["step"], self.steps, text)
@@ -69,10 +68,11 @@ class Monitors:
         self._track("eval", line)
         shown = [key for key in line if key.rpartition("/")[2] in ("reward", "loss") or key.startswith("pass@")]
         scores = ", ".join(f"{key} {line[key]:.3f}" for key in shown)
-        log.info("evaluation at step %d | %s on %d rows", line["step"], scores, line["rows"])
+        failed = f", {line['failed']} failed" if line.get("failed") else ""
+        log.info("evaluation at step %d | %s on %d rows%s", line["step"], scores, line["rows"], failed)
 
     def _track(self, section: str, line: dict[str, Any]) -> None:
-        values = {f"{section}/{key}": value for key, value in line.items() if key != "step" and value is not None}
+        values = {f"{section}/{key}": x for key, x in line.items() if key != "step" and isinstance(x, int | float)}
         if self._board is not None:
             for key, value in values.items():
                 self._board.add_scalar(key, value, line["step"])

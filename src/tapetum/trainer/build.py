@@ -30,12 +30,12 @@ from tapetum.run.checkpoints import IN_PIECES, WHOLE, Checkpoint
 from tapetum.run.folder import RunFolder
 from tapetum.run.kept import newest_checkpoint
 from tapetum.run.monitors import Monitors, import_trackers
-from tapetum.run.settings import changed_settings, describe_changes
+from tapetum.run.settings import affecting_training, changed_settings, describe_changes
 from tapetum.run.signals import Signals
 from tapetum.trainer.callbacks import Callbacks
 from tapetum.trainer.collector import open_collector
 from tapetum.trainer.engines import engine_beside, find_servers, vllm_engine
-from tapetum.trainer.evaluation import Evaluation, Evaluator, LossEvaluator
+from tapetum.trainer.evaluation import Evaluation, Evaluator, LossEvaluator, held_out_digest
 from tapetum.trainer.loop import Trainer
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.trainer.preflight import require_devices
@@ -48,6 +48,7 @@ from tapetum.trainer.setup import (
     plain_path_note,
     require_a_task,
     start_image_workers,
+    vet_machine,
 )
 from tapetum.trainer.source import BatchSource, ReplySource, RolloutSource
 from tapetum.trainer.teaching import TeacherViews, open_teacher, teacher_config
@@ -120,9 +121,17 @@ def _announce(config: Config, folder: RunFolder, checkpoint: Checkpoint | None) 
             f"output: {folder.path} holds a finished model and no checkpoint, so training would start over and replace "
             f"it. Set another output; to train that model further, also set model.path={folder.path / 'final'}."
         )
-    if checkpoint is not None and checkpoint.state["step"] >= config.steps:
-        log.info("The run is already at step %d. Raise steps to train it further.", checkpoint.state["step"])
-    elif checkpoint is not None and (changes := changed_settings(folder.path, config)):
+    changes = changed_settings(folder.path, config) if checkpoint else {}
+    if checkpoint is not None and (step := checkpoint.state["step"]) >= config.steps:
+        if config.steps == step:
+            changes.pop("steps", None)
+        if ignored := affecting_training(changes):
+            cause = f"The run in {folder.path} is already at step {step}, so nothing would be trained with:"
+            raise UserError("\n  ".join([cause, *describe_changes(ignored), "Raise steps, or set another output."]))
+        log.info("The run is already at step %d. Raise steps to train it further.", step)
+    else:
+        log.info("Training to step %d at a learning rate of %g.", config.steps, config.optim.lr)
+    if changes:
         log.warning("\n  ".join(["Settings that differ from before:", *describe_changes(changes)]))
     if config.method == "grpo" and (note := ratio_note(config.algorithm, config.rollout)):
         log.warning(note)
@@ -130,15 +139,19 @@ def _announce(config: Config, folder: RunFolder, checkpoint: Checkpoint | None) 
 
 def _open_folder(
     config: Config, dataset: PromptDataset, run_identity: dict[str, Any], cleanup: ExitStack
-) -> tuple[RunFolder, Checkpoint | None]:
+) -> tuple[RunFolder, Checkpoint | None, list[int]]:
+    """Also gives the sizes that the training sets had at the checkpoint."""
     folder = cleanup.enter_context(closing(RunFolder(Path(config.output))))
     folder.claim()
     checkpoint = newest_checkpoint(folder.path)
+    sizes = None
     if checkpoint is not None:
-        version = digest_version(str(checkpoint.state["identity"].get("data.train")))
-        checkpoint.require_same({**run_identity, "data.train": dataset.digest(version)})
+        saved = checkpoint.state["identity"]
+        sizes = dataset.sizes_at(saved["data.train"], saved.get("sizes"))
+        digest = saved["data.train"] if sizes else dataset.digest(digest_version(saved["data.train"]))
+        checkpoint.require_same({**run_identity, "data.train": digest, "sizes": saved.get("sizes")})
     _announce(config, folder, checkpoint)
-    return folder, checkpoint
+    return folder, checkpoint, sizes or dataset.sizes
 
 
 def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start_ranks: StartRanks) -> Trainer:
@@ -149,6 +162,7 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     callbacks = Callbacks(config)
     build_objective(config)
     custom_advantage(config.algorithm)
+    vet_machine(config)
     device = pick_device(config.device)
     loader = open_model(config)
     pretrained = loader.pretrained
@@ -166,7 +180,7 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     datasets = open_datasets(config, pretrained)
     start_image_workers([rows.builder for rows in datasets.values()], device, cleanup)
     dataset, *held_out = datasets.values()
-    run_identity = {"data.train": dataset.vet(), **identity(config, pretrained)}
+    run_identity = {"data.train": dataset.vet(), "sizes": dataset.sizes, **identity(config, pretrained)}
     for rows in held_out:
         rows.vet()
     threads = data_threads(device, ranks)
@@ -174,7 +188,10 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     scorer.wait_until_loaded()
     if environments is not None:
         environments.tool_schemas()
-    folder, checkpoint = _open_folder(config, dataset, run_identity, cleanup)
+    for rows in datasets.values() if config.samples else ():
+        for row in rows.first_rows() if not rows.sets[0].reader.replies else ():
+            scorer.vet(row.task, bool(row.media))
+    folder, checkpoint, sizes = _open_folder(config, dataset, run_identity, cleanup)
 
     signals = Signals()
     learner: Learner
@@ -196,6 +213,8 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
     prompts = cleanup.enter_context(
         closing(PromptLoader(dataset, config.seed if config.data.shuffle else None, threads, cursor))
     )
+    prompts.take_appended_rows(sizes)
+    cursor = prompts.cursor
     source: BatchSource = ReplySource(prompts, config.sft.rows)
     evaluations: list[Evaluation] = []
     if "data.eval" + WITH_REPLIES in datasets:
@@ -210,9 +229,16 @@ def build_trainer(config: Config, cleanup: ExitStack, world: World | None, start
         if held_out:
             evaluations.append(Evaluator(collector, held_out[-1], config, threads))
     metrics = StepMetrics(pretrained.spec, config, device, ranks * peak_flops(device, loader.dtype))
-    monitors = Monitors(config, step, cleanup)
+    monitors = Monitors(config, step, folder.run_id(resumed=checkpoint is not None), cleanup)
     recorder = Recorder(
-        folder, config, pretrained, monitors, run_identity, WHOLE if layout is None else IN_PIECES, step
+        folder,
+        config,
+        pretrained,
+        monitors,
+        run_identity,
+        WHOLE if layout is None else IN_PIECES,
+        step,
+        held_out_digest(config, held_out),
     )
     if checkpoint is None:
         recorder.begin()

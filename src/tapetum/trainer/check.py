@@ -30,7 +30,14 @@ from tapetum.trainer.build import open_datasets, open_teacher_views
 from tapetum.trainer.callbacks import Callbacks
 from tapetum.trainer.memory import describe_memory
 from tapetum.trainer.preflight import require_devices
-from tapetum.trainer.setup import open_dataset, open_environments, open_model, plain_path_note, resolve, with_steps
+from tapetum.trainer.setup import (
+    open_dataset,
+    open_environments,
+    open_model,
+    plain_path_note,
+    resolve_training,
+    vet_machine,
+)
 from tapetum.trainer.teaching import open_teacher
 from tapetum.types import Problem, Segment, Transcript
 from tapetum.utils.device import pick_device
@@ -59,8 +66,9 @@ def check(given: Config, show: Callable[[str], None]) -> None:
     build_objective(given)
     custom_advantage(given.algorithm)
     with closing(Scorer(given)) as scorer, ExitStack() as cleanup:
-        config = with_steps(resolve(given))
+        config = resolve_training(given)
         device = pick_device(config.device)
+        vet_machine(config)
         loader = open_model(config)
         pretrained = loader.pretrained
         environments = open_environments(config, pretrained, cleanup)
@@ -85,8 +93,9 @@ def check(given: Config, show: Callable[[str], None]) -> None:
                 bad += _check_rows(dataset, number, scorer, environments, show, lengths)
             if len(dataset.sets) > 1:
                 show(f"\n{dataset.key}, all sets: {len(dataset)} rows, {len(lengths) - before} usable")
+        show(f"\n{config.steps} steps at a learning rate of {config.optim.lr:g}")
         if config.epochs:
-            show(f"\nepochs={config.epochs:g} is {config.steps} steps")
+            show(f"epochs={config.epochs:g} is {config.steps} steps")
     if bad:
         raise UserError("\n".join([f"{len(bad)} row(s) cannot be used:", *bad]))
     if note := ratio_note(config.algorithm, config.rollout):

@@ -4,6 +4,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
+from dataclasses import replace
 from queue import SimpleQueue
 from time import perf_counter
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from tapetum.rewards.conventions import Answer, Verdict
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Engine, OneTurnGroups, OnIdle, Request, SamplingParams, Upcoming, nothing
 from tapetum.rollout.player import PlayedGroups, Player
-from tapetum.types import Episode, Group
+from tapetum.types import Episode, Group, Problem
 from tapetum.utils.device import same_gpu
 
 # In a request's seed, to keep their random numbers apart.
@@ -41,6 +42,7 @@ class PendingGroup(NamedTuple):
             episode.scores = verdict.extras
             episode.error = verdict.error
             episode.retried = verdict.retried
+            episode.excused = verdict.excused
         return self.group
 
 
@@ -72,6 +74,7 @@ class Collector:
         self.engine = engine
         self.scorer = scorer
         self.decode = pretrained.decode
+        self.context = pretrained.spec.context
         self.player = player
         self.prefix = prefix  # of every response
         self._one_turn = OneTurnGroups(engine)
@@ -82,6 +85,11 @@ class Collector:
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._failing = threading.Lock()
+
+    def request(self, problem: Problem, seed: tuple[int, ...], params: SamplingParams) -> Request:
+        """A completion ends where the model's context does."""
+        room = self.context - len(problem.prompt)
+        return Request(problem, seed, replace(params, max_new_tokens=min(params.max_new_tokens, room)))
 
     def run_in_background(self) -> None:
         """From now on, sampling goes on while nobody waits for it."""

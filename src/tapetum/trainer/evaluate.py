@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from tapetum.config.data import RewardTerm
 from tapetum.config.schema import Config, LoraConfig
 from tapetum.data.dataset import WITH_REPLIES, PromptDataset
 from tapetum.errors import UserError
@@ -23,6 +24,7 @@ from tapetum.trainer.collector import open_collector
 from tapetum.trainer.engines import native_engine, served_engine
 from tapetum.trainer.evaluation import Evaluator, LossEvaluator
 from tapetum.trainer.export import export_weights
+from tapetum.trainer.machine import vet_device
 from tapetum.trainer.setup import (
     data_threads,
     explained_memory_errors,
@@ -37,12 +39,15 @@ from tapetum.utils.device import pick_device, spare_memory
 log = logging.getLogger("tapetum")
 
 
-def evaluate_model(config: Config, checkpoint: Checkpoint | None = None, output: Path | None = None) -> dict[str, Any]:
-    """With `output`, the completions are kept in that folder."""
+def evaluate_model(
+    config: Config, checkpoint: Checkpoint | None, output: Path | None, reward: list[RewardTerm] | None
+) -> dict[str, Any]:
+    """With `output`, the completions are kept in that folder. A `reward` scores every set."""
     line: dict[str, Any] = {}
     records: list[dict[str, Any]] = []
-    with closing(Scorer(config)) as scorer, ExitStack() as cleanup, explained_memory_errors():
+    with closing(Scorer(config, reward)) as scorer, ExitStack() as cleanup, explained_memory_errors():
         config = resolve(config)
+        vet_device(config, pick_device(config.device))
         loader = open_model(config)
         if checkpoint is not None:
             weights_only = ("model.path", "model.implementation", "model.lora", "model.train_vision")

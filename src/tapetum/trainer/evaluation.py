@@ -1,20 +1,24 @@
 """Score a model on held-out rows."""
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
+from tapetum.config.base import describe
 from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.loader import PromptLoader
 from tapetum.data.order import Cursor
 from tapetum.errors import Diverged, UserError
 from tapetum.learn.learner import Learner
-from tapetum.rollout.engine import OnIdle, Request, SamplingParams
+from tapetum.rollout.engine import OnIdle, SamplingParams
 from tapetum.trainer.collector import (
     EVALUATION_STREAM,
     Collector,
@@ -25,6 +29,7 @@ from tapetum.trainer.collector import (
 from tapetum.trainer.metrics import reward_metrics
 from tapetum.trainer.source import with_reply
 from tapetum.types import Episode, Group, Problem
+from tapetum.utils.secrets import masked
 
 _AT_ONCE = 256
 _AT_ONCE_ON_CPU = 16
@@ -34,8 +39,23 @@ Keep = Callable[[Group], None]  # takes a row's completions, the greedy one firs
 
 
 class Evaluation(Protocol):
-    def evaluate(self, step: int, keep: Keep) -> dict[str, Any]:
-        """Metrics over all held-out rows, and as `NAME/metric` over each named set."""
+    def evaluate(self, step: int, keep: Keep, lowest: float = 0.0) -> dict[str, Any]:
+        """Metrics over all held-out rows, and as `NAME/metric` over each named set.
+
+        A failure counts as the lowest reward that has been seen, which is `lowest` so far.
+        """
+
+
+def held_out_digest(config: Config, datasets: list[PromptDataset]) -> str:
+    """Evaluations can be compared where this is the same: on the same rows, and by the same rewards."""
+    rewards = [
+        [term.model_dump(mode="json", fallback=describe) for term in terms]
+        for terms in config.rewards("data.eval").values()
+    ]
+    for term in chain(*rewards):
+        term["function"] = Path(term["function"]).name  # its file may move
+    rows = [data.digest(sizes=[_rows(data, number, config) for number in range(len(data.sets))]) for data in datasets]
+    return hashlib.sha256(repr((rows, masked(rewards))).encode()).hexdigest()[:12]
 
 
 def _chunks(dataset: PromptDataset, number: int, config: Config, threads: int) -> Iterator[tuple[Chunk, OnIdle]]:
@@ -68,19 +88,15 @@ class Evaluator(Evaluation):
         self.config = config
         self.threads = threads
 
-    def evaluate(self, step: int, keep: Keep) -> dict[str, Any]:
-        all_greedy: list[Episode] = []
-        all_passed: list[int] = []
-        all_rows = 0
-        by_set: dict[str, Any] = {}
-        for number, rows in enumerate(self.dataset.sets):
-            greedy, passed = self._sample(number, step, keep)
-            count = _rows(self.dataset, number, self.config)
-            by_set |= _named(rows.name, self._figures(greedy, passed, count))
-            all_greedy += greedy
-            all_passed += passed
-            all_rows += count
-        return {**self._figures(all_greedy, all_passed, all_rows), **by_set}
+    def evaluate(self, step: int, keep: Keep, lowest: float = 0.0) -> dict[str, Any]:
+        sets = self.dataset.sets
+        greedy, passed = zip(*(self._sample(number, step, keep) for number in range(len(sets))), strict=True)
+        rows = [_rows(self.dataset, number, self.config) for number in range(len(sets))]
+        lowest = min([lowest, *(episode.reward for episode in chain(*greedy) if episode.reward is not None)])
+        line = self._figures(list(chain(*greedy)), list(chain(*passed)), sum(rows), lowest)
+        for number, own in enumerate(sets):
+            line |= _named(own.name, self._figures(greedy[number], passed[number], rows[number], lowest))
+        return {**line, "lowest_reward": lowest}
 
     def _sample(self, number: int, step: int, keep: Keep) -> tuple[list[Episode], list[int]]:
         """Each row's greedy episode, and how many of its sampled ones pass. Groups would keep every image."""
@@ -103,13 +119,14 @@ class Evaluator(Evaluation):
         return greedy, passed
 
     def _collect(self, chunk: Chunk, params: SamplingParams, step: int, on_idle: OnIdle) -> list[Group]:
-        requests = [Request(problem, (self.config.seed, EVALUATION_STREAM, draw), params) for draw, problem in chunk]
+        seeds = self.config.seed, EVALUATION_STREAM
+        requests = [self.collector.request(problem, (*seeds, draw), params) for draw, problem in chunk]
         return [pending.result() for pending in self.collector.collect(requests, step, on_idle)]
 
-    def _figures(self, greedy: list[Episode], passed: list[int], rows: int) -> dict[str, Any]:
+    def _figures(self, greedy: list[Episode], passed: list[int], rows: int, lowest: float) -> dict[str, Any]:
         samples = self.config.eval.samples
         return {
-            **reward_metrics(greedy, failed_as_zero=True),
+            **reward_metrics(greedy, lowest),
             "rows": len(greedy),
             "skipped_rows": rows - len(greedy),
             **(pass_at_k(passed, samples) if samples else {}),
@@ -125,7 +142,7 @@ class LossEvaluator(Evaluation):
         self.config = config
         self.threads = threads
 
-    def evaluate(self, step: int, keep: Keep) -> dict[str, Any]:
+    def evaluate(self, step: int, keep: Keep, lowest: float = 0.0) -> dict[str, Any]:
         total = Counter[str]()
         by_set: dict[str, Any] = {}
         for number, rows in enumerate(self.dataset.sets):

@@ -13,19 +13,18 @@ import torch
 
 from tapetum.config.schema import Config
 from tapetum.data.order import Cursor
-from tapetum.errors import Diverged, UserError
+from tapetum.errors import Diverged
 from tapetum.learn.learner import Learner
 from tapetum.learn.optimizer import learning_rate
 from tapetum.rollout.engine import Engine
 from tapetum.run.signals import Signals
 from tapetum.trainer.callbacks import Callbacks
 from tapetum.trainer.evaluation import Evaluation
+from tapetum.trainer.guard import Guard
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.trainer.recorder import Recorder
 from tapetum.trainer.source import Batch, BatchSource
 from tapetum.types import Group
-
-_MOST_FP8_GAP = 0.25  # about twice what rounding gives small pretrained models
 
 
 class Trainer:
@@ -56,6 +55,7 @@ class Trainer:
         self.callbacks = callbacks
         self.step = learner.version
         self.saved = self.step
+        self._guard = Guard(config)
         self._probe: Group | None = None  # the last step's shortest episode
 
     def run(self) -> None:
@@ -100,11 +100,8 @@ class Trainer:
         finally:
             if learned is not None:  # the step stands even if the engine never got its weights
                 line = self._record(batch, {**learned, "lr": lr}, rollouts, start, sampled)
-        if self.config.rollout.precision and (line.get("logprob_gap") or 0) > _MOST_FP8_GAP:
-            raise UserError(
-                f"rollout.precision: in FP8 the sampler differs from the trainer by {line['logprob_gap']:.2f} in "
-                f"log-probability, and the most allowed is {_MOST_FP8_GAP}. Go on with rollout.precision=null."
-            )
+        compared = [batch.probe] if batch.probe is not None and line["logprob_gap"] == probed else batch.trained
+        self._guard.check(line, sum(episode.length for group in compared for episode in group.episodes))
         return line
 
     def _record(
@@ -132,7 +129,11 @@ class Trainer:
         line: dict[str, Any] = {"step": self.step}
         records: list[dict[str, Any]] = []
         for evaluation in self.evaluations:
-            line |= evaluation.evaluate(self.step, lambda group: records.append(self.recorder.evaluation_record(group)))
+            line |= evaluation.evaluate(
+                self.step,
+                lambda group: records.append(self.recorder.evaluation_record(group)),
+                self.recorder.lowest_reward(),
+            )
         self.recorder.evaluation(line, records)
         if self.step and self.recorder.is_best(self.step):
             self.save()
@@ -143,11 +144,24 @@ class Trainer:
         if self.saved != self.step:
             with self.signals.held():
                 self.saved = self.step  # a save that fails is not tried again on the way out
-                self._require_finite()
+                try:
+                    self._require_finite()
+                except torch.OutOfMemoryError:  # unchecked weights are kept, but push out no others
+                    self.recorder.checkpoint(self.learner, self.step, self.cursor)
+                    raise
                 self.recorder.checkpoint(self.learner, self.step, self.cursor)
+                self.recorder.remove_old()
 
     def _require_finite(self) -> None:
         """Nothing has run on the newest weights yet, and a checkpoint of broken ones would push out a good one."""
+        if self._probe is None:
+            return
+        gap = None
         with suppress(torch.OutOfMemoryError):
-            if self._probe is not None and not math.isfinite(self.learner.gap([self._probe])):
-                raise Diverged(self.step)
+            gap = self.learner.gap([self._probe])
+        if gap is None:
+            self.learner.free_memory()
+            with nullcontext() if self.engine is None else self.engine.resting():
+                gap = self.learner.gap([self._probe])
+        if not math.isfinite(gap):
+            raise Diverged(self.step)

@@ -21,21 +21,20 @@ from tapetum.trainer.source import Batch
 from tapetum.types import Episode, Group, Segment, Transcript
 
 log = logging.getLogger("tapetum")
-_SUSPECT_GAP = 0.1
 
 
-def reward_metrics(episodes: Sequence[Episode], failed_as_zero: bool = False) -> dict[str, float]:
-    """An evaluation counts a failure as 0, so that failures cannot raise its score."""
+def reward_metrics(episodes: Sequence[Episode], lowest: float | None = None) -> dict[str, float]:
+    """An evaluation counts every failure as `lowest`. In each term, a failure counts as the term's lowest, or 0."""
     scores = defaultdict(list)
     for episode in episodes:
         for name, value in episode.scores.items():
             scores[f"reward/{name}"].append(value)
-    counted = [episode for episode in episodes if episode.reward is not None or failed_as_zero]
-    zeros = sum(episode.reward is None for episode in counted)
+    counted = [episode for episode in episodes if episode.reward is not None or lowest is not None]
+    failed = sum(episode.error is not None for episode in counted)
     return {
-        "reward": fmean(episode.reward or 0.0 for episode in counted),
-        **{name: sum(values) / (len(values) + zeros) for name, values in scores.items()},
-        "failed": sum(episode.reward is None for episode in episodes),
+        "reward": fmean(lowest or 0.0 if episode.reward is None else episode.reward for episode in counted),
+        **{name: fmean(values + failed * [min(0, *values)]) for name, values in scores.items()},
+        "failed": sum(episode.error is not None for episode in episodes),
         "retried": sum(episode.retried for episode in episodes),
         "length": fmean(episode.length for episode in episodes),
         "truncated": fmean(episode.truncated for episode in episodes),
@@ -149,17 +148,13 @@ class StepMetrics:
     def _warn_about(self, line: dict[str, Any], episodes: list[Episode]) -> None:
         warnings = {}
         if line.get("failed"):
-            warnings["failed"] = f"{line['failed']} completions could not be scored and are left out."
+            warnings["failed"] = f"{line['failed']} completions could not be scored."
         if self.config.method == "grpo" and not any(
             counts_in_loss(episode, self.config.algorithm) for episode in episodes
         ):
             warnings["masked"] = "every completion was truncated and masked. Raise rollout.max_new_tokens."
         elif line.get("tied") == 1 and not self.config.teacher.path:
             warnings["tied"] = "within every group the rewards are tied, so there is no advantage to learn from."
-        if (line.get("logprob_gap") or 0) > _SUSPECT_GAP and not self.config.rollout.precision:
-            warnings["gap"] = (
-                f"sampler and trainer differ by {line['logprob_gap']:.2f} in log-probability: too much for rounding."
-            )
         if line["skipped_updates"]:
             warnings["skipped"] = "the gradient was not finite, so the update was skipped."
         for kind, text in warnings.items():

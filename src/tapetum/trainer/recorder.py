@@ -14,7 +14,7 @@ from tapetum.model.pretrained import Pretrained
 from tapetum.reporting.write import write_report
 from tapetum.run.export import write_adapter, write_model
 from tapetum.run.folder import RunFolder, final_step, read_lines, write_atomically
-from tapetum.run.kept import best_step, remove_old, save_checkpoint, set_aside_later
+from tapetum.run.kept import best_steps, remove_old, save_checkpoint, set_aside_later
 from tapetum.run.monitors import Monitors
 from tapetum.run.records import evaluation_record
 from tapetum.run.settings import changed_settings, config_text
@@ -35,7 +35,9 @@ class Recorder:
         identity: dict[str, Any],
         checkpoint_format: int,
         first_step: int,
+        held_out: str,
     ) -> None:
+        self.held_out = held_out
         self.folder = folder
         self.config = config
         self.base = base
@@ -75,14 +77,20 @@ class Recorder:
     def has_evaluation(self, step: int) -> bool:
         return any(line["step"] == step for line in read_lines(self.folder.path / "eval.jsonl"))
 
+    def lowest_reward(self) -> float:
+        """The lowest that the earlier evaluations on these rows have seen, or 0."""
+        lines = [line for line in read_lines(self.folder.path / "eval.jsonl") if line.get("held_out") == self.held_out]
+        return min((line.get("lowest_reward", 0.0) for line in lines), default=0.0)
+
     def evaluation_record(self, group: Group) -> dict[str, Any]:
         return evaluation_record(group, self.folder.write_image)
 
     def is_best(self, step: int) -> bool:
         metric = self.config.checkpoint.best
-        return metric is not None and best_step(self.folder.path, metric, also=step) == step
+        return metric is not None and best_steps(self.folder.path, metric, also=step)[-1] == step
 
     def evaluation(self, line: dict[str, Any], records: Sequence[dict[str, Any]]) -> None:
+        line = {**line, "held_out": self.held_out}
         if (metric := self.config.checkpoint.best) and metric not in line and line["step"] == 0:
             raise UserError(f"checkpoint.best: an evaluation has no {metric}. It has {', '.join(list(line)[1:])}.")
         if metric and metric not in line:
@@ -102,7 +110,6 @@ class Recorder:
         self.folder.flush()
         state = {"step": step, "cursor": asdict(cursor), "identity": self.identity}
         save_checkpoint(self.folder.path, state, learner.save, self.checkpoint_format)
-        self.remove_old()
         log.info("Saved step %d", step)
 
     def remove_old(self) -> None:

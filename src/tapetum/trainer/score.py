@@ -3,24 +3,43 @@
 import json
 from collections.abc import Callable
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from tapetum.config.schema import Config
-from tapetum.data.cells import cell_named
-from tapetum.data.rows import read_task
+from tapetum.data.cells import cell_named, find
+from tapetum.data.rows import RowReader, read_task
 from tapetum.data.tables import open_table
 from tapetum.errors import RowError, UserError, brief
 from tapetum.rewards.conventions import Answer
 from tapetum.rewards.scorer import Scorer
+from tapetum.utils.log import WarnOnce
 from tapetum.utils.threads import in_order
+
+if TYPE_CHECKING:  # it imports torch, which takes seconds
+    from tapetum.data.prompts import PromptBuilder
+
+
+def _builder(config: Config) -> "PromptBuilder | None":
+    if config.model.path is None:
+        if config.data.boxes == "pixels" and any(term.function == "box_iou" for term in config.reward):
+            raise UserError("data.boxes=pixels needs model.path, whose coordinates the responses are in")
+        return None
+    from tapetum.data.prompts import PromptBuilder
+    from tapetum.model.pretrained import Pretrained
+    from tapetum.trainer.setup import resolve
+
+    config = resolve(config)
+    return PromptBuilder(Pretrained(config.model), config)
 
 
 def score(path: str, config: Config, show: Callable[[str], None]) -> None:
-    """No tokenizer is loaded, so a function sees the row's own `completion_ids`, or else the response's bytes."""
+    """With `model.path`, its tokenizer gives the ids, and its processor the images' sizes."""
+    builder = _builder(config)
     table = open_table(path, "responses")
     tasks = []
     for index in range(len(table)):
         try:
-            row, _ = table.read(index)
+            row, folder = table.read(index)
             column = config.data.columns.response or "response"
             response = cell_named(row, column)
             if response is None and column.lower() in {str(name).strip().lower() for name in row}:
@@ -28,9 +47,14 @@ def score(path: str, config: Config, show: Callable[[str], None]) -> None:
             if not isinstance(response, str):
                 raise RowError(f"no text under {column}; the columns are {brief(list(row))}")
             task = read_task(row, config.data)
+            if builder is not None and find(row, "images", config.data) is not None:
+                task = builder(index, RowReader(config.data, WarnOnce(), needs_prompt=False)(row, folder)).task
         except RowError as error:
             raise UserError(f"{table.where(index)}: {error}") from None
-        tasks.append((task, Answer(response, row.get("completion_ids") or list(response.encode(errors="replace")))))
+        ids = row.get("completion_ids")
+        if ids is None and builder is not None:
+            ids = builder.tokenizer(response, add_special_tokens=False)["input_ids"]
+        tasks.append((task, Answer(response, ids)))
     with closing(Scorer(config)) as scorer:
         scorer.wait_until_loaded()
         errors = []

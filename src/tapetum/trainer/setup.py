@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tapetum.config.data import DataSource
-from tapetum.config.load import require
+from tapetum.config.load import completed, require
 from tapetum.config.schema import Config
 from tapetum.data.dataset import WITH_REPLIES, PromptDataset
 from tapetum.data.image_workers import ImageWorkers
@@ -19,24 +19,40 @@ from tapetum.data.tables import open_table
 from tapetum.envs.pool import EnvironmentPool
 from tapetum.errors import UserError
 from tapetum.kernels.delta_rule import use_tuned_scan
+from tapetum.model.adapter import PROCESSOR_SETTINGS
 from tapetum.model.load import ModelLoader
 from tapetum.model.pretrained import Pretrained
 from tapetum.model.source import find_model
+from tapetum.run.settings import saved_settings
 from tapetum.trainer.machine import require_fp8, vet_device
 from tapetum.utils.device import default_dtype, pick_device
 from tapetum.utils.files import read_json
 
+# For all weights, and for LoRA. docs/configuration.md names the recipes that they come from.
+_USUAL_RATES = {"grpo": (1e-6, 1e-5), "sft": (2e-5, 2e-4)}
+
 
 def resolve(config: Config) -> Config:
-    """Fill in what depends on the machine that will run it, and on an adapter's files."""
+    """Fill in what depends on this machine and on an adapter's files. That is enough to use a model."""
+    return completed(config, _model_values(config))
+
+
+def resolve_training(config: Config) -> Config:
+    """Also fill in the number of steps and the learning rate."""
+    return completed(config, {**_model_values(config), "steps": _steps(config), "optim.lr": _learning_rate(config)})
+
+
+def _model_values(config: Config) -> dict[str, Any]:
     require(config, "model.path")
-    device = pick_device(config.device)
-    sampler = sampling_device(config)
-    if config.rollout.precision:
-        require_fp8(sampler)
-    vet_device(config, device)
-    values = {"model.dtype": config.model.dtype or default_dtype(device)}
-    return config.with_values(values | _adapter_settings(config))
+    return {"model.dtype": config.model.dtype or default_dtype(pick_device(config.device)), **_adapter_settings(config)}
+
+
+def _learning_rate(config: Config) -> float:
+    """A resumed run keeps the rate that it recorded."""
+    run = Path(config.output)
+    recorded = saved_settings(run).get("optim.lr") if any(run.glob("checkpoints/step-*")) else None
+    rates = (config.optim.lr, recorded, _USUAL_RATES[config.method][config.model.lora.enabled])
+    return next(rate for rate in rates if rate is not None)
 
 
 def _adapter_settings(config: Config) -> dict[str, Any]:
@@ -53,13 +69,14 @@ def _adapter_settings(config: Config) -> dict[str, Any]:
     for key, given, own in (("rank", lora.rank, rank), ("alpha", lora.alpha, stored.get("lora_alpha", 8))):
         if given and given != own:
             raise UserError(f"model.lora.{key} is {given:g}, and that of the adapter at model.lora.path is {own:g}")
-    return {"model.lora.rank": rank}
+    trained_with = read_json(folder / PROCESSOR_SETTINGS) if (folder / PROCESSOR_SETTINGS).exists() else {}
+    return {"model.lora.rank": rank, "model.processor": trained_with | config.model.processor}
 
 
-def with_steps(config: Config) -> Config:
+def _steps(config: Config) -> int:
     """`epochs` as a number of steps. An epoch is as many rows as all the training sets have together."""
     if config.epochs is None:
-        return config
+        return config.steps
     require(config, "data.train")
     rows = sum(len(open_table(source.path, "data.train")) for source in config.data.sources("data.train"))
     steps = math.ceil(round(config.epochs * rows / config.rows_per_step, 6))
@@ -67,7 +84,14 @@ def with_steps(config: Config) -> Config:
         raise UserError(
             f"Give steps or epochs, not both: epochs={config.epochs:g} is {steps} steps, not {config.steps}"
         )
-    return config.with_values({"steps": steps})
+    return steps
+
+
+def vet_machine(config: Config) -> None:
+    sampler = sampling_device(config)
+    if config.rollout.precision:
+        require_fp8(sampler)
+    vet_device(config, pick_device(config.device))
 
 
 def sampling_device(config: Config) -> torch.device:

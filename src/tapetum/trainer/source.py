@@ -10,7 +10,7 @@ from functools import cache, partial
 from time import perf_counter
 from typing import Protocol
 
-from tapetum.algorithm.advantages import counts_in_loss, custom_advantage, set_advantages
+from tapetum.algorithm.advantages import counts_in_loss, custom_advantage, punish_failures, set_advantages
 from tapetum.config.schema import Config
 from tapetum.data.loader import PromptLoader
 from tapetum.data.order import Cursor
@@ -137,7 +137,8 @@ class RolloutSource(BatchSource):
         params = sampling_params(self.config, rollout.group)
         with self._loading, _timed(seconds, "data_seconds"):
             drawn = self.prompts.take(rollout.prompts)
-            requests = [Request(problem, (self.config.seed, TRAINING_STREAM, draw), params) for draw, problem in drawn]
+            seeds = self.config.seed, TRAINING_STREAM
+            requests = [self.collector.request(problem, (*seeds, draw), params) for draw, problem in drawn]
         if not rollout.max_staleness:
             return self.collector.submit(requests, step, self.prompts.prepare, self.prompts.prepared)
         return self.collector.submit(requests, step, cache(self._prepare_unless_loading))
@@ -169,6 +170,7 @@ class RolloutSource(BatchSource):
                 groups = [one.result() for one in pending]
             require_a_reward(episodes_of(groups))
             for group in groups:
+                punish_failures(group)
                 set_advantages(group, algorithm, self.config.longest_episode, self.advantage)
                 if not group.tied and any(counts_in_loss(episode, algorithm) for episode in group.episodes):
                     useful.append(group)

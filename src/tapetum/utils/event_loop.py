@@ -1,0 +1,51 @@
+"""An event loop on a thread of its own, for code in other threads to run coroutines on."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+class EventLoopThread:
+    def __init__(self, name: str = "tapetum-sampler") -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
+        self._thread.start()
+
+    def start(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        return self.start(coroutine).result()
+
+    def cancel_all(self) -> None:
+        """Returns once every coroutine has unwound."""
+
+        async def cancel() -> None:
+            while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+        self.run(cancel())
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self.cancel_all()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+
+async def gather(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """Their results, in order. The first error cancels the others, and is raised as itself."""
+    tasks = list(map(asyncio.ensure_future, coroutines))
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        raise
