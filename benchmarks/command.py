@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from benchmarks.measure import configure, timed_steps
 from benchmarks.workloads import ALL
 from tapetum.run.folder import read_lines
 from tapetum.run.settings import config_text
-from tapetum.trainer.setup import open_dataset, open_model, resolve
-from tapetum.types import Episode, Group, Segment
+from tapetum.trainer.parts import Parts
+from tapetum.trainer.resolve import resolve
+from tapetum.types import Episode, Group, Segment, Window
 from tapetum.utils.device import pick_device
 
 
@@ -60,20 +62,20 @@ def train(config, file, steps):
     return np.diff(times).tolist()
 
 
-def logged_groups(config, dataset, step):
+def logged_groups(parts, step):
     groups = []
-    for record in read_lines(rollouts_path(config, step)):
-        episodes = [Episode([Segment.sampled(one["ids"], one["logprobs"], 0)]) for one in record["completions"]]
-        groups.append(Group(dataset.build(record["row"]), episodes))
+    for record in read_lines(rollouts_path(parts.config, step)):
+        problem = parts.thread.run(parts.dataset("data.train", False).build(record["row"]))
+        turns = [(Segment.sampled(one["ids"], one["logprobs"], 0),) for one in record["completions"]]
+        groups.append(Group(problem, [Episode(turn, (Window(problem.prompt, turn),)) for turn in turns]))
     return groups
 
 
-def floors(config, steps):
-    loader = open_model(config)
-    model, dataset = loader.skeleton().to(loader.dtype), open_dataset(config, loader.pretrained, "data.train")
-    ceilings = floor.ceilings(pick_device(), loader.dtype)
+def floors(parts, steps):
+    config, model = parts.config, parts.loader.skeleton().to(parts.loader.dtype)
+    ceilings = floor.ceilings(pick_device(), parts.loader.dtype)
     for step in steps:
-        groups = logged_groups(config, dataset, step)
+        groups = logged_groups(parts, step)
         work = floor.matrix_flops(model.spec, groups, config), *floor.decode_work(model, groups)
         yield floor.least_seconds(work, *ceilings)
 
@@ -92,7 +94,8 @@ def main(name, model, rows, output, seed=0):
     result |= {"step_seconds": middle([seconds[step - 1] for step in steps]), "startup_seconds": seconds[0]}
     result["logprob_gap"] = max(line["logprob_gap"] for line in lines)
     if workload.prompts <= config.log.groups:  # or else only some of the lengths are known
-        result["floor_seconds"] = middle(floors(resolve(config), steps))
+        with ExitStack() as cleanup:
+            result["floor_seconds"] = middle(floors(Parts(resolve(config), cleanup), steps))
     print(json.dumps(result))
 
 

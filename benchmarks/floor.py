@@ -7,9 +7,10 @@ import torch
 
 from tapetum.algorithm.objectives import needs_old_pass
 from tapetum.kernels.types import PAGE
+from tapetum.memory.cache import page_bytes, state_bytes
 from tapetum.model.flops import decoder_flops, layer_weights, tower_flops
-from tapetum.model.trees import Tree
-from tapetum.rollout.native.cache import page_bytes, state_bytes
+from tapetum.model.native.trees import Tree
+from tapetum.types import Sample
 
 
 def seconds(work, repeats=10):
@@ -39,7 +40,7 @@ def ceilings(device, dtype):
 
 
 def trees_of(groups):
-    return [Tree.of(group.problem.prompt, group.episodes) for group in groups]
+    return [Tree.of([Sample.of(window) for one in group.episodes for window in one.windows]) for group in groups]
 
 
 def matrix_flops(spec, groups, config):
@@ -65,7 +66,7 @@ def decode_work(model, groups):
         for places in own:
             rows[: len(places)] += 1
             keys[: len(places)] += places + 1
-    head = model.inner.get_output_embeddings() if spec.family.plain else model.head
+    head = model.inner.get_output_embeddings() if spec.family.hf else model.head
     weights = sum(
         w.nbytes for part in (model.layers, head) for name, w in part.named_parameters() if "packed" not in name
     )

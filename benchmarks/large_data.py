@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 
@@ -37,15 +38,19 @@ def measure(model, rows):
     import psutil
 
     from tapetum.config.load import load_config
-    from tapetum.data.loader import Cursor, PromptLoader
-    from tapetum.trainer.setup import open_dataset, open_model, resolve
+    from tapetum.data.loader import PromptLoader
+    from tapetum.data.order import Cursor
+    from tapetum.trainer.parts import Parts
+    from tapetum.trainer.resolve import resolve
 
-    config = resolve(load_config(None, {"model.path": model, "data.train": rows}))
-    pretrained = open_model(config).pretrained
-    start, before = perf_counter(), psutil.Process().memory_info().rss
-    problems = open_dataset(config, pretrained, "data.train")
-    problems.vet()
-    list(PromptLoader(problems, 0, 0, Cursor()).take(16))
+    with ExitStack() as cleanup:
+        parts = Parts(resolve(load_config(None, {"model.path": model, "data.train": rows})), cleanup)
+        _ = parts.preprocess
+        start, before = perf_counter(), psutil.Process().memory_info().rss
+        problems = parts.dataset("data.train", False)
+        problems.vet()
+        problems.digest()
+        parts.thread.run(PromptLoader(problems, 0, Cursor()).take(16))
     added = (psutil.Process().memory_info().rss - before) / 2**20
     print(f"{Path(rows).name:22} {len(problems):6} rows: {perf_counter() - start:.2f} s, {added:.0f} MiB added")
 

@@ -18,14 +18,15 @@ import torch
 from benchmarks import floor
 from benchmarks.workloads import ALL
 from tapetum import demo
+from tapetum.commands.check import expected_memory
 from tapetum.config.load import load_config
 from tapetum.launch.run import open_trainer
 from tapetum.model.flops import decoder_flops
-from tapetum.parallel.layout import Layout
 from tapetum.parallel.world import World
-from tapetum.trainer.memory import estimate
-from tapetum.trainer.setup import open_model
-from tapetum.utils.device import pick_device
+from tapetum.rollout.player import TRAINING_STREAM
+from tapetum.trainer.parts import Parts
+from tapetum.types import Sample
+from tapetum.utils.device import Room, pick_device
 from tapetum.utils.network import local_only
 
 
@@ -57,36 +58,36 @@ def timed_steps(config):
 
 
 def native_engine(trainer):
-    engine = getattr(trainer.engine, "local", trainer.engine)
-    return getattr(engine, "engine", engine)
+    engine = trainer.player.sampler.engine
+    return getattr(engine, "local", engine)
 
 
 def fix_lengths(trainer, workload, sampled):
     """Random weights have no reason to stop, so the workload decides the lengths. Keeps the groups in `sampled`."""
     if workload.family != "demo":
         native_engine(trainer).stops = frozenset()
-    source = trainer.source
-    submit, batch = source.collector.submit, source.batch
+    source, player = trainer.source, trainer.player
+    request, batch = player.request, source.batch
 
-    def limited(requests, *more, probe=False):
-        if not probe:
-            requests = [replace(request, limits=workload.limits(request.seed[-1])) for request in requests]
-        return submit(requests, *more, probe=probe)
+    def limited(problem, seed, params):
+        limits = workload.limits(seed[-1]) if seed[1] == TRAINING_STREAM else None
+        return replace(request(problem, seed, params), limits=limits)
 
     def kept(step):
         sampled.clear()  # a real run holds no earlier batch, whose pinned pixels would make the pool grow
         result = batch(step)
-        sampled.extend(result.sampled)
+        sampled.extend(result.drawn)
         return result
 
-    source.collector.submit = limited
+    player.request = limited
     source.batch = kept
 
 
 def head_seconds(trainer, groups):
     """The output head alone, forward and backward, on the update's micro-batches."""
     model = trainer.learner.model
-    sizes = [sum(len(branch) + 1 for branch in batch.branches) for batch in trainer.learner.micro_batches(groups)]
+    samples = [Sample.of(window) for group in groups for one in group.episodes for window in one.windows]
+    sizes = [sum(tree.predicted for tree in batch.trees) for batch in trainer.learner.backend.pack(samples)]
     hidden = torch.randn(max(sizes), model.spec.hidden, device=model.device, dtype=model.dtype, requires_grad=True)
     targets = torch.zeros(max(sizes), dtype=torch.int64, device=model.device)
     return floor.seconds(lambda: [model.head(hidden[:n], targets[:n], 1.0)[0].sum().backward() for n in sizes], 1)
@@ -142,10 +143,12 @@ def measure(trainer, workload):
     cuda = model.device.type == "cuda"
     result |= {"peak_gib": peak_gib(), "startup_seconds": startup, "recompiled": compiled_kernels() - compiled}
     result |= {"prompt_tokens": len(sampled[0].problem.prompt), "tied": max(line["tied"] for line in lines)}
-    layout = Layout() if hasattr(trainer.engine, "local") else None
-    prompts = [len(group.problem.prompt) for group in sampled]
-    estimated = estimate(trainer.config, open_model(trainer.config), model.device, layout, prompts)
-    result |= {"estimate_gib": sum(estimated.values()) / 2**30} if cuda else {}
+    if cuda:
+        world = World(0, 1, 0, 1, None) if workload.one_rank else None
+        room = Room.of_gpu(Room.of(model.device).capacity)
+        prompts = [len(group.problem.prompt) for group in sampled]
+        estimated = expected_memory(Parts(trainer.config, ExitStack(), world), room, prompts)
+        result["estimate_gib"] = sum(estimated.values()) / 2**30
     if workload.card:
         result["card_gb"] = workload.card
     if model.spec.experts:

@@ -21,7 +21,7 @@ from benchmarks.measure import peak_gib
 from benchmarks.trl_baseline import CUDA, StepTimer
 from benchmarks.workloads import ALL
 from tapetum.config.schema import ModelConfig
-from tapetum.model.pretrained import Pretrained
+from tapetum.model.files.pretrained import Pretrained
 
 MICRO_BATCH = 16
 

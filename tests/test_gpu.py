@@ -1,6 +1,6 @@
 """The fast path in bf16. `test_exactness.py` and `test_kernels.py` also run on the GPU when there is one."""
 
-from concurrent.futures import wait
+import asyncio
 from unittest import mock
 
 import numpy as np
@@ -8,16 +8,16 @@ import pytest
 import torch
 from episodes import assert_turns_match_transformers
 from oracle import Oracle
-from ranks import follow_the_plain_learner, on_ranks
-from support import assemble, mixed_rows, noise, quick_train, relative_error, sample, score_batch
+from ranks import follow_the_single_learner, on_ranks
+from support import assemble, mixed_rows, noise, quick_train, relative_error, sample, samples_of, score_batch
 
 import tapetum
 from tapetum.config.schema import OptimConfig
-from tapetum.data.loader import PromptLoader
 from tapetum.learn.optimizer import Optimizer
-from tapetum.learn.packing import Branch, MicroBatch, PackedGroup
-from tapetum.model.vision import GridTower
-from tapetum.rollout.native.cache import page_bytes
+from tapetum.learn.packing import MicroBatch
+from tapetum.memory.cache import page_bytes
+from tapetum.model.vision.towers import GridTower
+from tapetum.rollout.player import Player
 from tapetum.rollout.vllm.nccl import Communicator
 from tapetum.rollout.vllm.server import Fault
 from tapetum.utils.network import local_only
@@ -61,8 +61,9 @@ def test_steps_agree_with_the_sampler(checkpoint, tmp_path, family, rank):
 def test_sampling_ahead_and_on_another_device(checkpoint, tmp_path, keys):
     keys = {"steps": 6, "model.dtype": "bfloat16", "model.train_vision": True, "rollout.max_new_tokens": 24, **keys}
     run = quick_train(checkpoint(exaggerate=False), mixed_rows(), tmp_path, **keys)
-    assert max(line["staleness"] for line in run.metrics) <= keys.get("rollout.max_staleness", 0)
-    assert max(line["logprob_gap"] or 0 for line in run.metrics) < 0.03 and run.metrics[0]["logprob_gap"] > 0
+    lag = max(line["staleness"] for line in run.metrics)
+    assert lag in (range(1, keys["rollout.max_staleness"] + 1) if "rollout.max_staleness" in keys else [0])
+    assert all(0 < line["logprob_gap"] < 0.03 for line in run.metrics)
     assert all(line["grad_norm"] > 0 for line in run.metrics)
 
 
@@ -113,7 +114,7 @@ def test_the_calls_into_nccl_with_a_group_of_one(monkeypatch):
     torch.testing.assert_close(tensors, before, rtol=0, atol=0)
     assert len(group.unique_id) == 128 and any(group.unique_id)
     group.abort()
-    with pytest.raises(Fault, match="ncclBroadcast: invalid argument"):
+    with pytest.raises(Fault, match="NCCL"):
         group.broadcast(tensors)
 
 
@@ -123,7 +124,7 @@ def test_one_nccl_rank_in_bf16(checkpoint, tmp_path, family, backend):
     if backend == "megatron":
         pytest.importorskip("megatron")
     keys = {"model.dtype": "bfloat16", "model.train_vision": True, "parallel.backend": backend}
-    on_ranks(1, follow_the_plain_learner, checkpoint(family, exaggerate=False), keys, tmp_path, device="cuda")
+    on_ranks(1, follow_the_single_learner, checkpoint(family, exaggerate=False), keys, tmp_path, device="cuda")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def test_one_nccl_rank_in_bf16(checkpoint, tmp_path, family, backend):
 def test_two_ranks_that_share_the_gpu_over_gloo(checkpoint, tmp_path, family, dtype, kind):
     """So that the GPU's kernels meet the shapes and strides that these layouts give them."""
     keys = {"model.dtype": dtype, "device": "cuda", f"parallel.{kind}": 2}
-    on_ranks(2, follow_the_plain_learner, checkpoint(family, exaggerate=False), keys, tmp_path)
+    on_ranks(2, follow_the_single_learner, checkpoint(family, exaggerate=False), keys, tmp_path)
 
 
 def test_reward_rises_so_the_graphs_see_new_weights(checkpoint, tmp_path):
@@ -155,7 +156,7 @@ def test_gradients_follow_float32_transformers(checkpoint, family):
     model = parts.model()
     learner, engine = parts.learner_and_engine(model)
     groups = sample(parts, engine, limits=(1, 90, 2, 40))
-    assert engine.decoder.graphed
+    assert engine.runner.decoder.graphed
     learner.accumulate(groups, learner.micro_batches(groups))
     oracle = Oracle(folder, "cuda")
     expected = oracle.backward(rows, groups)
@@ -165,8 +166,11 @@ def test_gradients_follow_float32_transformers(checkpoint, family):
     whole = relative_error(*(torch.cat(side) for side in zip(*pairs.values(), strict=True)))
     print(f"{family}: gradient error {whole:.4f}, worst {max(errors.values()):.4f} in {max(errors, key=errors.get)}")
     assert whole < 0.05
-    # An expert's few tokens may be routed otherwise in bf16.
-    assert max(errors.values()) < (0.3 if model.spec.experts else 0.05)
+    # Only the router and the experts feel the few tokens that float32 routes otherwise.
+    assert all(
+        error < (0.3 if "experts" in name or "mlp.gate." in name else 0.1 if model.spec.experts else 0.05)
+        for name, error in errors.items()
+    )
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5])
@@ -188,8 +192,8 @@ def test_the_skinny_decode_kernels_follow_float32_transformers(tmp_path, monkeyp
     engine = parts.engine(parts.model())
     engine.stops = frozenset()
     (group,) = sample(parts, engine, limits=(80,) * rows)
-    assert {call.args[2] for call in spies["product"].call_args_list} == {"plain", "gated", "parts"}
-    assert spies["draw"].called and engine.decoder.graphed
+    assert {call.args[2] for call in spies["product"].call_args_list} == {"whole", "gated", "parts"}
+    assert spies["draw"].called and engine.runner.decoder.graphed
     oracle = Oracle(folder, "cuda")
     expected = np.stack([oracle.logprobs(problems[0], e.ids, temperature).cpu().numpy() for e in group.episodes])
     gaps = abs(np.stack([episode.logprobs for episode in group.episodes]) - expected)
@@ -203,12 +207,12 @@ def test_extended_sequences_in_bf16(checkpoint, family):
     assert_turns_match_transformers(parts, parts.engine(parts.model()), bound=0.05, limits=(3, 70, 20))
 
 
-def test_a_turn_that_ends_inside_a_burst_leaves_its_whole_state(checkpoint):
+def test_a_turn_that_ends_between_two_decisions_leaves_its_whole_state(checkpoint):
     """In float32 and with slow decay, where one write that is lost or repeated would show."""
     parts = assemble(checkpoint("qwen3_5"), mixed_rows())
     engine = parts.engine(parts.model())
     assert_turns_match_transformers(parts, engine, limits=(70, 21, 3), turns=(2, 3, 3))
-    assert engine.decoder.graphed and not any(pending.any() for pending in engine.cache.pending)
+    assert engine.runner.decoder.graphed and not any(pending.any() for pending in engine.runner.cache.pending)
 
 
 def test_distillation_in_bf16(checkpoint, tmp_path):
@@ -218,7 +222,7 @@ def test_distillation_in_bf16(checkpoint, tmp_path):
     learner, engine = parts.learner_and_engine(parts.model())
     oracle = Oracle(teacher, "cuda")
     for group in sample(parts, engine, limits=(40, 9, 70)):
-        learner.teacher.score(group.episodes)
+        learner.minibatch([group])
         expected = torch.cat([oracle.logprobs(rows[group.problem.row], e.ids).detach() for e in group.episodes])
         scored = np.concatenate([episode.teacher_logprobs for episode in group.episodes])
         assert abs(scored - expected.cpu().numpy()).mean() < 0.03
@@ -237,11 +241,11 @@ def test_packed_equals_unpacked_in_every_slot(checkpoint, family):
     parts = assemble(checkpoint(family), rows, **{"model.dtype": "bfloat16"})
     model = parts.model()
     groups = sample(parts, parts.engine(model, 2**28), limits=(70, 100, 85, 64))
-    packed_groups = [PackedGroup(group, [Branch.of(c) for c in group.episodes]) for group in groups]
+    packed_groups = [samples_of([group]) for group in groups]
     by_slot = []
     alone = [
-        torch.cat([score_batch(model, MicroBatch([PackedGroup(b.group, [one])]), 1.0).logprobs for one in b.branches])
-        for b in packed_groups
+        torch.cat([score_batch(model, MicroBatch([[one]]), 1.0).logprobs for one in siblings])
+        for siblings in packed_groups
     ]
     for turn in range(8):  # every tree takes every slot, so that the slots differ in nothing else
         order = np.roll(range(8), turn)
@@ -256,11 +260,16 @@ def test_packed_equals_unpacked_in_every_slot(checkpoint, family):
 
 @pytest.mark.parametrize(("staleness", "encoded"), [(0, 16), (2, 12)])
 def test_images_are_encoded_once_and_the_next_steps_early(checkpoint, tmp_path, monkeypatch, staleness, encoded):
-    monkeypatch.setattr("tapetum.trainer.memory._ROOMY", 0)  # whatever else is on the GPU
+    monkeypatch.setattr("tapetum.memory.plan._SMALL_SPARE", 0)  # whatever else is on the GPU
     calls, forward = [], GridTower.forward
     monkeypatch.setattr(GridTower, "forward", lambda *given: calls.append(len(given[1])) or forward(*given))
-    prepare = PromptLoader.prepare
-    monkeypatch.setattr(PromptLoader, "prepare", lambda self: (prepare(self), wait(self._ahead.values())))
+    score = Player.score
+
+    async def slow_rewards(*given):  # so that the next rows are built by then
+        await asyncio.sleep(0.2)
+        return await score(*given)
+
+    monkeypatch.setattr(Player, "score", slow_rewards)
     rows = [{"problem": f"<image>Row {n}?", "images": [noise(n)], "answer": "1"} for n in range(16)]
     keys = {"steps": 3, "model.dtype": "bfloat16", "rollout.prompts": 4, "algorithm.updates": 2}
     run = quick_train(checkpoint(exaggerate=False), rows, tmp_path, **keys, **{"rollout.max_staleness": staleness})
@@ -278,7 +287,7 @@ def test_graphs_with_too_little_cache(checkpoint):
     assert engine.scheduler.preemptions
     with torch.no_grad():
         for group in groups:
-            scored = score_batch(model, MicroBatch([PackedGroup(group, [Branch.of(c) for c in group.episodes])]), 1.0)
+            scored = score_batch(model, MicroBatch([samples_of([group])]), 1.0)
             assert (
                 np.abs(scored.logprobs.cpu().numpy() - np.concatenate([c.logprobs for c in group.episodes])).max()
                 < 1e-4

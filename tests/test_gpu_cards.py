@@ -1,15 +1,18 @@
 """What other GPUs and smaller ones would run, forced on the one that is here."""
 
+import weakref
+from itertools import groupby
+
 import pytest
 import torch
-from support import mixed_rows, quick_train
+from support import assemble, mixed_rows, quick_train
 
 from tapetum import kernels
-from tapetum.config.load import load_config
-from tapetum.model.offload import offload_tower, offloaded_bytes
+from tapetum.learn.backends import single
+from tapetum.learn.learner import LocalLearner
+from tapetum.memory import plan
+from tapetum.model.vision.offload import offload_tower, offloaded_bytes
 from tapetum.rollout.native.cache import Cache
-from tapetum.trainer import engines, memory
-from tapetum.trainer.setup import open_model
 from tapetum.types import Media
 from tools.make_checkpoint import make
 
@@ -60,23 +63,27 @@ def test_without_triton_as_on_amd(checkpoint, tmp_path, monkeypatch, family):
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe"])
 @pytest.mark.parametrize("keys", [{}, {"model.quantize": "int4", "model.lora.rank": 8}], ids=str)
 def test_a_small_card_gives_up_its_cache_for_each_update(checkpoint, tmp_path, monkeypatch, family, keys):
-    sizes, resize = [], Cache.resize
-    monkeypatch.setattr(memory, "_ROOMY", 2**60)
-    monkeypatch.setattr(Cache, "resize", lambda self, pages, slots: sizes.append(pages) or resize(self, pages, slots))
+    held, update = [], LocalLearner.update
+    caches = weakref.WeakSet()
+    resize = Cache.resize
+    monkeypatch.setattr(plan, "_SMALL_SPARE", 2**60)
+    monkeypatch.setattr(
+        Cache, "resize", lambda self, *size: caches.add(self) or held.append("made") or resize(self, *size)
+    )
+    monkeypatch.setattr(LocalLearner, "update", lambda *given: held.append(len(caches)) or update(*given))
     assert_trains(checkpoint(family, exaggerate=False), tmp_path, **keys)
-    assert [pages > 0 for pages in sizes][-6:] == [True, False] * 3
+    assert [event for event, _ in groupby(held)] == ["made", 0] * 3
 
 
 def tower_of(folder):
-    config = load_config(None, {"model.path": str(folder), "model.dtype": "bfloat16"})
-    return open_model(config).load(torch.device("cuda")).tower
+    return assemble(folder, **{"model.dtype": "bfloat16"}).model().tower
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "internvl", "llava_onevision"])
 def test_on_a_small_card_the_tower_waits_on_the_host(checkpoint, tmp_path, monkeypatch, family):
     towers = []
-    monkeypatch.setattr(memory, "_ROOMY", 2**60)
-    monkeypatch.setattr(engines, "offload_tower", lambda tower, gpu: towers.append(tower) or offload_tower(tower, gpu))
+    monkeypatch.setattr(plan, "_SMALL_SPARE", 2**60)
+    monkeypatch.setattr(single, "offload_tower", lambda tower, gpu: towers.append(tower) or offload_tower(tower, gpu))
     model = checkpoint(family, exaggerate=False)
     assert_trains(model, tmp_path)
     (tower,) = towers

@@ -85,7 +85,7 @@ def launch_all(dtype, capability):
                 Projection(torch.zeros(4096, 4096, dtype=FP8), scales=torch.zeros(4096)),
                 Projection(packed, scales=torch.zeros(4096, 64), levels=torch.zeros(16), lora=lora),
             ):
-                for kind in ("plain", "gated", "parts"):
+                for kind in ("whole", "gated", "parts"):
                     skinny.product(values(128, 4096), projection, kind)
             with torch.enable_grad():
                 qkv = values(16, 32, 128), values(16, 8, 128), values(16, 8, 128)

@@ -104,7 +104,7 @@ def evaluate(
         raise UserError("step picks a checkpoint, so the model has to be a run folder")
     else:
         settings = _configure(config, keys, {"model.path": model, **shorthands})
-    from tapetum.trainer.evaluate import evaluate_model
+    from tapetum.commands.evaluate import evaluate_model
 
     return evaluate_model(settings, checkpoint, output, settings.eval.reward if for_all_sets else None)
 
@@ -127,7 +127,7 @@ def export(run: str | Path, folder: str | Path, step: int | str | None = None) -
     folder = Path(folder).absolute()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder, and an export replaces what is there")
-    from tapetum.trainer.export import export_run
+    from tapetum.commands.export import export_run
 
     show_log()
     export_run(run, folder, step)

@@ -112,11 +112,11 @@ def _run(arguments: argparse.Namespace) -> None:
             raise UserError(f"export takes only step=N or step=best, not {next(iter(keys))}")
         _show(str(api.export(arguments.run, arguments.dir, step)))
     elif command == "check":
-        from tapetum.trainer.check import check
+        from tapetum.commands.check import check
 
         check(config, _show)
     else:
-        from tapetum.trainer.score import score
+        from tapetum.commands.score import score
 
         score(arguments.responses, load_config(None, {"reward": "math", **keys}), _show)
 

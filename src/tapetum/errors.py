@@ -29,6 +29,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+def valid_text(value: object) -> str:
+    """Its text, less any half of a surrogate pair, which UTF-8 cannot hold."""
+    return str(value).encode(errors="replace").decode()
+
+
 def brief(value: object, limit: int = 120) -> str:
     """A short piece of a value, for a message."""
     text = value if isinstance(value, str) else reprlib.repr(value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,11 +32,21 @@ def text_positions(tokens: int) -> Array:
     return np.arange(tokens)[None].repeat(3, 0)
 
 
+def _nothing() -> Array:
+    return np.zeros(0)
+
+
 class Unprocessed(NamedTuple):
     """For a server that runs the processor itself."""
 
     ids: Array  # with one placeholder for each image
     images: tuple[bytes, ...] = ()  # as PNG
+
+
+class Origin(NamedTuple):
+    key: str  # `data.train` or `data.eval`
+    replies: bool  # the row was read with its replies
+    row: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +56,10 @@ class Segment:
     ids: Array  # [tokens], placeholders expanded
     positions: Array  # [3, tokens], from 0 at the segment's start
     media: tuple[Media, ...] = ()  # in the order of their placeholders
-    logprobs: Array | None = None  # the sampler's, if it was sampled
-    versions: Array | None = None  # of the weights that sampled each token
+    logprobs: Array = field(default_factory=_nothing)  # the sampler's, if it was sampled
+    versions: Array = field(default_factory=_nothing)  # of the weights that sampled each token
     unprocessed: Unprocessed | None = None
+    origin: Origin | None = None  # the row from which another rank can build all its media again
 
     @classmethod
     def text(cls, ids: npt.ArrayLike) -> "Segment":
@@ -86,6 +98,15 @@ class Segment:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def is_sampled(self) -> bool:
+        return len(self.logprobs) > 0
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """Equal where two segments are the same to a model. Equal placeholder ids can hide different images."""
+        return self.ids.tobytes(), *(item.key for item in self.media)
 
     @cached_property
     def next_position(self) -> int:
@@ -132,23 +153,45 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """A row, ready for the model."""
+
     row: int
     prompt: Segment
     task: Task
     text: str = ""  # the rendered prompt, placeholders not expanded
     thumbnails: tuple[bytes, ...] = ()
-    table: str = ""  # the config key of the data that holds the row, unless the prompt has media from elsewhere
     source: Any = None  # the row and its processed media, from which an episode renders its own prompt
-    reply: "Episode | None" = None  # what supervised training is to learn
+    replies: "tuple[Episode, ...]" = ()  # those that the row itself holds, to be trained on
 
 
-@dataclass
+class Routes(NamedTuple):
+    """The experts that the sampler chose, as [tokens, expert layers, top k]."""
+
+    prompt: Array
+    rest: Array  # for all that follows but its last token
+
+
+@dataclass(frozen=True, eq=False)
 class Window:
-    """Turns that were sampled in one context. Dropping old images rewrites the context, and so starts another."""
+    """Turns that were sampled after one prompt, with observations between them.
 
-    problem: Problem | None  # None is the group's own prompt
-    episode: "Episode"
-    routes: Array | None = None  # the prompt's expert choices
+    An episode has one, unless its context is rewritten, as when old images are dropped.
+    """
+
+    prompt: Segment
+    segments: tuple[Segment, ...]  # the last is sampled
+    routes: Routes | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a completion scored, or why it has no score."""
+
+    score: float | None = None  # None without an error: the function does not apply to this row
+    extras: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+    retried: bool = False  # scored again, after the call for its group had failed
+    excused: bool = False  # the completion cannot have caused the error
 
 
 @dataclass
@@ -163,28 +206,20 @@ class Transcript:
     calls: int = 0
     call_errors: int = 0
     waited: float = 0.0  # seconds
-    snapshot: bytes | None = None  # of the environment at its end, for rewards that ask for it
+    failure: Verdict | None = None  # of the environment
+    snapshot: Any = None  # of the environment at its end, for rewards that ask for it
     shown: list[Any] = field(default_factory=list)  # for a teacher: the prompt and each observation, unrendered
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Episode:
     """All that follows a prompt: sampled turns, with observations between them. A completion is an episode of one."""
 
-    segments: list[Segment]  # the last is sampled, and holds the stop token if one was drawn
-    truncated: bool = False
-    routes: Array | None = None  # expert choices for `inputs`: [tokens, expert layers, top k]
+    segments: tuple[Segment, ...]  # the last is sampled, and holds the stop token if one was drawn
+    windows: tuple[Window, ...]  # the same turns, each in the context that it was sampled in
     text: str = ""
-    reward: float | None = None  # None when scoring failed
-    error: str | None = None
-    retried: bool = False  # scored again, after the call for its group had failed
-    excused: bool = False  # it cannot have caused its error
-    scores: dict[str, float] = field(default_factory=dict)
-    advantage: float = 0.0
+    truncated: bool = False
     transcript: Transcript | None = None
-    windows: list[Window] = field(default_factory=list)  # what to train on, if not `segments` after the group's prompt
-    for_teacher: Window | None = None  # the same turns, among the teacher's own prompt and observations
-    teacher_logprobs: Array | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self.segments))
@@ -194,51 +229,91 @@ class Episode:
         return np.concatenate([segment.ids for segment in self.segments])
 
     @property
-    def inputs(self) -> Segment:
-        """What a model reads to score it. The last token predicts nothing."""
-        whole = Segment.join(self.segments)
-        return Segment(whole.ids[:-1], whole.positions[:, :-1], whole.media)
-
-    @property
     def media(self) -> list[Media]:
         return [item for segment in self.segments for item in segment.media]
 
     @property
     def mask(self) -> Array:
         """True for each of `ids` that was sampled."""
-        sampled = np.array([segment.logprobs is not None for segment in self.segments])
-        return sampled.repeat([len(segment) for segment in self.segments])
+        return _mask(self.segments)
+
+    @cached_property
+    def sampled(self) -> Segment:
+        """The sampled tokens alone, end to end."""
+        return _sampled(self.segments)
 
     @property
     def length(self) -> int:
-        """The number of sampled tokens. `sampled_ids`, `logprobs` and `versions` have a value for each."""
-        return sum(len(segment) for segment in self.segments if segment.logprobs is not None)
-
-    @property
-    def sampled_ids(self) -> Array:
-        return np.concatenate([segment.ids for segment in self.segments if segment.logprobs is not None])
-
-    @property
-    def logprobs(self) -> Array:
-        return np.concatenate([segment.logprobs for segment in self.segments if segment.logprobs is not None])
-
-    @property
-    def versions(self) -> Array:
-        return np.concatenate([segment.versions for segment in self.segments if segment.versions is not None])
+        return len(self.sampled)
 
     @property
     def version(self) -> int:
         """The oldest weights that sampled any of it."""
-        return int(self.versions.min())
+        return int(self.sampled.versions.min())
 
 
-@dataclass(eq=False)
+def _mask(segments: Sequence[Segment]) -> Array:
+    return np.array([segment.is_sampled for segment in segments]).repeat([len(segment) for segment in segments])
+
+
+def _sampled(segments: Sequence[Segment]) -> Segment:
+    turns = [(turn.ids, turn.logprobs, turn.versions) for turn in segments if turn.is_sampled]
+    return segments[0] if len(segments) == 1 else Segment.sampled(*map(np.concatenate, zip(*turns, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
 class Group:
+    """The episodes of one problem. Once they are scored, it has a verdict for each, and in training an advantage."""
+
     problem: Problem
-    episodes: list[Episode]
-    routes: Array | None = None  # the prompt's expert choices
+    episodes: Sequence[Episode]
+    verdicts: Sequence[Verdict] = ()
+    advantages: Sequence[float] = ()
+    teacher_logprobs: Sequence[Array | None] = ()
 
     @property
     def tied(self) -> bool:
-        """Once advantages are set, and so with any length penalty."""
-        return not any(episode.advantage for episode in self.episodes)
+        return not any(self.advantages)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What the learner trains on. Samples whose `prompt` is one object form a tree, in which it runs once."""
+
+    prompt: Segment
+    tokens: Segment  # all that follows the prompt: ids, positions and media
+    mask: Array  # true for each of those that was sampled. The next three have a value for each that was
+    logprobs: Array  # the sampler's
+    advantages: Array
+    teacher_logprobs: Array | None = None
+    routes: Routes | None = None
+    version: int = 0  # the oldest weights that sampled any of it
+    weight: float = 1.0  # of each token's loss
+    copies: int = 1  # equal samples that it stands for
+    number: int = field(default_factory=count().__next__)  # tells it apart, also as a copy on another rank
+
+    @classmethod
+    def of(cls, window: Window, advantage: float | Array = 0.0, **values: Any) -> "Sample":
+        sampled = _sampled(window.segments)
+        tokens = Segment.join(window.segments)
+        advantages = np.full(len(sampled), advantage)
+        values = {"routes": window.routes, "version": int(sampled.versions.min()), **values}
+        return cls(window.prompt, tokens, _mask(window.segments), sampled.logprobs, advantages, **values)
+
+    def __len__(self) -> int:
+        return len(self.tokens) - 1  # the last token predicts nothing, and so is no input
+
+    @property
+    def inputs(self) -> Segment:
+        return Segment(self.tokens.ids[:-1], self.tokens.positions[:, :-1], self.tokens.media)
+
+    @property
+    def targets(self) -> Array:
+        return self.tokens.ids[self.mask]
+
+
+class Minibatch(NamedTuple):
+    """The samples of one optimizer update. The sum of their tokens' losses is divided by `denominator`."""
+
+    samples: Sequence[Sample]
+    denominator: float

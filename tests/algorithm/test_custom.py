@@ -6,7 +6,7 @@ from oracle import Oracle
 from support import assemble, final_weights, mixed_rows, quick_train, sample
 
 import tapetum
-from tapetum.model import head
+from tapetum.model.native import head
 from tapetum.run.folder import read_lines
 
 CODE = """

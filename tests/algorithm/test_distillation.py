@@ -14,6 +14,7 @@ import tapetum
 from tapetum.cli import main
 from tapetum.config.load import load_config
 from tapetum.launch.run import open_trainer
+from tapetum.methods.distillation import teacher_samples
 from tapetum.run.folder import read_lines
 from tools.make_checkpoint import FAMILIES, TEXT_ONLY
 
@@ -29,7 +30,6 @@ def test_gradients_equal_transformers(checkpoint, family):
     learner, engine = parts.learner_and_engine(model := parts.model())
     groups = sample(parts, engine, limits=(4, 1, 6))
     episodes = [(rows[group.problem.row], episode) for group in groups for episode in group.episodes]
-    learner.teacher.score([episode for _, episode in episodes])
     learner.accumulate(groups, learner.micro_batches(groups))
     student, master = Oracle(checkpoint(family)), Oracle(teacher)
     for row, episode in episodes:
@@ -60,15 +60,17 @@ def test_a_teacher_sees_an_episodes_images_in_its_own_way(checkpoint, tmp_path):
     keys |= {"rollout": {"prompts": 1, "group": 2, "max_new_tokens": 3, "max_turns": 2, "keep_images": 1}}
     with ExitStack() as cleanup:
         trainer = open_trainer(load_config(None, {**keys, "output": tmp_path, "model.dtype": "float32"}), cleanup)
-        (group,) = trainer.source.batch(0).trained
-        assert trainer.learner.update([group], 0.0)["grad_norm"] > 0
+        batch = trainer.source.batch(0)
+        assert trainer.learner.update(batch.minibatches, 0.0)["grad_norm"] > 0
+        (group,) = batch.trained
+        supplies = trainer.source.supplies
+        shown = supplies.thread.run(teacher_samples(supplies.teacher_rows, group, [0, 1]))
     oracle = Oracle(checkpoint("qwen2_5_vl"))
-    for episode in group.episodes:
-        seen = episode.for_teacher.episode
-        assert len(seen) != len(episode) and (seen.sampled_ids == episode.sampled_ids).all()
+    for episode, seen, taught in zip(group.episodes, shown.values(), group.teacher_logprobs, strict=True):
+        assert len(seen.tokens) != len(episode) and (seen.targets == episode.sampled.ids).all()
         opening = {"problem": "Play<image>", "images": [noise(5)]}
-        expected = oracle.logprobs(opening, seen.ids, observed=[{"images": [noise(6, (128, 64))]}])[seen.mask]
-        assert episode.teacher_logprobs == pytest.approx(expected.detach().numpy(), abs=1e-4)
+        expected = oracle.logprobs(opening, seen.tokens.ids, observed=[{"images": [noise(6, (128, 64))]}])[seen.mask]
+        assert taught == pytest.approx(expected.detach().numpy(), abs=1e-4)
 
 
 def test_alone_it_brings_the_student_closer_and_a_reward_only_evaluates(checkpoint, tmp_path):

@@ -2,26 +2,36 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from oracle import Oracle
-from support import assemble, mixed_rows, quick_train, relative_error, sample
+from support import (
+    Completion,
+    Sampled,
+    assemble,
+    mixed_rows,
+    quick_train,
+    relative_error,
+    sample,
+    samples_of,
+    set_advantages,
+)
 
-from tapetum.algorithm.advantages import set_advantages
 from tapetum.algorithm.objectives import needs_old_pass
 from tapetum.config.load import load_config
 from tapetum.config.schema import AlgorithmConfig
-from tapetum.types import Episode, Group, Segment
+from tapetum.types import Segment
 
 
 def advantages(rewards, lengths=None, **settings):
     completions = [
-        Episode([Segment.sampled([0] * n, [0] * n, 0)], reward=r)
+        Completion.of(None, [Segment.sampled([0] * n, [0] * n, 0)], reward=r)
         for r, n in zip(rewards, lengths or [1] * 99, strict=False)
     ]
-    set_advantages(Group(None, completions), AlgorithmConfig(**settings), limit=10)
+    set_advantages(Sampled(None, completions), AlgorithmConfig(**settings), limit=10)
     return [completion.advantage for completion in completions]
 
 
@@ -86,8 +96,8 @@ class Batch:
         self.groups, self.oracle = sample(self.parts, self.engine), Oracle(folder)
         self.samples = [(self.rows[g.problem.row], c) for g in self.groups for c in g.episodes]
 
-    def assert_loss(self, plan, expected):
-        loss = self.learner.accumulate(self.groups, plan)
+    def assert_loss(self, plan, expected, old=None):
+        loss = self.learner.accumulate(self.groups, plan, old)
         expected.backward()
         assert loss.item() == pytest.approx(expected.item(), abs=2e-6)
         assert max(relative_error(ours, theirs) for _, ours, theirs in self.oracle.gradient_pairs(self.model)) < 1e-3
@@ -100,14 +110,12 @@ def test_losses_off_policy(checkpoint, name):
     for _, completion in batch.samples:  # as if sampled by other weights
         completion.segments[0].logprobs[:] += rng.normal(0, 0.4, len(completion.ids)).astype(np.float32)
     plan = batch.learner.micro_batches(batch.groups)
-    for part in plan:
-        part.later = True
-        part.old = torch.cat([torch.tensor(branch.episode.logprobs) for branch in part.branches])
+    old = {one.number: torch.tensor(one.logprobs) for part in plan for one in part.samples}
     values = []
     for row, completion in batch.samples:
         logprobs = batch.oracle.logprobs(row, completion.ids)
         values.append(objective(logprobs, (logprobs - torch.tensor(completion.logprobs)).exp(), completion.advantage))
-    batch.assert_loss(plan, -average(values))
+    batch.assert_loss(plan, -average(values), old)
 
 
 def test_the_ratio_against_the_sampler_clips_in_a_single_update(checkpoint):
@@ -127,13 +135,11 @@ def test_settings_without_effect_are_pointed_out(checkpoint, tmp_path, caplog, m
 
 def test_the_reference_chooses_its_own_experts(checkpoint):
     batch = Batch(checkpoint("qwen3_vl_moe"), kl=0.1)
-    for record in (*batch.groups, *(episode for _, episode in batch.samples)):
-        record.routes[:] = [0, 2]  # as if the policy's router had moved
-    parts = batch.learner.micro_batches(batch.groups)
-    batch.learner.accumulate(batch.groups, parts)
-    expected = {episode: batch.oracle.logprobs(row, episode.ids) for row, episode in batch.samples}
-    for part in parts:
-        assert (part.frozen["reference"] - torch.cat([expected[e] for e in part.episodes])).abs().max() < 1e-4
+    samples = samples_of(batch.groups)
+    for one in samples:
+        one.routes.prompt[:] = one.routes.rest[:] = [0, 2]  # as if the policy's router had moved
+    for (row, episode), found in zip(batch.samples, batch.learner.logprobs(samples, "reference"), strict=True):
+        assert (torch.tensor(found) - batch.oracle.logprobs(row, episode.ids)).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("cap", [2.0, 1.2, None])
@@ -167,24 +173,24 @@ def test_the_reference_stays_put_when_the_tower_is_trained(checkpoint, rank):
     parts = assemble(checkpoint(), mixed_rows()[1:2], **keys)
     learner, engine = parts.learner_and_engine(parts.model())
     groups = sample(parts, engine)
-    before, after = learner.micro_batches(groups), learner.micro_batches(groups)
-    learner.accumulate(groups, before)
+    before = np.concatenate(learner.logprobs(samples_of(groups), "reference"))
     learner.update(groups, 1e-2)
-    learner.accumulate(groups, after)
-    assert torch.equal(after[0].frozen["reference"], before[0].frozen["reference"])
+    assert np.array_equal(np.concatenate(learner.logprobs(samples_of(groups), "reference")), before)
     assert learner.update(groups, 0.0)["kl"] > 1e-3
 
 
 def test_tied_failed_and_masked_completions(checkpoint):
     batch = Batch(checkpoint(), mask_truncated=True)
     for _, completion in batch.samples:
-        completion.truncated = False
+        completion.episode = replace(completion.episode, truncated=False)
     tied, other = batch.groups
     for completion in tied.episodes:
         completion.advantage = 0.0
-    other.episodes[0].reward, other.episodes[1].truncated = None, True
+    other.episodes[0].reward = None
+    other.episodes[1].episode = replace(other.episodes[1].episode, truncated=True)
     plan = batch.learner.micro_batches(batch.groups)
-    assert {branch.episode for part in plan for branch in part.branches} == set(other.episodes[2:])
+    trained = [one.targets.tolist() for part in plan for one in part.samples]
+    assert trained == [completion.ids.tolist() for completion in other.episodes[2:]]
     logprobs = [(c, batch.oracle.logprobs(row, c.ids)) for row, c in batch.samples if c not in other.episodes[:2]]
     batch.assert_loss(plan, -token_mean([c.advantage * (p - p.detach()).exp() for c, p in logprobs]))
 
@@ -283,8 +289,8 @@ def test_routing_replay_keeps_the_samplers_experts(checkpoint, replay):
     assert learner.update(groups, 0.0)["rerouted"] == 0
     own = np.isin(range(4), np.concatenate([c.routes[:, 3] for g in groups for c in g.episodes])).tolist()
     assert own != [True, False, True, False]
-    for record in (*groups, *(c for group in groups for c in group.episodes)):
-        record.routes[:, 3] = [0, 2]
+    for one in samples_of(groups):
+        one.routes.prompt[:, 3] = one.routes.rest[:, 3] = [0, 2]
     model.layers["3"].mlp.down.register_hook(lambda grad: ran.append(grad.flatten(1).any(1).tolist()))
     assert 0.1 < learner.update(groups, 0.0)["rerouted"] <= 0.25
     assert ran == [[True, False, True, False] if replay else own]

@@ -49,7 +49,7 @@ def targets(model, row, **keys):
     """The prompt's text, and each later segment's, with those that are trained on in brackets."""
     parts = assemble(model, [row], method="sft", **keys)
     (problem,) = build_problems(parts, REPLIES)
-    texts = [(parts.pretrained.spell(s.ids.tolist()), s.logprobs is not None) for s in problem.reply.segments]
+    texts = [(parts.pretrained.detokenize(s.ids.tolist()), s.is_sampled) for s in problem.replies[0].segments]
     return problem.text, [[text] if trained else text for text, trained in texts]
 
 
@@ -75,7 +75,7 @@ def test_several_turns_with_images_equal_one_pass_over_the_whole_chat(checkpoint
     (group,) = replies(parts)
     learner.accumulate([group], learner.micro_batches([group]))
     (episode,) = group.episodes
-    assert parts.pretrained.spell(episode.sampled_ids.tolist()) == "Yes<|im_end|>No<|im_end|>"
+    assert parts.pretrained.detokenize(episode.sampled.ids.tolist()) == "Yes<|im_end|>No<|im_end|>"
     oracle = Oracle(checkpoint())
     first = {"problem": "<image>One?", "images": row["images"][:1]}
     logprobs = oracle.logprobs(first, episode.ids, observed=[{"images": row["images"][1:]}])
@@ -141,7 +141,9 @@ def test_stored_tool_calls_are_rendered_as_objects(checkpoint, tmp_path, templat
     pq.write_table(pa.Table.from_pylist([row("add", {"a": 1}), row("find", {"b": "x"})]), tmp_path / "rows.parquet")
     parts = assemble(model, tmp_path / "rows.parquet", method="sft")
     expected = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>'
-    assert parts.pretrained.spell(build_problems(parts, REPLIES)[0].reply.segments[0].ids.tolist()) == expected
+    assert (
+        parts.pretrained.detokenize(build_problems(parts, REPLIES)[0].replies[0].segments[0].ids.tolist()) == expected
+    )
     call, result, answer = targets(model, row("add", '{"a": 1}'))[1]
     assert call == [expected] and "<tool_response>\n7\n</tool_response>" in result and answer == ["Seven<|im_end|>"]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import ROOT
 
-from tapetum.config.load import KEYS, load_config, parse_overrides
+from tapetum.config.load import KEYS, completed, load_config, parse_overrides
 from tapetum.errors import UserError
 from tapetum.utils.device import default_dtype, pick_device
 
@@ -125,7 +125,7 @@ def test_a_config_is_frozen():
     config = load("optim.lr=0.5")
     with pytest.raises(ValueError, match="frozen"):
         config.optim.lr = 1.0
-    changed = config.with_values({"optim.lr": 1.0, "optim.eps": 2.0, "model.lora.rank": 3})
+    changed = completed(config, {"optim.lr": 1.0, "optim.eps": 2.0, "model.lora.rank": 3})
     assert (changed.optim.lr, changed.optim.eps, changed.model.lora.rank, config.optim.lr) == (1, 2, 3, 0.5)
 
 

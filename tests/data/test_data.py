@@ -1,5 +1,6 @@
 """Files, row conventions and the order of rows."""
 
+import asyncio
 import base64
 import json
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import assemble, build_problems, encoded, noise, write_lines
+from support import assemble, build_problems, encoded, noise, take, write_lines
 
 from tapetum.data import dataset
 from tapetum.data.loader import PromptLoader
@@ -30,7 +31,8 @@ def read(source, key="data.train"):
 @pytest.fixture
 def build(checkpoint):
     def one(row, **keys):
-        built = assemble(checkpoint(), [row] if isinstance(row, dict) else row, **keys).problems("data.train").build(0)
+        parts = assemble(checkpoint(), [row] if isinstance(row, dict) else row, **keys)
+        built = asyncio.run(parts.problems("data.train").build(0))
         if isinstance(built, Exception):
             raise built
         return built
@@ -167,16 +169,13 @@ def test_each_shuffled_row_keeps_its_own_images(checkpoint, build, tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "0.parquet")
     rows.append({"problem": "A shard whose images are all null", "images": None})
     pq.write_table(pa.Table.from_pylist(rows[-1:]), tmp_path / "1.parquet")
-    loader = PromptLoader(assemble(checkpoint(), tmp_path).problems("data.train"), 5, 2, Cursor())
-    drawn = [problem for _, problem in loader.take(9)]
-    loader.prepare()
-    drawn += [problem for _, problem in loader.take(11)]
-    loader.close()
+    loader = PromptLoader(assemble(checkpoint(), tmp_path).problems("data.train"), 5, Cursor())
+    drawn = take(loader, 9) + take(loader, 11)
     order = [problem.row for problem in drawn]
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10)) and order[:10] != order[10:]
     assert all(fingerprint(problem) == fingerprint(build(rows[problem.row])) for problem in drawn[:10])
-    resumed = PromptLoader(loader.dataset, 5, 0, Cursor(drawn=7))
-    assert [problem.row for _, problem in resumed.take(13)] == order[7:]
+    resumed = PromptLoader(loader.dataset, 5, Cursor(drawn=7))
+    assert [problem.row for problem in take(resumed, 13)] == order[7:]
 
 
 def test_markers(build):
@@ -239,15 +238,11 @@ def test_length_counts_after_expansion_and_long_rows_are_dropped_whole(checkpoin
     problems = assemble(checkpoint(), rows, **{"data.max_prompt_tokens": 100, "data.max_bad_rows": 0}).problems(
         "data.train"
     )
-    loader = PromptLoader(problems, None, 0, Cursor())
-    assert [problem.row for _, problem in loader.take(2)] == [1, 1] and loader.cursor.overlong == 3
-    assert isinstance(problems.build(2), PromptTooLong)
+    loader = PromptLoader(problems, None, Cursor())
+    assert [problem.row for problem in take(loader, 2)] == [1, 1] and loader.cursor.overlong == 3
+    assert isinstance(asyncio.run(problems.build(2)), PromptTooLong)
     with pytest.raises(UserError, match=r"no usable row.*max_prompt_tokens=5"):
-        list(
-            PromptLoader(
-                assemble(checkpoint(), rows, **{"data.max_prompt_tokens": 5}).problems("data.train"), 0, 0, Cursor()
-            ).take(1)
-        )
+        take(PromptLoader(assemble(checkpoint(), rows, **{"data.max_prompt_tokens": 5}).problems(), 0, Cursor()), 1)
 
 
 def test_bad_rows_are_skipped_up_to_a_cap(checkpoint, monkeypatch):
@@ -255,15 +250,15 @@ def test_bad_rows_are_skipped_up_to_a_cap(checkpoint, monkeypatch):
     rows = [{"problem": "?", "images": [half]}, {"problem": "ok"}, {"problem": "<image>"}]
     monkeypatch.setattr(dataset, "VETTED_ROWS", 2)
 
-    def take(cap):
+    def drawn(cap):
         problems = assemble(checkpoint(), rows, **{"data.max_bad_rows": cap}).problems("data.train")
         problems.vet()
-        loader = PromptLoader(problems, None, 0, Cursor())
-        return [problem.row for _, problem in loader.take(3)], loader.cursor.bad
+        loader = PromptLoader(problems, None, Cursor())
+        return [problem.row for problem in take(loader, 3)], loader.cursor.bad
 
-    assert take(2) == ([1, 1, 1], [0, 2])
+    assert drawn(2) == ([1, 1, 1], [0, 2])
     with pytest.raises(UserError, match=r"data\.max_bad_rows=1 .*row 2"):
-        take(1)
+        drawn(1)
 
 
 def test_processor_settings(checkpoint, build):
@@ -287,12 +282,12 @@ def test_processor_settings(checkpoint, build):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_a_change_in_a_late_row_changes_the_fingerprint(checkpoint, tmp_path, suffix):
-    def vet(last):
+    def digest(last):
         rows, path = (
             [{"problem": "?", "answer": "1"}] * 1500 + [{"problem": "?", "answer": last}],
             tmp_path / f"a.{suffix}",
         )
         write_lines(path, rows) if suffix == "jsonl" else pq.write_table(pa.Table.from_pylist(rows), path)
-        return assemble(checkpoint(), path).problems("data.train").vet()
+        return assemble(checkpoint(), path).problems("data.train").digest()
 
-    assert vet("1") == vet("1") != vet("2")
+    assert digest("1") == digest("1") != digest("2")

@@ -35,7 +35,7 @@ def test_a_completion_that_breaks_its_reward_is_punished(checkpoint, tmp_path, s
     def reward(solution_str, ground_truth):
         if sum(solution_str.encode()) % 2:
             return float("nan") if failure == "nan" else 1 / 0
-        return sign * (1 + len(solution_str))
+        return sign * (1 + sum(solution_str.encode()) % 7)
 
     assert_punished(quick_train(checkpoint(), mixed_rows()[:2], tmp_path, reward, **ONE_STEP))
 

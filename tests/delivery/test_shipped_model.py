@@ -68,7 +68,9 @@ def test_what_an_adapter_has_fixed_survives_too(bf16_model, tmp_path):
     save_file(tensors, run / "adapter/adapter_model.safetensors")
     keys = {"model.lora.path": run / "adapter", "model.dtype": "bfloat16", "steps": 1}
     later = tapetum.sft(bf16_model, answered_rows()[:1], output=tmp_path / "later", **keys).path
-    assert (final_weights(later)[f"{name}.weight"].float() - base.float()).mean() == pytest.approx(8e-6, rel=0.15)
+    assert (final_weights(later)[f"{name}.weight"].bfloat16().float() - base.float()).mean() == pytest.approx(
+        8e-6, rel=0.15
+    )
 
 
 @pytest.mark.parametrize(
@@ -110,6 +112,19 @@ def test_a_run_that_sampled_in_fp8_exports_and_evaluates_on_any_machine(checkpoi
     tapetum.export(run.path, tmp_path / "mine/final")
     torch.testing.assert_close(final_weights(tmp_path / "mine"), final_weights(run.path), rtol=0, atol=0)
     assert tapetum.evaluate(run.path)["reward"] == run.evaluations[-1]["reward"]
+
+
+def test_supervised_replies_see_only_the_newest_images(checkpoint, tmp_path):
+    def loss(images, name, **keys):
+        turns = [("user", "<image>One?"), ("assistant", "A"), ("user", "<image>Two?"), ("assistant", "B")]
+        messages = [{"role": role, "content": text, "loss": text != "A"} for role, text in turns]
+        messages[0]["content"] = messages[0]["content"] if len(images) == 2 else "One?"
+        rows = [{"messages": messages, "images": images}]
+        return tapetum.sft(checkpoint(), rows, output=tmp_path / name, steps=1, **keys).metrics[0]["loss"]
+
+    kept = loss([noise(1), noise(2)], "kept", **{"rollout.keep_images": 1})
+    assert kept == pytest.approx(loss([noise(2)], "without"), abs=1e-5)
+    assert kept != pytest.approx(loss([noise(1), noise(2)], "all"), abs=1e-3)
 
 
 def test_a_sampler_that_disagrees_with_the_trainer_stops_the_run(checkpoint, tmp_path, monkeypatch):

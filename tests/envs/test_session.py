@@ -4,6 +4,7 @@ import asyncio
 import enum
 import functools
 import sys
+from contextlib import closing
 
 import pytest
 from support import noise
@@ -13,12 +14,11 @@ from tapetum.envs.session import Session, Setup, Toolkit
 
 def reply_to(tool, **arguments):
     """The call is in Qwen3.5's tags, whose values have no types."""
-    toolkit = Toolkit(Setup(None, {}, [(tool, {})], False, 10**6))
-    (name,) = toolkit.schemas
+    session = Session(Setup(None, {}, [(tool, {})], False, 10**6))
+    (name,) = session.toolkit.schemas
     values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    with asyncio.Runner() as runner:
-        session = Session(toolkit, runner)
-        session.reset({}, 0, [], list(toolkit.schemas.values()))
+    with closing(session.runner):
+        session.reset({}, 0, [], session.tool_schemas())
         return session.step(f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>", False)
 
 

@@ -8,8 +8,6 @@ from oracle import Oracle
 from support import relative_error
 from transformers.video_utils import VideoMetadata
 
-from tapetum.model.names import module_name, name_table
-
 MARKERS = r".*(image|img|IMG|video|vision|audio|<row_).*"
 
 
@@ -44,14 +42,14 @@ class ChatOracle(Oracle):
 
     def assert_gradients(self, model):
         theirs = dict(self.model.named_parameters())
-        table = name_table(model)
+        table = model.name_table()
         assert len(table) == len(theirs)
         largest = max(weight.grad.norm() for weight in theirs.values() if weight.grad is not None)
         for name, entry in table.items():
             if entry.parameter.requires_grad:
                 ours, expected = (
                     entry.parameter.grad[entry.rows or slice(None)],
-                    theirs[module_name(name, model.spec.family)].grad,
+                    theirs[model.spec.family.module_name(name)].grad,
                 )
                 if expected is None or expected.norm() < 1e-6 * largest:  # unused, or ignored as a key's bias is
                     assert ours.norm() < 2e-6 * largest, name

@@ -1,12 +1,15 @@
 """Episodes of several turns, played straight on an engine, with text and images between the turns."""
 
+import asyncio
+from collections import defaultdict
+from dataclasses import replace
+
 import numpy as np
 import torch
 from oracle import Oracle
-from support import assemble, build_problems, noise, scored
+from support import Completion, Sampled, assemble, build_problems, noise, request_for, scored
 
-from tapetum.rollout.engine import Request, SamplingParams
-from tapetum.types import Episode, Group
+from tapetum.rollout.engine import SamplingParams
 
 
 class Observation:
@@ -17,6 +20,7 @@ class Observation:
         self.segment = build_problems(
             assemble(parts.pretrained.name, [row], **{"model.dtype": parts.config.model.dtype})
         )[0].prompt
+        self.segment = replace(self.segment, origin=None)
 
 
 def observations(parts):
@@ -30,26 +34,31 @@ def play(parts, engine, limits=(3, 7, 1), turns=(3, 1, 2), between_steps=lambda:
     """One more row joins at every step. Gives the scored groups, and the observations that each episode saw."""
     available = observations(parts)
     params = SamplingParams(len(limits), max(limits), parts.config.rollout.temperature)
-    unsent = [Request(problem, (0, problem.row), params, limits, multi_turn=True) for problem in build_problems(parts)]
-    groups = {request.id: Group(request.problem, [Episode([]) for _ in limits]) for request in unsent}
-    seen = {episode: [] for group in groups.values() for episode in group.episodes}
-    while unsent or engine.busy:
-        if unsent:
-            engine.submit(unsent.pop(0))
-        for turn in engine.step():
-            group = groups[turn.sequence.request]
-            episode = group.episodes[turn.sequence.number]
-            episode.segments.append(turn.segment)
-            episode.routes = turn.routes
-            group.routes = turn.prompt_routes
-            if len(seen[episode]) + 1 == turns[turn.sequence.number]:
-                engine.release(turn.sequence)
-                continue
-            observation = available[(group.problem.row + turn.sequence.number + len(seen[episode])) % len(available)]
-            seen[episode].append(observation.row)
-            episode.segments.append(observation.segment)
-            engine.extend(turn.sequence, observation.segment, limits[turn.sequence.number] + 1)
-        between_steps()
+    problems = build_problems(parts)
+    unsent = [request_for(problem, (0, problem.row), params, limits, multi_turn=True) for problem in problems]
+    groups = {
+        request.id: Sampled(problem, [None] * len(limits)) for request, problem in zip(unsent, problems, strict=True)
+    }
+    segments, rows = defaultdict(list), defaultdict(list)
+    seen = {}
+    with asyncio.Runner() as runner:
+        while unsent or engine.busy:
+            if unsent:
+                engine.submit(unsent.pop(0))
+            for turn in runner.run(engine.step()):
+                sequence, group = turn.sequence, groups[turn.sequence.request]
+                segments[sequence].append(turn.segment)
+                if len(rows[sequence]) + 1 == turns[sequence.number]:
+                    engine.release(sequence)
+                    completion = Completion.of(group.problem.prompt, segments[sequence], routes=turn.routes)
+                    group.episodes[sequence.number] = completion
+                    seen[completion] = rows[sequence]
+                    continue
+                observation = available[(group.problem.row + sequence.number + len(rows[sequence])) % len(available)]
+                rows[sequence].append(observation.row)
+                segments[sequence].append(observation.segment)
+                engine.extend(sequence, observation.segment, limits[sequence.number] + 1)
+            between_steps()
     return scored(parts, list(groups.values())), seen
 
 

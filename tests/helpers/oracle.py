@@ -8,8 +8,6 @@ import transformers as tf
 from support import relative_error
 from transformers.video_utils import VideoMetadata
 
-from tapetum.model.names import name_table
-
 BANNED = r"<\|(image_pad|video_pad|vision_start|vision_end)\|>|<image>|<fake_token.*|<global-img>|<row_.*"
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
@@ -85,7 +83,7 @@ class Oracle:
     def gradient_pairs(self, model):
         """Ours and the oracle's, for each trained tensor by its published name."""
         theirs = dict(self.model.named_parameters())
-        table = name_table(model)
+        table = model.name_table()
         assert len(table) == len(theirs)
         for name, entry in table.items():
             if entry.parameter.requires_grad:

@@ -14,16 +14,15 @@ from unittest import mock
 import numpy as np
 import torch
 from episodes import play
-from support import answered_rows, assemble, mixed_rows, relative_error, replies, sample
+from support import OnGroups, answered_rows, assemble, mixed_rows, relative_error, replies, sample
 
 from tapetum.cli import main
-from tapetum.launch.worker import Worker
+from tapetum.launch.worker import Rank
 from tapetum.learn.backends.distributed import DistributedBackend
 from tapetum.learn.packing import MicroBatch
 from tapetum.model.flops import tower_flops
 from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.world import World
-from tapetum.rollout.engine import nothing
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.utils.network import local_only
 from tapetum.utils.regions import Box
@@ -32,6 +31,10 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["preloaded"])
 # Two completions to a micro-batch at most, so that a group of five leaves one over.
 LIMITS, BUDGET = (30, 1, 28, 26, 29), 150
+
+
+def nothing():
+    pass
 
 
 def _rank(function, rank, size, store, device, arguments):
@@ -109,8 +112,8 @@ def on_ranks(size, function, *arguments, device="cpu"):
 
 def learner_on_ranks(model, keys):
     parts = assemble(model, answered_rows(), **keys)
-    layout = choose_layout(parts.config, parts.spec, torch.distributed.get_world_size())
-    return Worker(parts.config, parts.loader, layout, parts.teacher).learner
+    parts.layout = choose_layout(parts.config, parts.spec, torch.distributed.get_world_size())
+    return OnGroups(Rank(parts, parts.layout).learner, parts)
 
 
 def save(learner, folder):
@@ -161,7 +164,7 @@ def one_process(model, settings, turns):
     else:
         groups = sample(parts, engine, LIMITS, seed=1)
         if dict(settings)["optim.tokens_per_microbatch"] <= BUDGET:
-            assert len(learner.micro_batches(groups)[-1].branches) == 1
+            assert len(learner.micro_batches(groups)[-1].samples) == 1
     metrics = update(learner, groups)
     save(learner, folder / "after")
     return learner.model, groups, metrics, folder
@@ -174,7 +177,7 @@ def _train_on_rank(model, keys, groups, before, after, prepare):
 
     def compare(batch, scored):
         if batch.groups and keys.get("method") != "sft":
-            sampled = np.concatenate([branch.episode.logprobs for branch in batch.branches])
+            sampled = np.concatenate([one.logprobs for one in batch.samples])
             errors.append(float(np.abs(scored.logprobs.cpu().numpy() - sampled).max()))
 
     with torch.no_grad():
@@ -209,27 +212,27 @@ def assert_matches_one_process(model, size, layout, folder, prepare=nothing, dev
     print(f"largest gradient error {max(errors.values()):.1e}")
 
 
-def follow_the_plain_learner(model, keys, folder):
+def follow_the_single_learner(model, keys, folder):
     """On each rank: the gradient to bf16's precision, then a checkpoint that restores every bit."""
     keys = {**keys, "optim.betas": (0.0, 0.9), "optim.tokens_per_microbatch": BUDGET}
     parts = assemble(model, mixed_rows(), **keys)
-    plain, engine = parts.learner_and_engine(parts.model())
+    single, engine = parts.learner_and_engine(parts.model())
     groups, sharded = sample(parts, engine, LIMITS), learner_on_ranks(model, keys)
     torch.distributed.broadcast_object_list(groups)
-    own = f"plain{sharded.backend.rank}"
-    expected, metrics = (learner.update(groups, 1e-4) for learner in (plain, sharded))
+    own = f"single{sharded.backend.rank}"
+    expected, metrics = (learner.update(groups, 1e-4) for learner in (single, sharded))
     assert metrics["logprob_gap"] < 0.03 and abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < 0.02
     gradients = []
-    for name, learner in {own: plain, "sharded": sharded}.items():
+    for name, learner in {own: single, "sharded": sharded}.items():
         save(learner, folder / name)
-        gradients.append(torch.cat([x.flatten() for x in read(folder / name, plain.model, "exp_avg").values()]))
+        gradients.append(torch.cat([x.flatten() for x in read(folder / name, single.model, "exp_avg").values()]))
     print(f"gradient error {relative_error(*gradients):.4f}, logprob_gap {metrics['logprob_gap']:.4f}")
     assert relative_error(*gradients) < 0.05
-    sharded.restore(Checkpoint(folder / "plain0"))
+    sharded.restore(Checkpoint(folder / "single0"))
     save(sharded, folder / "restored")
     for kind in ("weights", "exp_avg_sq"):
         torch.testing.assert_close(
-            *(read(folder / n, plain.model, kind) for n in ("plain0", "restored")), rtol=0, atol=0
+            *(read(folder / n, single.model, kind) for n in ("single0", "restored")), rtol=0, atol=0
         )
     with torch.no_grad():  # filler alone, as on a rank that has no group
         sharded.backend.run(sharded.backend.policy, [MicroBatch()], 1.0, lambda batch, scored: None)

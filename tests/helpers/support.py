@@ -1,9 +1,13 @@
 """Small inputs, and shortcuts to the parts of a run."""
 
+import asyncio
 import io
 import json
 import os
+import weakref
 import zlib
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +16,17 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import tapetum
-from tapetum.algorithm.advantages import set_advantages
-from tapetum.config.load import load_config
-from tapetum.learn.backends.single import SingleDeviceBackend
+from tapetum.algorithm.advantages import custom_advantage, with_advantages
+from tapetum.algorithm.selection import counted, minibatch, minibatches
+from tapetum.config.load import completed, load_config
 from tapetum.learn.stage import ScoringModel, Stage, StageInput
-from tapetum.rollout.engine import Request, SamplingParams, generate
+from tapetum.methods.distillation import teacher_samples, with_teacher_logprobs
+from tapetum.rewards.scorer import Scorer
+from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.run.export import write_model
-from tapetum.trainer.build import build_learner, open_teacher_views
-from tapetum.trainer.engines import engine_beside, native_engine
-from tapetum.trainer.setup import open_dataset, open_model, resolve
-from tapetum.trainer.source import with_reply
-from tapetum.trainer.teaching import open_teacher
-from tapetum.utils.device import pick_device
+from tapetum.trainer import parts as trainer_parts
+from tapetum.trainer.resolve import resolve
+from tapetum.types import Episode, Group, Sample, Verdict, Window
 
 ROOT = Path(__file__).parents[2]
 VARIED = f"{ROOT}/benchmarks/reward.py:reward"
@@ -71,31 +74,32 @@ def image_rows_file(folder, count=6):
     return write_lines(folder / "rows.jsonl", rows)
 
 
-class Parts:
-    """The pieces of a run, each built when a test asks for it."""
+class Parts(trainer_parts.Parts):
+    """The pieces of a run, with shortcuts."""
 
-    def __init__(self, config):
-        self.config = resolve(config)
-        self.loader = open_model(self.config)
-        self.pretrained = self.loader.pretrained
-        self.spec = self.pretrained.spec
-        self.device = pick_device(config.device)
-        self.teacher = open_teacher(self.config, self.pretrained)
+    def __init__(self, config, world=None):
+        filled = {"model.dtype": resolve(config).model.dtype, "model.lora": dict(resolve(config).model.lora)}
+        super().__init__(completed(config, filled), ExitStack(), world)
+        self.spec = self.loader.spec
         self.skeleton = self.loader.skeleton
+        self.model = self.load
 
-    def problems(self, key):
-        return open_dataset(self.config, self.pretrained, key)
+    def _closed_at_the_end(self, pool):
+        weakref.finalize(self, pool.close)
 
-    def model(self):
-        return self.loader.load(self.device)
+    def problems(self, key="data.train"):
+        return self.dataset(key.removesuffix("/replies"), key.endswith("/replies"))
 
-    def engine(self, model, memory=None):
-        return native_engine(self.config.rollout, self.pretrained, model, memory)
+    def engine(self, model, memory=None, kept=None):
+        """`memory` is for its cache, unless the config has its own."""
+        if memory is None or self.config.rollout.cache_gib:
+            return self.local_engine(model)
+        kept = memory if kept is None else kept
+        return self.local_engine(model, memory=replace(self.memory, cache=memory, cache_in_update=kept))
 
     def learner_and_engine(self, model):
-        backend = SingleDeviceBackend(model, self.loader, self.config)
-        teacher = self.teacher and SingleDeviceBackend(self.teacher.load(self.device), self.teacher, self.config)
-        return build_learner(self.config, backend, teacher), engine_beside(self.config, backend)
+        learner = self.local_learner(model)
+        return OnGroups(learner, self), self.engine_beside(learner.backend)
 
     def export(self, model, folder):
         write_model(model, self.pretrained, folder)
@@ -105,27 +109,157 @@ def assemble(model, rows=None, **keys):
     return Parts(load_config(None, {"model.path": model, "data.train": rows, "model.dtype": "float32", **keys}))
 
 
+@dataclass(eq=False)
+class Completion:
+    """An episode with a reward and an advantage that a test can set."""
+
+    episode: Episode
+    reward: float | None = None
+    advantage: float = 0.0
+    teacher_logprobs = None
+
+    @classmethod
+    def of(cls, prompt, segments, truncated=False, routes=None, **values):
+        window = Window(prompt, tuple(segments), routes)
+        return cls(Episode(window.segments, (window,), truncated=truncated), **values)
+
+    def __getattr__(self, name):
+        episode = object.__getattribute__(self, "episode")
+        if name == "routes":
+            return episode.windows[-1].routes and episode.windows[-1].routes.rest
+        return getattr(episode.sampled if name in ("logprobs", "versions") else episode, name)
+
+    def __len__(self):
+        return len(self.episode)
+
+
+@dataclass(eq=False)
+class Sampled:
+    """A group that a test can change."""
+
+    problem: object
+    episodes: list
+
+    @classmethod
+    def of(cls, group):
+        return cls(group.problem, list(map(Completion, group.episodes)))
+
+    @property
+    def frozen(self):
+        episodes = [one.episode for one in self.episodes]
+        verdicts = [Verdict(one.reward) for one in self.episodes]
+        taught = [one.teacher_logprobs for one in self.episodes]
+        return Group(self.problem, episodes, verdicts, [one.advantage for one in self.episodes], taught)
+
+
+def samples_of(groups):
+    return [Sample.of(window) for group in groups for one in group.episodes for window in one.windows]
+
+
+class OnGroups:
+    """A learner that takes groups, and makes samples of them as its method does."""
+
+    def __init__(self, learner, parts):
+        self.learner = learner
+        self.parts = parts
+
+    def __getattr__(self, name):
+        return getattr(self.learner, name)
+
+    def _frozen(self, groups):
+        config = self.parts.config
+        if self.parts.teacher:
+            frozen = [group.frozen for group in groups]
+            rows = self.parts.teacher_rows()
+            shown = [asyncio.run(teacher_samples(rows, group, counted(group, config))) for group in frozen]
+            for group, taught in zip(groups, with_teacher_logprobs(frozen, shown, self.learner), strict=True):
+                for completion, logprobs in zip(group.episodes, taught.teacher_logprobs, strict=True):
+                    completion.teacher_logprobs = logprobs
+        return [group.frozen for group in groups]
+
+    def minibatch(self, groups):
+        if self.parts.method.on_policy:
+            return minibatch(self._frozen(groups), self.parts.config)
+        return self.parts.method.minibatch([group.problem for group in groups])
+
+    def update(self, groups, lr):
+        if self.parts.method.on_policy:
+            return self.learner.update(minibatches(self._frozen(groups), self.parts.config), lr)
+        return self.learner.update([self.minibatch(groups)], lr)
+
+    def gap(self, groups):
+        return self.learner.gap(samples_of(groups))
+
+    def micro_batches(self, groups):
+        return self.learner.backend.pack(self.minibatch(groups).samples)
+
+    def accumulate(self, groups, batches, old=None):
+        return self.learner.accumulate(batches, self.minibatch(groups).denominator, old)
+
+
+_problems = {}  # by their prompts
+
+
+def request_for(problem, *arguments, **keywords):
+    _problems[problem.prompt] = problem
+    return Request(problem.prompt, *arguments, **keywords)
+
+
+def step(engine):
+    return asyncio.run(engine.step())
+
+
+def generate(engine, requests):
+    """Yields each request's index with its group of one turn, as soon as that is complete."""
+    waiting = {request.id: (index, request, {}) for index, request in enumerate(requests)}
+    for request in requests:
+        engine.submit(request)
+    with asyncio.Runner() as runner:
+        while waiting:
+            for turn in runner.run(engine.step()):
+                index, request, done = waiting[turn.sequence.request]
+                done[turn.sequence.number] = Completion.of(request.prompt, [turn.segment], turn.truncated, turn.routes)
+                if len(done) == len(request.max_tokens):
+                    del waiting[request.id]
+                    yield index, Sampled(_problems.get(request.prompt), [done[n] for n in sorted(done)])
+
+
 def score_batch(model, batch, temperature):
     stage = Stage(model)
     return stage(StageInput(ScoringModel(stage, model.features, replay=True, lora=True), batch, temperature))
 
 
+def take(loader, count):
+    return [problem for _, problem in asyncio.run(loader.take(count))]
+
+
+def verdicts(config, task, answers, step=0):
+    async def scoring():
+        await scorer.load()
+        return await scorer.score(task, answers, step)
+
+    with closing((scorer := Scorer(config)).pool):
+        return asyncio.run(scoring())
+
+
 def build_problems(parts, table="data.train"):
     problems = parts.problems(table)
-    built = [problems.build(index) for index in range(len(problems))]
+    built = [asyncio.run(problems.build(index)) for index in range(len(problems))]
     errors = [error for error in built if isinstance(error, Exception)]
     assert not errors, errors
     return built
 
 
 def replies(parts):
-    return list(map(with_reply, build_problems(parts, "data.train/replies")))
+    problems = build_problems(parts, "data.train/replies")
+    return [Sampled(problem, list(map(Completion, problem.replies))) for problem in problems]
 
 
 def sample(parts, engine, limits=(1, 9, 2, 5), seed=0, **sampling):
     """A scored group for every row, with completions of uneven lengths."""
     settings = SamplingParams(len(limits), max(limits), parts.config.rollout.temperature, **sampling)
-    requests = [Request(problem, (seed, problem.row), settings, limits) for problem in build_problems(parts)]
+    problems = build_problems(parts)
+    requests = [request_for(problem, (seed, problem.row), settings, limits) for problem in problems]
     groups = [group for _, group in sorted(generate(engine, requests), key=lambda pair: pair[0])]
     return scored(parts, groups)
 
@@ -139,9 +273,13 @@ def scored(parts, groups):
         for episode in group.episodes:
             episode.reward = zlib.crc32(episode.ids.tobytes()) % 100 / 100
         set_advantages(group, parts.config.algorithm, max(episode.length for episode in group.episodes))
-    if parts.teacher:
-        open_teacher_views(parts.config, parts.teacher, 0).add_to(groups)
     return groups
+
+
+def set_advantages(group, algorithm, limit):
+    advantages = with_advantages(group.frozen, algorithm, limit, custom_advantage(algorithm)).advantages
+    for completion, advantage in zip(group.episodes, advantages, strict=True):
+        completion.advantage = advantage
 
 
 def relative_error(ours, reference):

@@ -13,7 +13,7 @@ from support import ROOT, exhaustive
 
 import tapetum
 from tapetum.config.load import load_config
-from tapetum.trainer import machine
+from tapetum.trainer import devices
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # for a block, from CUDA's programming guide
 
@@ -43,19 +43,19 @@ def test_a_gpu_that_would_fail_later_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
     with pytest.raises(tapetum.UserError, match="the Tesla T4 has no bfloat16"):
-        machine.vet_device(load_config(None, {"model.dtype": "bfloat16"}), torch.device("cuda"))
+        devices.vet_device(load_config(None, {"model.dtype": "bfloat16"}), torch.device("cuda"))
     triton = pytest.importorskip("triton")
     monkeypatch.setattr(triton.runtime, "driver", Mock(**{"active.get_current_target.side_effect": RuntimeError}))
     with pytest.raises(tapetum.UserError, match="a C compiler"):
-        machine.vet_device(load_config(None, {}), torch.device("cuda"))
+        devices.vet_device(load_config(None, {}), torch.device("cuda"))
 
 
 def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, caplog):
-    monkeypatch.setattr(machine.glob, "glob", lambda pattern: ["/dev/nvidia0"])
+    monkeypatch.setattr(devices.glob, "glob", lambda pattern: ["/dev/nvidia0"])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    machine.vet_device(load_config(None, {"device": "cpu"}), torch.device("cpu"))
+    devices.vet_device(load_config(None, {"device": "cpu"}), torch.device("cpu"))
     assert not caplog.text
-    machine.vet_device(load_config(None, {}), torch.device("cpu"))
+    devices.vet_device(load_config(None, {}), torch.device("cpu"))
     assert "Running on the CPU. This machine has an NVIDIA GPU" in caplog.text
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ from tapetum.kernels import adamw, attention, convolution, delta_rule, fp8, matm
 from tapetum.kernels.forest import Forest, Runs
 from tapetum.kernels.types import KeysValues, Projection
 from tapetum.model.int4 import Packed
-from tapetum.model.layers import Lora
+from tapetum.model.native.layers import Lora
 
 GPU = torch.cuda.is_available()
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -30,9 +31,11 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU
     GPU or INTERPRETED or not importlib.util.find_spec("triton"), reason="the kernels run directly, or cannot"
 )
 def test_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command = [sys.executable, "-m", "pytest", "-qrs", "-p", "no:cacheprovider", __file__]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-4000:]
+    assert result.returncode == 0, result.stdout[-4000:]
+    reasons = re.findall(r"^SKIPPED \[\d+\] \S+ (.*)", result.stdout, re.M)
+    assert reasons and all(re.search("GPU|Hopper|run directly", reason) for reason in reasons), reasons
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +112,7 @@ def test_rotate_packed(dtype):
     turns = angles(9, 72)
     assert_agree(
         lambda x: rotary.rotate_packed(x, *turns),
-        lambda x: (*(rotary.plain_norm_rotate(x[:, part], None, *turns) for part in (0, 1)), x[:, 2]),
+        lambda x: (*(rotary.eager_norm_rotate(x[:, part], None, *turns) for part in (0, 1)), x[:, 2]),
         [randn(9, 3, 5, 72, dtype=dtype)],
     )
 
@@ -122,9 +125,9 @@ def test_rotate_and_store(dtype, normed):
     scales = tuple(norm.Scale(randn(64), 1e-6, 0.0) for _ in "qk") if normed else None
     cache, slots, turns = randn(2, 3, 128, 64, dtype=dtype), torch.tensor([5, 127, 0, 64], device=DEVICE), angles(4, 32)
     expected = cache.clone()
-    rotary.store(KeysValues(expected), slots, rotary.plain_norm_rotate(k, scales and scales[1], *turns), v)
+    rotary.store(KeysValues(expected), slots, rotary.eager_norm_rotate(k, scales and scales[1], *turns), v)
     out = rotary.rotate_and_store(q, k, v, scales, *turns, KeysValues(cache), slots)
-    torch.testing.assert_close(out, rotary.plain_norm_rotate(q, scales and scales[0], *turns))
+    torch.testing.assert_close(out, rotary.eager_norm_rotate(q, scales and scales[0], *turns))
     torch.testing.assert_close(cache, expected)
 
 
@@ -133,8 +136,8 @@ def test_rotate_and_store(dtype, normed):
 @pytest.mark.parametrize("in_fp8", [False, pytest.param(True, marks=fused_fp8)])
 def test_load(dtype, in_fp8):
     data, slots = randn(2, 3, 128, 48, dtype=dtype), torch.randperm(128, device=DEVICE)[:37]
-    cache = KeysValues(*fp8.plain_quantize(data)) if in_fp8 else KeysValues(data)
-    assert torch.equal(rotary.load(cache, slots, dtype), rotary.plain_load(cache, slots, dtype))
+    cache = KeysValues(*fp8.eager_quantize(data)) if in_fp8 else KeysValues(data)
+    assert torch.equal(rotary.load(cache, slots, dtype), rotary.eager_load(cache, slots, dtype))
 
 
 @pytest.fixture
@@ -153,7 +156,7 @@ def rounded_as_on_a_gpu(monkeypatch):
 
 def assert_rounded(codes, scales, x):
     """To half a step: of three bits, or of the least subnormal."""
-    torch.testing.assert_close(scales, fp8.plain_quantize(x)[1], rtol=1e-4, atol=0)
+    torch.testing.assert_close(scales, fp8.eager_quantize(x)[1], rtol=1e-4, atol=0)
     assert ((fp8.dequantize(codes, scales) - x).abs() <= x.abs() / 16 + scales / 1024).all()
 
 
@@ -171,9 +174,9 @@ def test_quantize(dtype, shape, rounded_as_on_a_gpu):
 def test_rotate_and_store_in_fp8(dtype, rounded_as_on_a_gpu):
     q, k, v = randn(4, 12, 48, dtype=dtype).split([6, 3, 3], 1)
     scales, turns = tuple(norm.Scale(randn(48), 1e-6, 0.0) for _ in "qk"), angles(4, 32)
-    cache = KeysValues(*fp8.plain_quantize(torch.zeros(2, 3, 128, 48, device=DEVICE)))
+    cache = KeysValues(*fp8.eager_quantize(torch.zeros(2, 3, 128, 48, device=DEVICE)))
     slots, expected = torch.tensor([5, 127, 0, 64], device=DEVICE), torch.zeros(2, 3, 128, 48, device=DEVICE)
-    rotary.store(KeysValues(expected), slots, rotary.plain_norm_rotate(k.float(), scales[1], *turns), v.float())
+    rotary.store(KeysValues(expected), slots, rotary.eager_norm_rotate(k.float(), scales[1], *turns), v.float())
     rotary.rotate_and_store(q, k, v, scales, *turns, cache, slots)
     assert_rounded(*cache, expected)
 
@@ -183,7 +186,7 @@ def test_rotate_and_store_in_fp8(dtype, rounded_as_on_a_gpu):
 @pytest.mark.parametrize("rows", [1, 16, 200])
 def test_fp8_products(rows):
     x, weight = randn(rows, 512, dtype=torch.bfloat16), fp8.quantize(randn(208, 512, dtype=torch.bfloat16))
-    assert relative_error(fp8.linear(x, *weight), fp8.plain_linear(x.float(), *weight)) < 1e-2
+    assert relative_error(fp8.linear(x, *weight), fp8.eager_linear(x.float(), *weight)) < 1e-2
 
 
 @fused
@@ -206,7 +209,7 @@ def test_score():
     targets = (~banned).nonzero()[[0, 7, 99, 5000, -1], 0]
     slopes = torch.empty((2, *logits.shape), device=DEVICE)
     ours = softmax.score(logits, banned, targets, 0.6, slopes[0])
-    theirs = softmax.plain_score(logits, banned, targets, 0.6, slopes[1])
+    theirs = softmax.eager_score(logits, banned, targets, 0.6, slopes[1])
     torch.testing.assert_close((ours, slopes[0]), (theirs, slopes[1]), atol=2e-5, rtol=1e-4)
 
 
@@ -273,7 +276,7 @@ def test_paged_attention(dtype, heads, kv_heads, size, in_fp8):
     reads = paged.Reads(*(torch.from_numpy(x).to(DEVICE) for x in (tables, lengths, *plan)), tile=4)
     q, cache = randn(rows, heads, size, dtype=dtype), randn(2, kv_heads, 80 * paged.PAGE, size, dtype=dtype)
     cache[:, :, tables[0, 0] * paged.PAGE + 1 : (tables[0, 0] + 1) * paged.PAGE] = torch.nan  # never written
-    cache = KeysValues(*fp8.plain_quantize(cache)) if in_fp8 else KeysValues(cache)
+    cache = KeysValues(*fp8.eager_quantize(cache)) if in_fp8 else KeysValues(cache)
     ours, theirs = paged.paged_attention(reads)(q, cache), paged.PlainAttention(reads)(q.float(), cache)
     assert relative_error(ours[:7], theirs[:7]) < (1e-5 if dtype == torch.float32 else 1e-2)
     assert ours.isfinite().all()
@@ -289,7 +292,7 @@ def test_convolution(dtype):
     states, slots = randn(5, 3, 160, dtype=dtype), torch.tensor([4, 1], device=DEVICE)
     expected = states.clone()
     out = convolution.convolution_step(x[:2, :160], weight, states, slots)
-    torch.testing.assert_close(out, convolution.plain_convolution_step(x[:2, :160], weight, expected, slots))
+    torch.testing.assert_close(out, convolution.eager_convolution_step(x[:2, :160], weight, expected, slots))
     assert torch.equal(states, expected)
 
 
@@ -318,7 +321,7 @@ def test_delta_steps_whose_writes_wait(dtype, key, value):
         gates = randn(3, 8, dtype=dtype).chunk(2, 1)
         inputs = delta_rule.DeltaInputs(q, k, v.unflatten(1, (4, value)), *gates, *rates)
         out = delta_rule.delta_step(inputs, states, pending, slots, slots.new_tensor([step]))
-        torch.testing.assert_close(out[slots > 0], delta_rule.plain_delta_step(inputs, expected, slots)[slots > 0])
+        torch.testing.assert_close(out[slots > 0], delta_rule.eager_delta_step(inputs, expected, slots)[slots > 0])
         assert out.isfinite().all()
         if step + 1 in (delta_rule.SETTLE_EVERY, steps):
             delta_rule.settle(states, pending, loaded)
@@ -382,8 +385,8 @@ def test_products_of_few_rows(rows, inputs, outputs, rank, storage):
         projection = projection._replace(bias=randn(outputs, dtype=bf16), lora=lora.low_rank())
         added = torch.cat([x.float() @ down.float().T @ up.float().T for down, up in lora.pairs()], 1)
         expected += projection.bias + 2 * added
-    assert relative_error(matmul.skinny_product(x, projection, "plain"), expected) < 4e-3
-    assert relative_error(matmul.skinny_product(x, projection, "gated"), swiglu.plain_swiglu(expected)) < 6e-3
+    assert relative_error(matmul.skinny_product(x, projection, "whole"), expected) < 4e-3
+    assert relative_error(matmul.skinny_product(x, projection, "gated"), swiglu.eager_swiglu(expected)) < 6e-3
     stream, scale = randn(rows, outputs, dtype=bf16), norm.Scale(randn(outputs), 1e-6, 0.0)
     _, total = norm.add_rms_norm(matmul.skinny_product(x, projection, "parts"), stream, scale, bf16)
     assert relative_error(total, expected + stream) < 4e-3
@@ -394,7 +397,7 @@ def test_products_of_few_rows(rows, inputs, outputs, rank, storage):
 def test_four_bits_are_unpacked_to_the_bit_as_the_trainer_does():
     projection, weight = stored_as("nf4", randn(64, 512, dtype=torch.bfloat16))
     picks = torch.eye(512, device=DEVICE, dtype=torch.bfloat16).split(128)
-    assert torch.equal(torch.cat([matmul.skinny_product(x, projection, "plain") for x in picks]).float(), weight.T)
+    assert torch.equal(torch.cat([matmul.skinny_product(x, projection, "whole") for x in picks]).float(), weight.T)
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="a GPU reaches it through the two tests below")
@@ -434,7 +437,7 @@ def test_attention_over_cached_tokens(size):
     dtype = torch.bfloat16 if GPU else torch.float32
     q, (k, v) = randn(144, 4, size, dtype=dtype), randn(2, 403, 2, size, dtype=dtype)
     ours = attention.cached_attention(q, k, v, runs) if GPU else hopper_attention.forward(q, k, v, runs)[0]
-    expected = attention.plain_cached_attention(q.float(), k.float(), v.float(), runs)
+    expected = attention.eager_cached_attention(q.float(), k.float(), v.float(), runs)
     assert relative_error(ours, expected) < (1e-2 if GPU else 2e-5)
 
 

@@ -7,13 +7,15 @@ import pytest
 import torch
 from episodes import play
 from oracle import Oracle
-from support import assemble, mixed_rows, noise, relative_error, sample, score_batch
+from support import Completion, Parts, assemble, mixed_rows, noise, relative_error, sample, samples_of, score_batch
 
+from tapetum.algorithm.selection import minibatch
+from tapetum.config.load import completed
 from tapetum.kernels.forest import Forest
-from tapetum.learn.budget import Budget
-from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, merge_copies
-from tapetum.model import head, trees
-from tapetum.model.trees import TreeRow, filler
+from tapetum.learn.packing import MicroBatch, by_prompt
+from tapetum.memory.activations import Activations, TokenLimits
+from tapetum.model.native import head, trees
+from tapetum.model.native.trees import TreeRow, filler
 from tools.make_checkpoint import FAMILIES, QWEN_VL
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -37,7 +39,8 @@ class Case:
     def trainer_error(self):
         errors = []
         for batch in self.learner.micro_batches(self.groups):
-            expected = torch.cat([self.expected[branch.episode] for branch in batch.branches])
+            by_ids = {(id(c.windows[0].prompt), c.ids.tobytes()): x for c, x in self.expected.items()}
+            expected = torch.cat([by_ids[id(one.prompt), one.tokens.ids.tobytes()] for one in batch.samples])
             errors.append((score_batch(self.model, batch, TEMPERATURE).logprobs.cpu() - expected).abs().max())
         return max(errors)
 
@@ -57,7 +60,7 @@ class Case:
 
     def use_budget(self, tokens, recompute=False):
         keys = {"optim.tokens_per_microbatch": tokens, "optim.activation_checkpointing": recompute}
-        self.learner.backend.config = self.parts.config.with_values(keys)
+        self.learner.backend.memory = Parts(completed(self.parts.config, keys)).memory
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -76,9 +79,9 @@ def test_every_family_at_every_budget(checkpoint, family):
 def test_only_the_layers_that_do_not_fit_are_recomputed(checkpoint, monkeypatch, family):
     case = Case(checkpoint(family), family, **{"model.train_vision": True})
     tokens = sum(map(len, case.learner.micro_batches(case.groups)))
-    budget = Budget(tokens, tokens, kept=tokens * 3 // 5, roomy=tokens, most=100 * tokens)
-    monkeypatch.setattr("tapetum.learn.backends.single.choose_budget", lambda *_, **__: budget)
-    monkeypatch.setattr("tapetum.model.head.CHUNK_LOGITS", {"cuda": 1, "other": 1})
+    budget = TokenLimits(tokens, tokens, kept=tokens * 3 // 5, kept_logits=tokens, most=100 * tokens)
+    monkeypatch.setattr(Activations, "limits", lambda *_, **__: budget)
+    monkeypatch.setattr("tapetum.model.native.head.CHUNK_LOGITS", {"cuda": 1, "other": 1})
     runs = []
     for name, layer in case.model.layers.items():
         layer.mixer.register_forward_hook(lambda *_, name=name: runs.append(name))
@@ -109,8 +112,9 @@ def test_equal_ids_with_other_images_are_not_merged(checkpoint):
     (group,), _ = play(parts, parts.engine(parts.model()))
     episode = group.episodes[0]
     segments = [replace(s, media=tuple(replace(item, key="other") for item in s.media)) for s in episode.segments]
-    branches = [Branch.of(one) for one in (episode, replace(episode), replace(episode, segments=segments))]
-    assert episode.media and [branch.copies for branch in merge_copies(branches)] == [2, 1]
+    variants = episode.segments, episode.segments, segments
+    group.episodes = [Completion.of(group.problem.prompt, own, reward=1.0, advantage=1.0) for own in variants]
+    assert episode.media and [one.copies for one in minibatch([group.frozen], parts.config).samples] == [2, 1]
 
 
 def test_config_keys_for_packing_and_checkpointing(checkpoint):
@@ -131,11 +135,11 @@ def test_a_head_in_many_chunks(checkpoint, monkeypatch):
 
 def test_equal_completions_run_once(checkpoint):
     case = Case(checkpoint(), "qwen3_vl")
-    distinct = sum(len(batch.branches) for batch in case.learner.micro_batches(case.groups))
+    distinct = sum(len(batch.samples) for batch in case.learner.micro_batches(case.groups))
     for group in case.groups:
         group.episodes += [group.episodes[1]] * 2
     case.oracle.backward(case.rows, case.groups, TEMPERATURE)
-    assert sum(len(batch.branches) for batch in case.learner.micro_batches(case.groups)) == distinct
+    assert sum(len(batch.samples) for batch in case.learner.micro_batches(case.groups)) == distinct
     case.assert_gradients()
 
 
@@ -178,7 +182,7 @@ def test_changing_a_neighbour_moves_nothing(checkpoint, family):
         parts = assemble(checkpoint(family), [first_row, mixed_rows()[1]])
         model = parts.model()
         groups = sample(parts, parts.engine(model, 2**26))
-        batch = MicroBatch([PackedGroup(group, list(map(Branch.of, group.episodes))) for group in groups])
+        batch = MicroBatch(by_prompt(samples_of(groups)))
         row = TreeRow([*batch.trees, filler(13)], model.rotary, model.device)
         x, visual = model.embed(row.ids, row.media, model.features)
         padded, _ = model.run_layers(x, row, visual)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from ranks import learner_on_ranks, on_ranks
 from support import assemble, mixed_rows, sample
 
-from tapetum.model.export import trained_tensors, write_shards
+from tapetum.model.export import write_shards
 from tapetum.rollout.vllm.transport import DiskTransport
 from tapetum.utils.heap import trim_heap
 from tools import make_checkpoint
@@ -67,11 +68,12 @@ class Reader:
 
 
 def sync_to_disk(folder, rank, scratch):
-    model = assemble(folder, **{"model.dtype": "bfloat16", "model.lora.rank": rank}).model()
-    largest = max(tensor.nbytes for _, tensor in trained_tensors(model, None, torch.Tensor.detach))
+    parts = assemble(folder, **{"model.dtype": "bfloat16", "model.lora.rank": rank})
+    tensors = partial(parts.model().trained_tensors, parts.pretrained.source, torch.Tensor.detach)
+    largest = max(tensor.nbytes for _, tensor in tensors())
     before, server = held(), Reader()
     transport = DiskTransport(scratch / "weights", 32 * MIB)
-    added = peak_added(lambda: transport.send(trained_tensors(model, None, torch.Tensor.detach), [server]))
+    added = peak_added(lambda: transport.send(tensors(), [server]))
     print(f"LoRA {rank}: {len(server.files)} buckets, largest tensor {largest / MIB:.1f} MiB, added {added / MIB:.1f}")
     assert len(server.files) >= 10 and added <= 32 * MIB + largest and held() - before < 8 * MIB
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from ranks import assert_matches_one_process, follow_the_plain_learner, on_ranks
+from ranks import assert_matches_one_process, follow_the_single_learner, on_ranks
 from support import ROOT, exhaustive, final_weights, mixed_rows, quick_train
 
 import tapetum
@@ -63,7 +63,7 @@ def test_other_objectives(checkpoint, tmp_path, objective, layout):
 
 def in_bf16(model, folder):
     stand_in_for_cuda()
-    follow_the_plain_learner(
+    follow_the_single_learner(
         model, {"model.dtype": "bfloat16", "parallel.backend": "megatron", "device": "cpu"}, folder
     )
 

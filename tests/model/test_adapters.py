@@ -119,7 +119,7 @@ def test_what_cannot_be_continued_is_refused_by_name(checkpoint, tmp_path):
             assemble(checkpoint(family, layers=layers), ROWS, **{"model.lora.path": tmp_path, **keys}).model()
 
     refused(r"model\.lora\.rank is 8, and that of the adapter .* is 4", **{"model.lora.rank": 8})
-    refused(r"layers\.3\.self_attn\.q_proj\.weight, which .* lacks", layers=3)
+    refused(r"layers\.3\.self_attn\.q_proj, which cannot have LoRA here", layers=3)
     for field, value in {"use_dora": True, "init_lora_weights": "pissa", "peft_type": "IA3"}.items():
         (tmp_path / "adapter_config.json").write_text(json.dumps({**config, field: value}))
         refused(f"has {field}: {value}")

@@ -9,12 +9,13 @@ import torch
 from oracle import Oracle
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from support import assemble, mixed_rows, quick_train, relative_error, sample
+from support import OnGroups, assemble, mixed_rows, quick_train, relative_error, sample
 
 import tapetum
+from tapetum.algorithm.objectives import PolicyGradient
+from tapetum.config.load import completed
+from tapetum.learn.learner import LocalLearner
 from tapetum.model import export
-from tapetum.model.names import name_table
-from tapetum.trainer.build import build_learner
 from tools import make_checkpoint
 from tools.make_checkpoint import FAMILIES, QWEN_VL
 
@@ -181,17 +182,19 @@ def test_lora_gradients_and_an_untouched_base(checkpoint, tmp_path):
     model = parts.model()
     learner, engine = parts.learner_and_engine(model)
     assert learner.frozen["reference"].stage.model.embedding.weight is model.embedding.weight
-    before = {name: entry.view.clone() for name, entry in name_table(model).items()}
+    before = {name: entry.view.clone() for name, entry in model.name_table().items()}
     learner.update(sample(parts, engine), 1e-2)
     parts.export(model, tmp_path / "merged")
-    assert all(torch.equal(entry.view, before[name]) for name, entry in name_table(model).items())
+    assert all(torch.equal(entry.view, before[name]) for name, entry in model.name_table().items())
 
-    learner = build_learner(parts.config.with_values({"algorithm.kl": 0.0}), learner.backend)
+    learner = OnGroups(
+        LocalLearner(learner.backend, PolicyGradient(completed(parts.config, {"algorithm.kl": 0.0}))), parts
+    )
     groups = sample(parts, engine)
     learner.accumulate(groups, learner.micro_batches(groups))
     oracle = Oracle(tmp_path / "merged")
     oracle.backward(rows, groups)
-    for name, entry in name_table(model).items():
+    for name, entry in model.name_table().items():
         if lora := entry.lora:  # by the chain rule through merged = base + factor * up @ down
             merged, (down, up) = oracle.model.get_parameter(name).grad, lora.pairs()[entry.part]
             assert relative_error(lora.up.grad[entry.rows], lora.factor * merged @ down.T) < 1e-3

@@ -1,14 +1,25 @@
 """Families beyond Qwen's, on the native path and on the plain one, against transformers run one sample at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from chat_oracle import ChatOracle
 from safetensors.torch import load_file
-from support import assemble, build_problems, final_weights, mixed_rows, noise, quick_train, relative_error, sample
+from support import (
+    assemble,
+    build_problems,
+    final_weights,
+    mixed_rows,
+    noise,
+    quick_train,
+    relative_error,
+    sample,
+    samples_of,
+)
 
-from tapetum.model.names import module_name, name_table
-from tapetum.model.plain import PlainModel
+from tapetum.model.hf.model import HfModel
 from tools.other_families import PLAIN, PLAIN_TEXT, TILED
 
 TEMPERATURE = 0.7
@@ -32,10 +43,9 @@ def assert_exact(folder, rows, **keys):
     expected = oracle.backward(rows, groups, TEMPERATURE)
     assert max(np.abs(episode.logprobs - logprobs.numpy()).max() for episode, logprobs in expected.items()) < 1e-4
     for recompute in (False, True):
-        learner.backend.config = parts.config.with_values({"optim.activation_checkpointing": recompute})
-        batches = learner.micro_batches(groups)
-        for batch, logprobs in learner.logprobs(learner.backend.policy, batches):
-            assert (logprobs.cpu() - torch.cat([expected[episode] for episode in batch.episodes])).abs().max() < 1e-4
+        batches = [replace(batch, recomputed_share=float(recompute)) for batch in learner.micro_batches(groups)]
+        found = learner.logprobs(samples_of(groups))
+        assert np.abs(np.concatenate(found) - torch.cat(list(expected.values())).numpy()).max() < 1e-4
         learner.backend.optimizer.grads.zero_()
         learner.accumulate(groups, batches)
         oracle.assert_gradients(model)
@@ -45,7 +55,7 @@ def assert_exact(folder, rows, **keys):
 @pytest.mark.parametrize("family", [*TILED, *PLAIN, *PLAIN_TEXT])
 def test_logprobs_and_gradients_equal_transformers(checkpoint, family):
     model = assert_exact(checkpoint(family), rows_for(family), **{"model.train_vision": family not in PLAIN_TEXT})
-    assert isinstance(model, PlainModel) == (family not in TILED)
+    assert isinstance(model, HfModel) == (family not in TILED)
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe", "internvl"])
@@ -57,8 +67,8 @@ def test_the_two_paths_agree(checkpoint, family):
         learner, engine = parts.learner_and_engine(model := parts.model())
         groups = sample(parts, engine)
         learner.accumulate(groups, learner.micro_batches(groups))
-        table = name_table(model).items()
-        grads = {module_name(name, parts.spec.family): e.parameter.grad[e.rows or slice(None)] for name, e in table}
+        table = model.name_table().items()
+        grads = {parts.spec.family.module_name(name): e.parameter.grad[e.rows or slice(None)] for name, e in table}
         results.append(([episode for group in groups for episode in group.episodes], grads))
     (native, native_grads), (plain, plain_grads) = results
     for ours, theirs in zip(plain, native, strict=True):

@@ -6,7 +6,7 @@ from support import assemble, mixed_rows, sample, score_batch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tapetum.model.flops import decoder_flops, mixing_flops, spared_flops, tower_flops
-from tapetum.model.trees import Tree
+from tapetum.model.native.trees import Tree
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.types import Segment
 from tools.make_checkpoint import FAMILIES
@@ -45,8 +45,8 @@ def test_sampling_is_not_credited_with_work_that_it_spares(checkpoint):
     """As in the demo: images that come again, and short answers that mostly agree."""
     parts = assemble(checkpoint(), mixed_rows()[1:3], **{"rollout.temperature": 0.05})
     engine = parts.engine(parts.model())
-    metrics = StepMetrics(parts.spec, parts.config, parts.device, 1.0)
+    metrics = StepMetrics(parts)
     for _ in range(2):
         with FlopCounterMode(display=False) as counter:
             groups = sample(parts, engine, limits=(3,) * 16)
-        assert 0.7 < metrics._sampling_flops(groups) / counter.get_total_flops() < 1.1
+        assert 0.7 < metrics._flops_outside_the_update(groups) / counter.get_total_flops() < 1.1

@@ -13,11 +13,11 @@ from support import assemble, final_weights, mixed_rows, quick_train, relative_e
 
 import tapetum
 from tapetum.cli import main
+from tapetum.learn.optimizer import Optimizer
 from tapetum.learn.stage import Stage
-from tapetum.model import int4, load
-from tapetum.model.names import module_name, name_table
+from tapetum.model import int4
+from tapetum.model.native import load
 from tapetum.run.export import write_adapter
-from tapetum.utils import device
 from tools.make_checkpoint import make_without_weights
 
 INT4 = {"model.quantize": "int4", "model.lora.rank": 4}
@@ -39,9 +39,9 @@ def test_gradients_equal_transformers_on_the_unpacked_weights(checkpoint, tmp_pa
     )
     for episode, logprobs in oracle.backward(mixed_rows(), groups).items():
         assert np.abs(episode.logprobs - logprobs.numpy()).max() < 1e-4
-    entries = [entry for entry in name_table(model).values() if entry.lora is not None]
+    entries = [entry for entry in model.name_table().values() if entry.lora is not None]
     for entry in entries:
-        module = adapted.get_submodule(module_name(entry.name, parts.spec.family).removesuffix(".weight"))
+        module = adapted.get_submodule(parts.spec.family.module_name(entry.name).removesuffix(".weight"))
         theirs = module.lora_A.default.weight.grad, module.lora_B.default.weight.grad
         assert max(map(relative_error, entry.lora.pairs(lambda weight: weight.grad)[entry.part], theirs)) < 1e-3
     assert entries
@@ -101,10 +101,8 @@ def test_refusals_say_what_to_use(checkpoint, tmp_path):
 
 def test_a_micro_batch_that_runs_out_of_memory_is_retried_smaller(checkpoint, tmp_path, monkeypatch, caplog):
     def limited(self, inputs, incoming=None):
-        calls.append(torch.is_grad_enabled() and inputs.batch.old is not None)
-        if (
-            sum(calls) > 1 and calls[-1] and len(inputs.batch.branches) > room
-        ):  # in the second update, after some gradient
+        calls.append(torch.is_grad_enabled() and bool(stepped))
+        if sum(calls) > 1 and calls[-1] and len(inputs.batch.samples) > room:  # in the second update, part way
             raise torch.OutOfMemoryError("CUDA out of memory")
         return forward(self, inputs, incoming)
 
@@ -117,20 +115,21 @@ def test_a_micro_batch_that_runs_out_of_memory_is_retried_smaller(checkpoint, tm
         "rollout.max_new_tokens": 8,
     }
     expected = quick_train(checkpoint("qwen2"), mixed_rows("qwen2"), tmp_path / "roomy", **keys)
-    calls, forward, room = [], Stage.forward, 0
+    calls, stepped, forward, step, room = [], [], Stage.forward, Optimizer.step, 0
+    monkeypatch.setattr(Optimizer, "step", lambda *given: stepped.append(1) or step(*given))
     monkeypatch.setattr(Stage, "forward", limited)
     with pytest.raises(tapetum.UserError, match="Out of memory"):
         quick_train(checkpoint("qwen2"), mixed_rows("qwen2"), tmp_path / "none", **keys)
-    calls, room = [], 2
+    calls, stepped, room = [], [], 2
     caplog.clear()
-    run = quick_train(checkpoint("qwen2"), mixed_rows("qwen2"), tmp_path / "tight", **keys)
+    run = quick_train(checkpoint("qwen2"), mixed_rows("qwen2"), tmp_path / "small", **keys)
     assert "starts again with smaller ones" in caplog.text
     torch.testing.assert_close(final_weights(run.path), final_weights(expected.path), rtol=0, atol=1e-6)
     assert run.metrics[0]["entropy"] == pytest.approx(expected.metrics[0]["entropy"])
 
 
 def test_check_names_the_keys_that_would_fit(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(device, "ASSUMED_GPU", 16 * 2**30)
+    monkeypatch.setattr("tapetum.commands.check.ASSUMED_GPU", 16 * 2**30)
     (tmp_path / "model").mkdir()
     model = make_without_weights("qwen3_vl", tmp_path / "model", "8b")
     rows = write_lines(tmp_path / "rows.jsonl", [{"problem": "?", "answer": "1"}])

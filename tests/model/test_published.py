@@ -12,10 +12,9 @@ from oracle import Oracle
 from support import OUTSIDE_DATA, assemble, build_problems, mixed_rows
 
 from tapetum.cli import main
-from tapetum.model.decoder import Model
+from tapetum.model.architecture.spec import read_spec
 from tapetum.model.flops import layer_weights
-from tapetum.model.names import name_table
-from tapetum.model.spec import read_spec
+from tapetum.model.native.decoder import Model
 
 PUBLISHED = OUTSIDE_DATA / "published"
 outside = pytest.mark.skipif(not OUTSIDE_DATA.exists(), reason="set TAPETUM_TEST_DATA")
@@ -44,7 +43,7 @@ def test_configs_build_at_their_named_size(folder):
 def test_tensor_names(names):
     # Qwen3.6's config is not in the set, and its architecture is Qwen3.5's.
     model = build(PUBLISHED / names.parent.name.replace("3.6", "3.5"))
-    ours = {re.sub(r"(layers|blocks|list)\.\d+", r"\1.N", name) for name in name_table(model)}
+    ours = {re.sub(r"(layers|blocks|list)\.\d+", r"\1.N", name) for name in model.name_table()}
     assert ours == {name for name in names.read_text().split() if not name.startswith("mtp.")}
 
 

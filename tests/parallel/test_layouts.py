@@ -12,10 +12,11 @@ from support import OUTSIDE_DATA, ROOT, arguments, assemble, exhaustive, image_r
 import tapetum
 from tapetum.cli import main
 from tapetum.config.load import load_config
-from tapetum.model.spec import read_spec
+from tapetum.model.architecture.spec import read_spec
 from tapetum.parallel.layout import Layout, choose_layout
 from tapetum.parallel.sharding import ShardingPlan
-from tapetum.trainer import memory, preflight
+from tapetum.trainer.devices import require_ranks
+from tapetum.utils.device import Room
 from tools.make_checkpoint import FAMILIES, make_without_weights
 
 RECIPES = {
@@ -85,9 +86,7 @@ def test_the_estimate_counts_what_one_process_allocates(checkpoint, family):
         learner.backend.optimizer.grads,
         *dict(learner.backend.optimizer.state()).values(),
     ]
-    assert sum(memory.estimate(parts.config, parts.loader, parts.device, None, []).values()) == pytest.approx(
-        sum(x.nbytes for x in held), rel=1e-3
-    )
+    assert sum(parts.memory.resident.values()) == pytest.approx(sum(x.nbytes for x in held), rel=1e-3)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -97,14 +96,13 @@ def test_megatron_without_a_gpu_is_refused(checkpoint, tmp_path):
 
 
 def test_too_few_gpus_and_a_replica_that_does_not_fit(checkpoint, monkeypatch):
-    parts = assemble(checkpoint())
+    parts = assemble(checkpoint(), **{"parallel.processes": 2})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    for module in (preflight, memory):
-        monkeypatch.setattr(module, "capacity", lambda _: 8 * 10**6)
+    monkeypatch.setattr(Room, "of", lambda _: Room.of_gpu(8 * 10**6))
     with pytest.raises(tapetum.UserError, match="4 ranks need a GPU each, and there are 2"):
-        preflight.require_devices(parts.config, parts.loader, torch.device("cuda"), Layout(4), 4)
+        require_ranks(parts.config, torch.device("cuda"), parts.memory, 4)
     with pytest.raises(tapetum.UserError, match=r"whole copy of the model.*Set rollout.engine=vllm"):
-        preflight.require_devices(parts.config, parts.loader, torch.device("cuda"), Layout(2), 2)
+        require_ranks(parts.config, torch.device("cuda"), parts.memory, 2)
 
 
 @pytest.fixture(scope="module", params=RECIPES)

@@ -1,15 +1,13 @@
 """Reward functions as users of other trainers have written them."""
 
-from contextlib import closing
-
 import pytest
 from support import mixed_rows, quick_train
+from support import verdicts as verdicts_of
 
 import tapetum
 from tapetum.cli import main
 from tapetum.config.load import load_config
 from tapetum.rewards.conventions import Answer
-from tapetum.rewards.scorer import Scorer
 from tapetum.types import Task
 
 CHAT = [{"role": "user", "content": "How many?"}]
@@ -64,9 +62,8 @@ instance = Plain("3")
 
 
 def score(reward, task=TASK, **scoring):
-    with closing(Scorer(load_config(None, {"reward": reward, "scoring": {"workers": 1, **scoring}}))) as scorer:
-        scorer.wait_until_loaded()
-        return scorer.submit(task, [Answer(text, list(text.encode())) for text in ("3", "44")]).result()
+    config = load_config(None, {"reward": reward, "scoring": {"workers": 1, **scoring}})
+    return verdicts_of(config, task, [Answer(text, list(text.encode())) for text in ("3", "44")])
 
 
 def test_every_form_in_one_file(tmp_path):

@@ -1,20 +1,15 @@
 """What rewards are told of a row's images, and boxes in each family's coordinates."""
 
-from contextlib import closing
-
 import pytest
-from support import ROOT, assemble, build_problems, encoded, noise, quick_train, write_lines
+from support import ROOT, assemble, build_problems, encoded, noise, quick_train, verdicts, write_lines
 
 from tapetum.rewards.conventions import Answer
-from tapetum.rewards.scorer import Scorer
 
 SMALL = {"model.processor.max_pixels": 224 * 112, "scoring.workers": 1}
 
 
 def score(parts, text):
-    with closing(Scorer(parts.config)) as scorer:
-        scorer.wait_until_loaded()
-        return scorer.submit(build_problems(parts)[0].task, [Answer(text, [])]).result()[0]
+    return verdicts(parts.config, build_problems(parts)[0].task, [Answer(text, [])])[0]
 
 
 @pytest.mark.parametrize(

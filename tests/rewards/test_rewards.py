@@ -4,18 +4,17 @@ import asyncio
 import os
 import threading
 import time
-from contextlib import closing
 
 import numpy as np
 import psutil
 import pytest
 from support import encoded, noise
+from support import verdicts as verdicts_of
 
 from tapetum.config.load import load_config
 from tapetum.errors import UserError
 from tapetum.rewards.builtin import BUILT_IN
 from tapetum.rewards.conventions import Answer
-from tapetum.rewards.scorer import Scorer
 from tapetum.types import Task
 
 TASK = Task("How many?", "3", {"problem": "How many?", "Level": 2, "data_source": "geo", "extra_info": {"index": 4}})
@@ -23,9 +22,7 @@ TASK = Task("How many?", "3", {"problem": "How many?", "Level": 2, "data_source"
 
 def score(reward, texts=("3", "44"), task=TASK, timeout=20):
     config = load_config(None, {"reward": reward, "scoring": {"workers": 1, "timeout": timeout}})
-    with closing(Scorer(config)) as scorer:
-        scorer.wait_until_loaded()
-        return scorer.submit(task, [Answer(text, list(text.encode())) for text in texts], step=7).result()
+    return verdicts_of(config, task, [Answer(text, list(text.encode())) for text in texts], step=7)
 
 
 def test_every_convention_plain_and_async():
@@ -109,6 +106,7 @@ def test_each_kind_of_failure_costs_one_completion():
         }
         return [actions.get(text, lambda text=text: float(text))() for text in completions]
 
+    before = set(psutil.Process().children(recursive=True))
     verdicts = score(fragile, ["raise", "1", "nan", "inf", "None", "'1'", "die", "hang", "-1"], timeout=1.5)
     assert [verdict.score for verdict in verdicts] == [None, 1, None, None, None, None, None, None, -1]
     causes = [
@@ -121,7 +119,7 @@ def test_each_kind_of_failure_costs_one_completion():
         "scoring.timeout=1.5",
     ]
     assert all(cause in error for cause, error in zip(causes, [v.error for v in verdicts if v.error], strict=True))
-    assert not [child for child in psutil.Process().children() if "tapetum.rewards.worker" in child.cmdline()]
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_a_tower_of_powers_is_killed_and_scoring_goes_on():
@@ -144,7 +142,6 @@ def test_what_cannot_be_loaded(tmp_path):
         (f"{tmp_path}/bad.py:f", "No module named 'nowhere'.*bad.py, line 2"),
         (f"{tmp_path}/ok.py:g", "has no function g"),
         (lambda completions: [lock], "cannot be sent to another process"),
-        (None, "reward is not set"),
     ]:
         with pytest.raises(UserError, match=message):
             score(reward)

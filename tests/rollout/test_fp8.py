@@ -11,9 +11,9 @@ from support import assemble, mixed_rows, quick_train, sample
 
 import tapetum
 from tapetum.kernels import fp8
-from tapetum.model.layers import Linear
-from tapetum.rollout.native.fp8 import Fp8Linear
-from tapetum.trainer import machine
+from tapetum.model.native.fp8 import Fp8Linear
+from tapetum.model.native.layers import Linear
+from tapetum.trainer import devices
 
 FP8 = {"rollout.precision": "fp8"}
 pytestmark = pytest.mark.skipif(
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def simulated(monkeypatch):
-    monkeypatch.setattr("tapetum.trainer.setup.require_fp8", lambda device: None)
+    monkeypatch.setattr("tapetum.trainer.build.require_fp8", lambda device: None)
 
 
 def gap_of(folder, family, **keys):
@@ -37,9 +37,9 @@ def test_the_gap_is_that_of_rounding(checkpoint, simulated, family):
     gap, engine = gap_of(checkpoint(family, exaggerate=False), family)
     print(f"{family}: {gap:.4f}")
     assert 1e-3 < gap < 0.05
-    assert (engine.cache.kv[0].data.dtype == torch.float8_e4m3fn) == (family != "qwen2_5_vl")
-    assert sum(part.nbytes for layer in engine.cache.kv for part in layer if part is not None) == (
-        (engine.cache.pages + 1) * engine.cache.page_bytes
+    assert (engine.runner.cache.kv[0].data.dtype == torch.float8_e4m3fn) == (family != "qwen2_5_vl")
+    assert sum(part.nbytes for layer in engine.runner.cache.kv for part in layer if part is not None) == (
+        (engine.scheduler.pages + 1) * engine.scheduler.limits.page_bytes
     )
 
 
@@ -51,7 +51,7 @@ def test_sparing_the_first_layer_narrows_the_gap(checkpoint, simulated, monkeypa
 
     spared = gap()
     monkeypatch.setattr(
-        "tapetum.rollout.native.fp8._projections",
+        "tapetum.model.native.fp8._projections",
         lambda model: [module for module in model.layers.modules() if isinstance(module, Linear)],
     )
     assert spared < 0.85 * gap()
@@ -93,7 +93,7 @@ def test_turns_read_the_eight_bit_cache(checkpoint, simulated):
 def test_a_refresh_rescales_in_place(checkpoint, simulated, rank):
     parts = assemble(checkpoint(exaggerate=False), mixed_rows(), **FP8, **{"model.lora.rank": rank})
     learner, engine = parts.learner_and_engine(parts.model())
-    copies = [module for module in engine.decode_model.modules() if isinstance(module, Fp8Linear)]
+    copies = [module for module in engine.runner.fp8_model.modules() if isinstance(module, Fp8Linear)]
     places = [(copy.codes.data_ptr(), copy.scales.data_ptr()) for copy in copies]
     learner.update(sample(parts, engine), 2e-2)
     stale = learner.gap(sample(parts, engine, limits=(20,) * 4))
@@ -117,7 +117,7 @@ def test_a_tiny_model_learns(checkpoint, simulated, tmp_path, staleness):
 
 def test_a_large_gap_stops_the_run_and_saves_it(checkpoint, simulated, tmp_path, monkeypatch):
     with monkeypatch.context() as faulty:
-        faulty.setattr(fp8, "linear", lambda x, *weight: -fp8.plain_linear(x, *weight))
+        faulty.setattr(fp8, "linear", lambda x, *weight: -fp8.eager_linear(x, *weight))
         with pytest.raises(tapetum.UserError, match=r"differs from the trainer by .* rollout\.precision=null"):
             quick_train(checkpoint(), mixed_rows(), tmp_path, **FP8)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"]
@@ -144,10 +144,10 @@ def test_hardware_without_fp8_is_refused(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     with pytest.raises(tapetum.UserError, match="not this NVIDIA A100"):
-        machine.require_fp8(torch.device("cuda"))
+        devices.require_fp8(torch.device("cuda"))
 
 
 def test_the_product_is_called_as_its_schema_asks():
     with torch._subclasses.FakeTensorMode():
-        x, weight = (fp8.plain_quantize(torch.empty(shape, device="meta")) for shape in ((3, 64), (32, 64)))
+        x, weight = (fp8.eager_quantize(torch.empty(shape, device="meta")) for shape in ((3, 64), (32, 64)))
         assert fp8.scaled_product(*x, *weight).shape == (3, 32)

@@ -3,36 +3,48 @@
 import json
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from oracle import Oracle
-from support import assemble, build_problems, final_weights, mixed_rows, noise, quick_train, sample, tokens
+from support import (
+    assemble,
+    build_problems,
+    final_weights,
+    generate,
+    mixed_rows,
+    noise,
+    quick_train,
+    request_for,
+    sample,
+    tokens,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tapetum
 from tapetum.kernels import paged
-from tapetum.model.head import Head
-from tapetum.rollout.engine import Request, SamplingParams, generate
+from tapetum.memory.cache import page_bytes
+from tapetum.model.native.head import Head
+from tapetum.rollout.engine import SamplingParams
 from tapetum.rollout.native import decode
-from tapetum.rollout.native.cache import page_bytes
-from tapetum.trainer import engines
+from tapetum.rollout.native.engine import NativeEngine
+from tapetum.trainer import parts as trainer_parts
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
 def test_a_small_cache_changes_no_token(checkpoint, monkeypatch, family):
-    monkeypatch.setattr("tapetum.rollout.native.scheduler.HEADROOM", 1)  # so that short completions run out of pages
+    monkeypatch.setattr("tapetum.rollout.native.scheduler._HEADROOM", 1)  # so that short completions run out of pages
     parts = assemble(checkpoint(family), mixed_rows()[:2], **{"rollout.temperature": 0.05})
     model, limits = parts.model(), (70, 68, 5)
     roomy, tight = parts.engine(model, 2**28), parts.engine(model, 4 * page_bytes(model.spec, model.dtype))
     roomy.stops = tight.stops = frozenset()
-    tight.max_batch = 3
-    monkeypatch.setattr("tapetum.rollout.native.engine.slot_bytes", lambda *_: 0)  # the whole budget goes to pages
+    tight.scheduler.limits = tight.scheduler.limits._replace(sequences=3, slot_bytes=0)  # all goes to pages
     expected, groups = sample(parts, roomy, limits), sample(parts, tight, limits)
     assert tight.scheduler.preemptions and not roomy.scheduler.preemptions
     assert tokens(groups) == tokens(expected)
-    cache = tight.cache
+    cache = tight.scheduler
     assert sorted(cache.free_pages) == list(range(1, cache.pages + 1)) and cache.pages <= 4
     for ours, theirs in zip(groups, expected, strict=True):
         for one, other in zip(ours.episodes, theirs.episodes, strict=True):
@@ -41,53 +53,52 @@ def test_a_small_cache_changes_no_token(checkpoint, monkeypatch, family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
-def test_a_tight_engine_lends_its_cache_to_the_update(checkpoint, family):
+def test_a_small_card_gives_its_cache_up_for_each_update(checkpoint, family):
     parts = assemble(checkpoint(family), mixed_rows())
     model = parts.model()
-    roomy, tight = parts.engine(model), parts.engine(model)
-    tight.lends = True
+    roomy, tight = parts.engine(model), parts.engine(model, 2**30, kept=0)
 
     def held(engine):
-        return sum(tensor.nbytes for tensor in [*(layer.data for layer in engine.cache.kv), *engine.cache.states])
+        return sum(
+            tensor.nbytes for tensor in [*(layer.data for layer in engine.runner.cache.kv), *engine.runner.cache.states]
+        )
 
     empty = held(tight)
     for seed in range(3):
         assert tokens(sample(parts, tight, seed=seed)) == tokens(sample(parts, roomy, seed=seed))
-        with tight.resting(), roomy.resting():
-            assert held(tight) == empty < held(roomy) / 10 and tight.decoder is None
+        with tight.during_update(), roomy.during_update():
+            assert held(tight) == empty < held(roomy) / 10 and tight.runner.decoder is None
 
 
-def test_a_cache_that_has_proved_too_small_is_lent_and_grows(checkpoint, monkeypatch):
-    monkeypatch.setattr("tapetum.rollout.native.scheduler.HEADROOM", 1)
+def test_a_cache_that_outgrows_its_share_is_given_up_for_each_update(checkpoint):
     parts = assemble(checkpoint(), mixed_rows()[:2], **{"rollout.temperature": 0.05})
     model = parts.model()
-    engine = parts.engine(model, 5 * page_bytes(model.spec, model.dtype))
-    engine.stops, engine.lent_budget, pages, sampled = frozenset(), 2**28, [], []
+    engine = parts.engine(model, 2**28, kept=5 * page_bytes(model.spec, model.dtype))
+    engine.stops, pages, sampled = frozenset(), [], []
     for limits in ((3,), (70, 68), (70, 68)):
         sampled.append(tokens(sample(parts, engine, limits)))
-        pages.append(engine.cache.pages)
-        with engine.resting():
-            pages.append(engine.cache.pages)
-    assert pages[0] == pages[1] > 0 and pages[2:] == [5, 0, pages[4], 0] and pages[4] > 5
-    assert sampled[1] == sampled[2]
+        pages.append(engine.scheduler.pages)
+        with engine.during_update():
+            pages.append(engine.scheduler.pages)
+    assert 5 >= pages[0] == pages[1] > 0 and pages[3::2] == [0, 0] and min(pages[2::2]) > 5
+    assert sampled[1] == sampled[2] and not engine.scheduler.preemptions
 
 
-def test_a_cache_that_is_lent_borrows_the_gradients_memory(checkpoint, tmp_path, monkeypatch):
-    """Evaluations leave it borrowed, and so checkpoints and the export must do without it."""
+def test_gradients_can_be_freed_between_updates(checkpoint, tmp_path, monkeypatch):
+    """Evaluations, checkpoints and the export must do without them."""
     keys = {"steps": 2, "data.eval": mixed_rows(), "eval.every": 1, "checkpoint.every": 1, "algorithm.updates": 2}
     quick_train(checkpoint(), mixed_rows(), tmp_path / "kept", **keys)
-    make_engine, held = engines.native_engine, []
+    plan_memory, held = trainer_parts.plan_memory, []
+    monkeypatch.setattr(trainer_parts, "plan_memory", lambda *given: replace(plan_memory(*given), frees_gradients=True))
 
-    def lending(*arguments, optimizer):
-        engine = make_engine(*arguments)
-        engine.lends, engine.lender = True, optimizer
-        engine._encode_ahead = lambda: held.append(optimizer.grads.untyped_storage().nbytes())
-        return engine
+    def note(self, version):
+        held.append(self.model.head.weight.grad.untyped_storage().nbytes())
+        self.version = version
 
-    monkeypatch.setattr(engines, "native_engine", lending)
-    quick_train(checkpoint(), mixed_rows(), tmp_path / "lent", **keys)
-    assert set(held) == {0}
-    torch.testing.assert_close(final_weights(tmp_path / "lent"), final_weights(tmp_path / "kept"))
+    monkeypatch.setattr(NativeEngine, "refresh", note)
+    quick_train(checkpoint(), mixed_rows(), tmp_path / "freed", **keys)
+    assert held == [0, 0, 0]
+    torch.testing.assert_close(final_weights(tmp_path / "freed"), final_weights(tmp_path / "kept"))
 
 
 def test_the_graph_captured_ahead_is_the_next_that_a_shrinking_batch_needs():
@@ -95,17 +106,16 @@ def test_the_graph_captured_ahead_is_the_next_that_a_shrinking_batch_needs():
     assert [decode._next_smaller(size) for size in sizes] == [sizes[0], *sizes[:-1]]
 
 
-def test_a_cache_that_may_be_lent_grows_as_it_fills(checkpoint, monkeypatch):
-    monkeypatch.setattr("tapetum.rollout.native.engine.GPU_BURST", 64)
+def test_the_cache_grows_as_it_fills(checkpoint, monkeypatch):
+    monkeypatch.setattr("tapetum.rollout.native.scheduler.MOST_STEPS", 64)
     parts = assemble(checkpoint(), mixed_rows()[1:2], **{"rollout.temperature": 0.05})
     model, sizes = parts.model(), set()
-    whole, growing = parts.engine(model, 2**28), parts.engine(model, 2**28)
+    whole, growing = parts.engine(model, 2**28, kept=0), parts.engine(model, 2**28)
     whole.stops = growing.stops = frozenset()
-    growing.lent_budget = 2**29
-    model.layers["0"].register_forward_pre_hook(lambda *_: sizes.add(growing.cache.pages))
+    model.layers["0"].register_forward_pre_hook(lambda *_: sizes.add(growing.scheduler.pages))
     limits = (260,) * 6 + (1,) * 2
     assert tokens(sample(parts, growing, limits)) == tokens(sample(parts, whole, limits))
-    assert len(sizes) > 1 and min(sizes) < whole.cache.pages / 2 and not growing.scheduler.preemptions
+    assert len(sizes) > 1 and min(sizes) < whole.scheduler.pages / 2 and not growing.scheduler.preemptions
 
 
 @pytest.mark.parametrize("short_of", ["slots", "pages"])
@@ -114,13 +124,13 @@ def test_a_large_batch_is_topped_up_by_many_at_once(checkpoint, monkeypatch, sho
     model, launched = parts.model(), []
     roomy = parts.engine(model, 2**30)
     tight = parts.engine(model, 2**30 if short_of == "slots" else 96 * page_bytes(model.spec, model.dtype))
-    tight.max_batch = 64 if short_of == "slots" else 1024
+    tight.scheduler.limits = tight.scheduler.limits._replace(sequences=64 if short_of == "slots" else 1024)
     roomy.stops = tight.stops = frozenset()
-    launch = tight._launch
-    monkeypatch.setattr(tight, "_launch", lambda kind, own: launched.append(len(own)) or launch(kind, own))
+    launch = tight.runner.prefill
+    monkeypatch.setattr(tight.runner, "prefill", lambda own, *more: launched.append(len(own)) or launch(own, *more))
     sampled = []
     for engine in (roomy, tight):  # a group ends at every token
-        requests = [Request(one, (0, one.row), SamplingParams(2, 2 + one.row)) for one in build_problems(parts)]
+        requests = [request_for(one, (0, one.row), SamplingParams(2, 2 + one.row)) for one in build_problems(parts)]
         sampled.append(tokens([group for _, group in sorted(generate(engine, requests), key=lambda pair: pair[0])]))
     assert launched == [64, 8, 8, 8, 2]
     assert sampled[0] == sampled[1]
@@ -134,7 +144,9 @@ def test_thousands_of_completions_within_a_budget(checkpoint):
     model.layers["0"].register_forward_pre_hook(lambda _, inputs: batches.append(getattr(inputs[2], "rows", 0)))
     groups = sample(parts, engine, limits=(3,) * 40)
     assert sum(len(group.episodes) for group in groups) == 2560
-    assert sum(layer.data.nbytes for layer in engine.cache.kv) <= 0.02 * 2**30 + page_bytes(model.spec, model.dtype)
+    assert sum(layer.data.nbytes for layer in engine.runner.cache.kv) <= 0.02 * 2**30 + page_bytes(
+        model.spec, model.dtype
+    )
     assert 40 < max(batches) <= 100
 
 
@@ -262,13 +274,13 @@ def test_full_logits_never_exist(checkpoint):
 def test_memory_does_not_grow_with_the_group(checkpoint):
     parts = assemble(checkpoint(), [{"problem": "?", "images": [noise(0, (512, 512))]}])
     engine, (problem,) = parts.engine(parts.model(), 2**28), build_problems(parts)
-    list(generate(engine, [Request(problem, (0,), SamplingParams(2, 2))]))
+    list(generate(engine, [request_for(problem, (0,), SamplingParams(2, 2))]))
     tracemalloc.start()
-    ((_, group),) = generate(engine, [Request(problem, (0,), SamplingParams(256, 2))])
+    ((_, group),) = generate(engine, [request_for(problem, (0,), SamplingParams(256, 2))])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert group.problem is problem and peak < problem.prompt.media[0].pixels.nbytes
-    assert engine.cache.pages < 1.3 * (256 + 6)  # a page each, and the prompt's once
+    assert engine.scheduler.pages < 1.3 * (256 + 6)  # a page each, and the prompt's once
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,11 +1,11 @@
 """Training against real vLLM servers. `python -m tools.setup_vllm` sets them up."""
 
+import asyncio
 import os
 import socket
 import struct
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,18 +13,27 @@ import psutil
 import pytest
 import torch
 from episodes import assert_turns_match_transformers
-from support import QUICK, ROOT, VARIED, answered_rows, assemble, exhaustive, mixed_rows, quick_train, score_batch
+from support import (
+    QUICK,
+    ROOT,
+    VARIED,
+    answered_rows,
+    assemble,
+    exhaustive,
+    mixed_rows,
+    quick_train,
+)
 from vllm_support import ENVIRONMENT, managed, proxy, serving
 
 import tapetum
 from tapetum.config.load import load_config
 from tapetum.launch.run import open_trainer
-from tapetum.learn.packing import Branch, MicroBatch, PackedGroup
-from tapetum.rollout.engine import Request, SamplingParams, generate
+from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.rollout.vllm import nccl
 from tapetum.rollout.vllm.engine import VllmEngine
 from tapetum.run.folder import read_lines
 from tapetum.trainer.loop import Trainer
+from tapetum.types import Sample, Window
 from tools.make_checkpoint import QWEN_VL
 
 pytestmark = pytest.mark.slow
@@ -85,7 +94,9 @@ def test_our_own_servers_are_started_restarted_and_stopped(checkpoint, tmp_path,
     def step_then_kill(trainer):
         if trainer.step == 1:
             assert {c.laddr.ip for p in servers() for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
-            assert trainer.engine.pool.servers[0].setting("model_config.multimodal_config.language_model_only")
+            assert trainer.player.sampler.engine.pool.servers[0].setting(
+                "model_config.multimodal_config.language_model_only"
+            )
             servers()[-1].kill()
         return step(trainer)
 
@@ -213,22 +224,25 @@ def test_sampling_goes_on_during_updates(checkpoint, tmp_path, server, lora):
 @shared
 def test_completions_under_way_go_on_with_the_new_weights(checkpoint, tmp_path, server):
     keys = {**QUICK, "model.path": checkpoint(), "data.train": mixed_rows(), "reward": VARIED, "output": tmp_path}
-    with ExitStack() as cleanup, ThreadPoolExecutor(1) as pool:
+    with ExitStack() as cleanup:
         trainer = open_trainer(load_config(None, {**keys, "rollout.url": server.url}), cleanup)
-        trainer.engine.weights.pretrained.stops = frozenset()
-        batch = trainer.source.batch(0)
-        trainer.learner.update(batch.trained, 1e-2)
-        request = Request(trainer.source.prompts.dataset.build(3), (), SamplingParams(2, 300))
-        sampling = pool.submit(list, generate(trainer.engine, [request]))
+        sampler = trainer.player.sampler
+        sampler.engine.weights.pretrained.stops = frozenset()
+        trainer.learner.update(trainer.source.batch(0).minibatches, 1e-2)
+        prompt = sampler.thread.run(trainer.source.prompts.dataset.build(3)).prompt
+
+        async def sample():
+            return await asyncio.gather(*sampler.generate(Request(prompt, (), SamplingParams(2, 300))))
+
+        sampling = sampler.thread.start(sample())
         time.sleep(1)
-        trainer.engine.refresh(1)
-        ((_, group),) = sampling.result()
-        batch = MicroBatch([PackedGroup(group, [Branch.of(completion) for completion in group.episodes])])
-        scores = score_batch(trainer.learner.model, batch, 1.0).logprobs.detach().view(2, 300).numpy()
-    for completion, new in zip(group.episodes, scores, strict=True):
-        gaps = abs(completion.logprobs - new)
-        assert completion.version == 0 and gaps[:2].max() > 1e-2 and gaps[-20:].max() < 1e-3
-        assert completion.versions[:2].tolist() == [0, 0] and completion.versions[-20:].tolist() == [1] * 20
+        sampler.refresh(1)
+        turns = [turn.segment for turn in sampling.result()]
+        scores = trainer.learner.logprobs([Sample.of(Window(prompt, (turn,))) for turn in turns])
+    for turn, new in zip(turns, scores, strict=True):
+        gaps = abs(turn.logprobs - new)
+        assert gaps[:2].max() > 1e-2 and gaps[-20:].max() < 1e-3
+        assert turn.versions[:2].tolist() == [0, 0] and turn.versions[-20:].tolist() == [1] * 20
 
 
 @shared
@@ -236,7 +250,7 @@ def test_a_sequence_is_extended_with_an_image(checkpoint, tmp_path, server):
     keys = {**QUICK, "model.path": checkpoint(), "data.train": mixed_rows(), "reward": VARIED, "output": tmp_path}
     with ExitStack() as cleanup:
         trainer = open_trainer(load_config(None, {**keys, "rollout.url": server.url}), cleanup)
-        assert_turns_match_transformers(assemble(checkpoint(), mixed_rows()), trainer.engine)
+        assert_turns_match_transformers(assemble(checkpoint(), mixed_rows()), trainer.player.sampler.engine)
 
 
 @shared

@@ -18,11 +18,11 @@ import tapetum
 from tapetum.cli import main
 from tapetum.config.load import load_config
 from tapetum.data.prompts import PromptBuilder
+from tapetum.evaluation.held_out import HeldOut
 from tapetum.learn.learner import LocalLearner
 from tapetum.learn.optimizer import Optimizer
 from tapetum.run.folder import read_lines
 from tapetum.run.signals import Signals
-from tapetum.trainer.evaluation import Evaluator
 
 
 @pytest.fixture
@@ -122,7 +122,9 @@ def test_on_two_ranks_a_signal_does_not_wait_for_sampling(checkpoint, rows, run,
     keys = {"steps": 10000, "parallel.processes": 2, "rollout.max_new_tokens": 400, "rollout.temperature": 0.01}
     with ForkedCommand("train", *arguments(checkpoint(), rows, run, **keys)) as process:
         next(line for line in process.stderr if line.startswith("step 1/"))
-        (other,) = [p for p in psutil.Process(process.pid).children() if "tapetum.launch.rank" in p.cmdline()]
+        (other,) = [
+            p for p in psutil.Process(process.pid).children(recursive=True) if "tapetum.launch.rank" in p.cmdline()
+        ]
         other.suspend()
         process.send_signal(signal.SIGTERM)
         time.sleep(1)
@@ -134,9 +136,9 @@ def test_on_two_ranks_a_signal_does_not_wait_for_sampling(checkpoint, rows, run,
 @pytest.mark.parametrize(
     ("owner", "method", "calls", "error", "kept"),
     [
-        (Evaluator, "evaluate", 1, torch.OutOfMemoryError("CUDA out of memory."), [2]),
+        (HeldOut, "rewards", 1, torch.OutOfMemoryError("CUDA out of memory."), [2]),
         (LocalLearner, "accumulate", 2, torch.OutOfMemoryError("CUDA out of memory."), [2]),
-        (PromptBuilder, "__call__", 5, ZeroDivisionError(), [2]),
+        (PromptBuilder, "problem", 5, ZeroDivisionError(), [2]),
         (Optimizer, "step", 2, RuntimeError("half way through the weights"), []),
     ],
 )

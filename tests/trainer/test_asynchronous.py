@@ -1,23 +1,36 @@
 """Sampling that overlaps updates."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import torch
-from support import assemble, build_problems, image_rows_file, mixed_rows, quick_train, sample, tokens
+from support import (
+    assemble,
+    build_problems,
+    image_rows_file,
+    mixed_rows,
+    quick_train,
+    request_for,
+    sample,
+    step,
+    tokens,
+)
 
 import tapetum
 from tapetum.data.loader import PromptLoader
 from tapetum.learn.backends.single import SingleDeviceBackend
-from tapetum.rollout.engine import Request, SamplingParams
+from tapetum.rollout.engine import Request, SamplingParams, SequenceId, Turn
 from tapetum.rollout.native.engine import NativeEngine
-from tapetum.rollout.native.replica import ReplicaEngine
+from tapetum.rollout.native.runner import Runner
+from tapetum.rollout.sampler import Sampler
 from tapetum.run.folder import read_lines
-from tapetum.trainer.collector import Collector
+from tapetum.types import Segment
+from tapetum.utils.event_loop import EventLoopThread
 
 
 def steps_of(run):
@@ -54,125 +67,109 @@ def test_stragglers_let_an_update_go_first(checkpoint, limits, keys, waits):
     keys = {"rollout.max_staleness": 1, "rollout.prompts": 1, "rollout.group": 2, **keys}
     parts = assemble(checkpoint(), mixed_rows()[:1], **keys)
     _, engine = parts.learner_and_engine(parts.model())
-    engine.engine.stops = frozenset()
-    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(2, 9), limits))
-    assert len(engine.step()) == limits.count(1)
-    with ThreadPoolExecutor(1) as sampler:
-        with engine.resting():
-            step = sampler.submit(engine.step)
-            wait([step], 0.3 if waits else 60)
-            assert step.done() != waits
-        assert step.result(60) == []
+    engine.stops = frozenset()
+    engine.submit(request_for(build_problems(parts)[0], (0,), SamplingParams(2, 9), limits))
+    assert len(step(engine)) == limits.count(1)
+    with engine.during_update():
+        step(engine)
+    assert engine.decode_steps == (0 if waits else 1)
 
 
 def overlapping(checkpoint):
     keys = {"rollout.max_staleness": 2, "rollout.prompts": 1, "rollout.group": 8}
     parts = assemble(checkpoint("qwen3"), [{"problem": "Question"}], **keys)
     _, engine = parts.learner_and_engine(parts.model())
-    engine.engine.stops = frozenset()
+    engine.stops = frozenset()
     return parts, engine
 
 
 def test_the_cache_takes_little_more_from_the_update_than_it_fills(checkpoint, monkeypatch):
-    monkeypatch.setattr("tapetum.rollout.native.decode.CPU_BURST", 256)
+    monkeypatch.setattr("tapetum.rollout.native.decode._CPU_STEPS", 256)
     parts, engine = overlapping(checkpoint)
-    whole, cache, filled = parts.engine(parts.model()), engine.engine.cache, []
+    whole, cache, filled = parts.engine(parts.model(), 2**30, kept=0), engine.scheduler, []
     whole.stops = frozenset()
-    engine.engine.model.layers["0"].register_forward_pre_hook(
-        lambda *_: filled.append(cache.pages - len(cache.free_pages))
-    )
+    engine.model.layers["0"].register_forward_pre_hook(lambda *_: filled.append(cache.pages - len(cache.free_pages)))
     limits = (500,) + (200,) * 5 + (1,) * 2
     assert tokens(sample(parts, engine, limits)) == tokens(sample(parts, whole, limits))
-    assert not engine.engine.scheduler.ran_short
-    assert max(filled) <= cache.pages <= 1.25 * max(filled) and cache.pages < whole.cache.pages / 2
+    assert not engine.scheduler.preemptions
+    assert max(filled) <= cache.pages <= 1.25 * max(filled) and cache.pages < whole.scheduler.pages / 2
 
 
 def test_the_cache_grows_only_between_updates(checkpoint):
     parts, engine = overlapping(checkpoint)
-    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(8, 9)))
-    with ThreadPoolExecutor(1) as sampler:
-        with engine.resting():
-            step = sampler.submit(engine.step)
-            wait([step], 0.3)
-            assert engine.engine.cache.pages == 0
-        step.result(60)
-    assert engine.engine.cache.pages > 0
+    engine.submit(request_for(build_problems(parts)[0], (0,), SamplingParams(8, 9)))
+    with engine.during_update():
+        assert step(engine) == [] and engine.scheduler.pages == 0
+    step(engine)
+    assert engine.scheduler.pages > 0
 
 
 def test_more_batches_under_way_keep_the_decode_graphs(checkpoint):
     parts, engine = overlapping(checkpoint)
     sample(parts, engine, (200,) * 8)
-    decoder = engine.engine.decoder
+    decoder = engine.runner.decoder
     for seed, size in enumerate((8, 8, 8, 1)):  # the last is the probe
-        engine.submit(Request(build_problems(parts)[0], (seed,), SamplingParams(size, 9)))
-    engine.step()
-    assert len(engine.engine.scheduler.running) == 25 and engine.engine.decoder is decoder
+        engine.submit(request_for(build_problems(parts)[0], (seed,), SamplingParams(size, 9)))
+    step(engine)
+    assert len(engine.scheduler.running) == 25 and engine.runner.decoder is decoder
 
 
-def test_an_update_never_waits_for_a_long_burst(checkpoint, monkeypatch):
-    monkeypatch.setattr("tapetum.rollout.native.decode.CPU_BURST", 256)
+def test_an_update_never_waits_for_many_decode_steps(checkpoint, monkeypatch):
+    monkeypatch.setattr("tapetum.rollout.native.decode._CPU_STEPS", 256)
     parts, engine = overlapping(checkpoint)
-    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(1, 200)))
-    bursts = []
+    engine.submit(request_for(build_problems(parts)[0], (0,), SamplingParams(1, 200)))
+    runs = []
     while engine.busy:
-        before = engine.engine.decode_steps
-        engine.step()
-        bursts.append(engine.engine.decode_steps - before)
-    assert max(bursts) == 48 and sum(bursts) == 199
+        before = engine.decode_steps
+        step(engine)
+        runs.append(engine.decode_steps - before)
+    assert max(runs) == 48 and sum(runs) == 199
 
 
-def test_the_burst_after_new_weights_is_short(checkpoint, monkeypatch):
-    monkeypatch.setattr("tapetum.rollout.native.decode.CPU_BURST", 256)
+def test_few_steps_follow_new_weights(checkpoint, monkeypatch):
+    monkeypatch.setattr("tapetum.rollout.native.decode._CPU_STEPS", 256)
     parts, engine = overlapping(checkpoint)
-    engine.submit(Request(build_problems(parts)[0], (0,), SamplingParams(1, 200)))
-    while engine.engine.decode_steps < 64:
-        engine.step()
-    before = engine.engine.decode_steps
+    engine.submit(request_for(build_problems(parts)[0], (0,), SamplingParams(1, 200)))
+    while engine.decode_steps < 64:
+        step(engine)
+    before = engine.decode_steps
     engine.refresh(1)
-    engine.step()
-    assert engine.engine.decode_steps - before == 16
+    step(engine)
+    assert engine.decode_steps - before == 16
 
 
-@pytest.mark.parametrize("buffered", [False, True])
-def test_weights_never_change_inside_a_step(buffered):
-    weight, seen, inside, go_on = torch.zeros(1), [], threading.Event(), threading.Event()
+def test_weights_never_change_inside_a_step():
+    events, inside, go_on = [], threading.Event(), threading.Event()
 
-    def step(_):
+    async def slow_step():
         inside.set()
-        go_on.wait(60)
-        seen.append(weight.item())
-        return []
+        await asyncio.to_thread(go_on.wait, 60)
+        events.append("step")
+        engine.busy = len(events) < 3
+        return [] if engine.busy else [Turn(SequenceId(request.id, 0), Segment.sampled([1], [0], 0), False)]
 
-    replica = Mock(trained_weights=lambda: {"w": weight}, device=weight.device, features=None)
-    engine = ReplicaEngine(replica, lambda _, to: to.fill_(1), lambda _: Mock(step=step), buffered, 0, threading.Lock())
-    with ThreadPoolExecutor(2) as threads:
-        steps = threads.submit(lambda: engine.step() + engine.step())
-        assert inside.wait(60)
-        refresh = threads.submit(engine.refresh, 1)
-        wait([refresh], 60 if buffered else 0.3)
-        assert refresh.done() == buffered
-        while not buffered and not engine._turnstile.locked():
-            time.sleep(0.01)
+    async def generate():
+        return await sampler.generate(request)[0]
+
+    engine = Mock(step=slow_step, refresh=events.append)
+    request = Request(Segment.text([1]), (0,), SamplingParams(1, 1))
+    sampler = Sampler(engine, thread := EventLoopThread(), on_gpu=False)
+    turn = thread.start(generate())
+    assert inside.wait(60)
+    with ThreadPoolExecutor(1) as learner:
+        assert not wait([learner.submit(sampler.refresh, 1)], 0.3).done
         go_on.set()
-        steps.result(60)
-    assert seen == [0, 1]
-    engine.engine.refresh.assert_called_once_with(1)
+    turn.result(60)
+    thread.close()
+    assert events == ["step", 1, "step"]
 
 
 def test_later_rows_are_prepared_behind_the_prefill(checkpoint, tmp_path, monkeypatch):
-    events, launch = [], NativeEngine._launch
-
-    def noted(self, kind, sequences):
-        self.stops = frozenset()
-        if any(sequence.group.size > 1 for sequence in sequences):  # not the probe's
-            events.append("prefill")
-        return launch(self, kind, sequences)
-
-    monkeypatch.setattr(NativeEngine, "_launch", noted)
-    monkeypatch.setattr(PromptLoader, "prepare", lambda _: events.append("prepare"))
-    keys = {"steps": 3, "rollout.max_staleness": 1, "rollout.max_new_tokens": 24}
-    quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path, **keys)
-    assert events[0] == "prefill" and events[-1] == "prepare" and events.count("prepare") <= 3
+    events, prefill = [], Runner.prefill
+    monkeypatch.setattr(Runner, "prefill", lambda *given: events.append("prefill") or prefill(*given))
+    monkeypatch.setattr(PromptLoader, "prefetched", AsyncMock(side_effect=lambda: events.append("look ahead") or []))
+    quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path)
+    assert events == ["prefill", "look ahead"] * 2
 
 
 @pytest.mark.parametrize("staleness", [1, 2])
@@ -180,7 +177,7 @@ def test_a_slow_prompt_is_still_trained_on_within_the_lag(checkpoint, tmp_path, 
     rows, submit = image_rows_file(tmp_path), NativeEngine.submit
 
     def slow_on_row_4(self, request):
-        time.sleep(0.5 * (request.problem.row == 4))
+        time.sleep(0.5 * (request.prompt.origin.row == 4))
         submit(self, request)
 
     def slow_at_first(completion_ids, trainer_state):
@@ -200,33 +197,27 @@ def test_a_slow_prompt_is_still_trained_on_within_the_lag(checkpoint, tmp_path, 
 
 
 def test_steps_share_a_decode_batch_and_weights_change_under_a_long_completion(checkpoint, tmp_path, monkeypatch):
-    submit, step, together = NativeEngine.submit, NativeEngine.step, set()
+    submit, engine_step, together = NativeEngine.submit, NativeEngine.step, set()
 
     def one_long(self, request):
         self.stops = frozenset()
         long = request.seed[1:] == (0, 4)  # the first row of the third batch
         submit(self, replace(request, limits=[40, 1, 1, 1]) if long else request)
 
-    def held_until_the_weights_change(self, *on_idle):
-        draws = {group.id for group in self._groups.values() if group.size > 1}
+    async def held_until_the_weights_change(self):
+        draws = {group.id for group in self.scheduler.groups.values() if group.size > 1}
         together.add(len(draws))
         if (
             self.version < 2
             and [len(sequence.ids) > 10 for sequence in self.scheduler.running] == [True]
-            and len(self._groups) == 1
+            and len(self.scheduler.groups) == 1
         ):
-            time.sleep(0.01)
+            await asyncio.sleep(0.01)
             return []
-        return step(self, *on_idle)
-
-    def slow_to_start(self, select_gpu, serve=Collector._serve):
-        while self._new.qsize() < 3:
-            time.sleep(0.01)
-        serve(self, select_gpu)
+        return await engine_step(self)
 
     monkeypatch.setattr(NativeEngine, "submit", one_long)
     monkeypatch.setattr(NativeEngine, "step", held_until_the_weights_change)
-    monkeypatch.setattr(Collector, "_serve", slow_to_start)
     run = quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path, **{"steps": 3, "rollout.max_staleness": 2})
     long = steps_of(run)[2][0]["completions"][0]
     assert max(together) == 6 and len(long["ids"]) == 40 and (long["versions"][0], long["versions"][-1]) == (0, 2)

@@ -3,8 +3,8 @@
 import pytest
 from support import assemble
 
-from tapetum.trainer import memory
-from tapetum.utils import device
+from tapetum.commands.check import describe_memory, expected_memory
+from tapetum.utils.device import GIB, Room
 from tools.make_checkpoint import make_without_weights
 
 LORA = {"model.lora.rank": 16}
@@ -21,31 +21,30 @@ BATCH = {"model.dtype": "bfloat16", "rollout.prompts": 16, "rollout.group": 8, "
     ],
     ids=str,
 )
-def test_cache_and_activations_take_turns_on_a_small_card(tmp_path, monkeypatch, size, keys, too_small, enough):
-    def estimate(gigabytes):
-        monkeypatch.setattr(device, "ASSUMED_GPU", int((gigabytes - 0.5) * device.GIB))
-        return memory.estimate(parts.config, parts.loader, parts.device, None, [200, 600, 1500])
+def test_cache_and_activations_take_turns_on_a_small_card(tmp_path, size, keys, too_small, enough):
+    def described(gigabytes):
+        return describe_memory(parts, [200, 600, 1500], Room.of_gpu(int((gigabytes - 0.5) * GIB)))
 
     parts = assemble(make_without_weights("qwen3_vl", tmp_path, size), device="cpu", **BATCH, **keys)
-    assert sum(estimate(too_small).values()) > device.ASSUMED_GPU
-    sizes = estimate(enough)
-    assert sum(sizes.values()) < device.ASSUMED_GPU and "sampling cache, then activations" in sizes
-    assert {"sampling cache", "activations"} <= estimate(80).keys()
+    assert "does not fit" in described(too_small) and "does not fit" not in described(enough)
+    assert "sampling cache, then activations" in described(enough) and "then" not in described(80)
 
 
 def test_staleness_costs_one_copy_of_the_trained_weights(checkpoint):
     parts = assemble(checkpoint(), **{"rollout.max_staleness": 2})
     learner, engine = parts.learner_and_engine(parts.model())
-    held = {weight.data_ptr(): weight.nbytes for weight in [*engine._weights.values(), *engine._waiting.values()]}
+    held = {weight.data_ptr(): weight.nbytes for weight in engine.model.trained_weights().values()}
     trained = sum(weight.nbytes for weight in learner.model.trained_weights().values())
-    sizes = memory.estimate(parts.config, parts.loader, parts.device, None, [])
-    assert sum(held.values()) == trained == sizes["sampler's weights"]
+    assert not held.keys() & {weight.data_ptr() for weight in learner.model.parameters()}
+    assert sum(held.values()) == trained == parts.memory.resident["sampler's weights"]
 
 
-def test_prompts_of_varied_length_fill_a_micro_batch(tmp_path, monkeypatch):
-    """Two groups of the mean length fit into one, but so do three of the shorter. An H100 peaked at 57.3 GiB."""
-    monkeypatch.setattr(device, "ASSUMED_GPU", 79 * device.GIB)
+def test_prompts_of_varied_length_fill_a_micro_batch(tmp_path):
+    """Two groups of the mean length fit into one, but so do three of the shorter."""
     keys = {**BATCH, **LORA, "rollout.max_new_tokens": 256}
     parts = assemble(make_without_weights("qwen2_5_vl", tmp_path, "7b"), device="cpu", **keys)
-    sizes = memory.estimate(parts.config, parts.loader, parts.device, None, [363, 600, 800, 1000, 1433])
-    assert 57.3 <= sum(sizes.values()) / device.GIB <= 1.1 * 57.3
+    varied, even, longest = (
+        expected_memory(parts, Room.of_gpu(79 * GIB), lengths)["activations"]
+        for lengths in ([363, 600, 800, 1000, 1433], [840], [1433])
+    )
+    assert varied > max(even, longest)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import VARIED, assemble, final_weights, mixed_rows, quick_train, write_lines
+from support import VARIED, assemble, final_weights, mixed_rows, quick_train, take, write_lines
 
 import tapetum
 from tapetum.cli import main
@@ -19,18 +19,16 @@ def rows(name, count):
     return [{"problem": f"{name} {number}", "answer": str(number)} for number in range(count)]
 
 
-@pytest.mark.parametrize("threads", [0, 2])
-def test_a_mix_keeps_its_proportions_in_every_stretch_whatever_is_dropped(checkpoint, threads):
+def test_a_mix_keeps_its_proportions_in_every_stretch_whatever_is_dropped(checkpoint):
     half_too_long = [row if n % 2 else {"problem": "x" * 200} for n, row in enumerate(rows("b", 10))]
     sets = {"a": (rows("a", 3), 0.7), "b": (half_too_long, 0.2), "c": (rows("c", 50), 0.1)}
     sources = [{"path": own, "weight": weight, "name": name} for name, (own, weight) in sets.items()]
     dataset = assemble(checkpoint("qwen2"), sources, **{"data.max_prompt_tokens": 100}).problems("data.train")
-    loader = PromptLoader(dataset, 3, threads, Cursor())
-    drawn = [problem for _, problem in loader.take(37)]
-    resumed = PromptLoader(dataset, 3, 0, loader.cursor)
-    loader.prepare()
-    drawn += [problem for _, problem in loader.take(63)]
-    assert [problem.row for _, problem in resumed.take(63)] == [problem.row for problem in drawn[37:]]
+    loader = PromptLoader(dataset, 3, Cursor())
+    drawn = take(loader, 37)
+    resumed = PromptLoader(dataset, 3, loader.cursor)
+    drawn += take(loader, 63)
+    assert [problem.row for problem in take(resumed, 63)] == [problem.row for problem in drawn[37:]]
     for start in range(90):
         counts = Counter(problem.task.set_name for problem in drawn[start : start + 10])
         assert all(abs(counts[name] - 10 * weight) <= 1 for name, (_, weight) in sets.items())

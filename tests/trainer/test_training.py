@@ -215,6 +215,7 @@ def test_score(tmp_path, capsys):
     ("words", "message"),
     [
         (["train"], "model.path is not set"),
+        (["train", "model.path=org/name", "data.train=org/name"], "reward is not set"),
         (["train", "gone.yaml"], "gone.yaml"),
         (["demo", "stepz=1"], "Did you mean steps?"),
         (["eval", "model.path=/no/where", "reward=format"], "model.path: /no/where is not a folder"),

@@ -1,25 +1,21 @@
 """Advantages from the rewards of a group."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from tapetum.algorithm.custom import CustomFunction
 from tapetum.config.schema import ADVANTAGES, AlgorithmConfig
 from tapetum.errors import UserError, brief
-from tapetum.types import Array, Episode, Group
+from tapetum.types import Array, Group
 
 
-def counts_in_loss(episode: Episode, config: AlgorithmConfig) -> bool:
-    return episode.reward is not None and not (config.mask_truncated and episode.truncated)
-
-
-def punish_failures(group: Group) -> None:
+def with_failures_punished(group: Group) -> Group:
     """A completion that may have caused its own failure gets the lower of 0 and its group's lowest reward."""
-    lowest = min([0.0, *(episode.reward for episode in group.episodes if episode.reward is not None)])
-    for episode in group.episodes:
-        if episode.error and not episode.excused:
-            episode.reward = lowest
+    lowest = min([0.0, *(verdict.score for verdict in group.verdicts if verdict.score is not None)])
+    verdicts = [replace(one, score=lowest) if one.error and not one.excused else one for one in group.verdicts]
+    return replace(group, verdicts=verdicts)
 
 
 def overlong_penalty(length: int, limit: int, config: AlgorithmConfig) -> float:
@@ -34,31 +30,33 @@ def custom_advantage(config: AlgorithmConfig) -> CustomFunction | None:
     return CustomFunction(config.advantage, "algorithm.advantage", ("rewards", "lengths", "truncated", "scores"))
 
 
-def set_advantages(group: Group, config: AlgorithmConfig, limit: int, custom: CustomFunction | None = None) -> None:
-    """An episode that could not be scored is left out of the baseline."""
-    scored = [episode for episode in group.episodes if episode.reward is not None]
-    rewards = np.array([(c.reward or 0.0) - overlong_penalty(c.length, limit, config) for c in scored])
+def with_advantages(group: Group, config: AlgorithmConfig, limit: int, custom: CustomFunction | None = None) -> Group:
+    """An episode without a reward is left out of the baseline."""
+    scored = [number for number, verdict in enumerate(group.verdicts) if verdict.score is not None]
+    rewards = np.array([group.verdicts[number].score for number in scored], np.float64)
+    rewards -= [overlong_penalty(group.episodes[number].length, limit, config) for number in scored]
+    advantages = np.zeros(len(group.episodes))
     if custom is not None and scored:
-        advantages = _call(custom, rewards, scored)
-    elif len(set(rewards)) < 2:  # exactly zero, which a rounded mean would not give
-        return
-    else:
-        advantages = rewards - rewards.mean()
+        advantages[scored] = _call(custom, rewards, group, scored)
+    elif len(set(rewards)) > 1:  # otherwise exactly zero, which a rounded mean would not give
+        advantages[scored] = _compared(rewards, config)
+    return replace(group, advantages=advantages.tolist())
+
+
+def _compared(rewards: Array, config: AlgorithmConfig) -> Array:
+    centred = rewards - rewards.mean()
     if config.advantage == "grpo":
-        advantages /= rewards.std(ddof=1) + 1e-6
-    elif config.advantage == "rloo":
-        advantages *= len(rewards) / (len(rewards) - 1)
-    for episode, advantage in zip(scored, advantages.tolist(), strict=True):
-        episode.advantage = advantage
+        return centred / (rewards.std(ddof=1) + 1e-6)
+    return centred * (len(rewards) / (len(rewards) - 1)) if config.advantage == "rloo" else centred
 
 
-def _call(custom: CustomFunction, rewards: Array, episodes: list[Episode]) -> Array:
+def _call(custom: CustomFunction, rewards: Array, group: Group, scored: list[int]) -> Array:
     result = custom(
         {
             "rewards": rewards,
-            "lengths": np.array([episode.length for episode in episodes]),
-            "truncated": np.array([episode.truncated for episode in episodes]),
-            "scores": [episode.scores for episode in episodes],
+            "lengths": np.array([group.episodes[number].length for number in scored]),
+            "truncated": np.array([group.episodes[number].truncated for number in scored]),
+            "scores": [dict(group.verdicts[number].extras) for number in scored],
         }
     )
     with suppress(TypeError, ValueError):

@@ -44,11 +44,11 @@ def policy_loss(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor
         loss = -advantages * torch.sigmoid(tau * (ratio - 1)) * 4 / tau
         clipped = torch.zeros_like(ratio)
     else:
-        plain = -advantages * ratio
-        loss = torch.maximum(plain, -advantages * bounded)
+        unclipped = -advantages * ratio
+        loss = torch.maximum(unclipped, -advantages * bounded)
         if config.dual_clip is not None:
             loss = torch.where(advantages < 0, loss.minimum(-advantages * config.dual_clip), loss)
-        clipped = loss != plain
+        clipped = loss != unclipped
     return loss, clipped
 
 

@@ -1,18 +1,11 @@
 """What a step optimises."""
 
-from tapetum.algorithm.advantages import counts_in_loss
 from tapetum.algorithm.losses import call_loss, custom_loss, importance_weights, kl_penalty, policy_loss
 from tapetum.config.schema import LOSSES, AlgorithmConfig, Config, RolloutConfig
 from tapetum.errors import UserError
 from tapetum.learn.objective import Objective, TokenLosses, Tokens
-from tapetum.learn.packing import Branch, merge_copies
-from tapetum.types import Episode, Group
 
 _WIDE_CLIP = 0.1  # bf16 rounds a log-probability by 0.01 to 0.03
-
-
-def build_objective(config: Config) -> Objective:
-    return Supervised() if config.method == "sft" else PolicyGradient(config)
 
 
 def needs_old_pass(config: Config) -> bool:
@@ -45,23 +38,10 @@ class PolicyGradient(Objective):
         if "teacher_logprobs" in asked and not teacher_weight:
             raise UserError("algorithm.loss: it asks for teacher_logprobs, which needs teacher.path")
         self.frozen_models = ("reference",) if algorithm.kl or "reference_logprobs" in asked else ()
-        logged = {"clipped": self.custom is None, "kl": algorithm.kl, "teacher_kl": teacher_weight}
+        logged = {"logprob_gap": True, "clipped": self.custom is None, "kl": algorithm.kl, "teacher_kl": teacher_weight}
         self.metrics = tuple(name for name, present in logged.items() if present)
         self.needs_old = needs_old_pass(config)
         self.temperature = config.rollout.temperature
-        self.averaging = algorithm.averaging
-        self.constant_length = config.longest_episode
-
-    def counts(self, episode: Episode) -> bool:
-        return counts_in_loss(episode, self.config)
-
-    def select(self, group: Group) -> list[Branch]:
-        """An episode without advantage has no gradient, unless another term gives it one, as a custom loss may."""
-        branches = [Branch.of(episode) for episode in group.episodes if self.counts(episode)]
-        if self.custom is not None:
-            return branches
-        every = self.config.kl or self.config.entropy or self.teacher_weight
-        return merge_copies([branch for branch in branches if every or branch.episode.advantage])
 
     def token_losses(self, tokens: Tokens) -> TokenLosses:
         config = self.config
@@ -94,14 +74,6 @@ class Supervised(Objective):
     metrics = ()
     needs_old = False
     temperature = 1.0
-    averaging = "token"
-    constant_length = 0
-
-    def counts(self, episode: Episode) -> bool:
-        return True
-
-    def select(self, group: Group) -> list[Branch]:
-        return list(map(Branch.of, group.episodes))
 
     def token_losses(self, tokens: Tokens) -> TokenLosses:
         return TokenLosses(-tokens.logprobs, {})

@@ -1,8 +1,8 @@
 """What every section of the config is made of."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
@@ -41,11 +41,3 @@ Function = Annotated[str | Callable[..., Any], PlainSerializer(describe)]  # a b
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    def with_values(self, values: Mapping[str, Any]) -> Self:
-        """A copy with other values under these dotted keys. They are not validated again."""
-        changes: dict[str, Any] = {}
-        for key, value in values.items():
-            name, _, inner = key.partition(".")
-            changes[name] = changes.get(name, getattr(self, name)).with_values({inner: value}) if inner else value
-        return self.model_copy(update=changes)

@@ -18,6 +18,7 @@ from pydantic import (
 
 from tapetum.config.base import Function, Section, Text, describe, listed, path_as_text, refuse
 
+_READING = ("template", "system_prompt", "media_root", "columns")  # the keys of `data` that a set may have too
 Convention = Literal["auto", "trl", "verl", "verl_batch", "pair", "pair_batch"]
 CompletionForm = Literal["auto", "text", "messages"]
 
@@ -97,12 +98,6 @@ class DataSource(Section):
     media_root: Text | None = None
     columns: ColumnsConfig | None = None
 
-    @property
-    def reading(self) -> dict[str, Any]:
-        """The keys of `data` that it overrides. Empty text stands for none."""
-        values = {name: getattr(self, name) for name in ("template", "system_prompt", "media_root", "columns")}
-        return {name: value or None for name, value in values.items() if value is not None}
-
 
 def _spells_a_source(item: Any) -> bool:
     return isinstance(item, dict) and "path" in item and item.keys() <= DataSource.model_fields.keys()
@@ -128,7 +123,7 @@ def _with_names(sources: list[DataSource]) -> list[DataSource]:
         names = [source.name or name or number for source, name, number in zip(sources, usual, numbered, strict=True)]
         if len(set(names)) == len(names):
             break
-    return [source.with_values({"name": name}) for source, name in zip(sources, names, strict=True)]
+    return [source.model_copy(update={"name": name}) for source, name in zip(sources, names, strict=True)]
 
 
 class DataConfig(Section):
@@ -154,7 +149,7 @@ class DataConfig(Section):
         if is_named(value):
             named = {str(name): _as_source(item) for name, item in value.items()}
             value = TypeAdapter(dict[str, DataSource]).validate_python(named)
-            sources = [source.with_values({"name": name}) for name, source in value.items()]
+            sources = [source.model_copy(update={"name": name}) for name, source in value.items()]
         elif lists_sources(value) and not is_list_of_paths(value):
             value = sources = TypeAdapter(list[DataSource]).validate_python(list(map(_as_source, value)))
         else:
@@ -174,21 +169,26 @@ class DataConfig(Section):
         )
         return value
 
-    def sources(self, key: str) -> list[DataSource]:
+    def reading(self, source: DataSource | None = None) -> "DataConfig":
+        """The settings by which a set's rows are read, without any rows. In a set, empty text stands for none."""
+        own = {name: getattr(source, name) or None for name in _READING if getattr(source, name, None) is not None}
+        return DataConfig(**{**dict(self), "train": None, "eval": None, **own})
+
+    def sources(self, key: str, inherit: bool = True) -> list[DataSource]:
         """Those under `data.train` or `data.eval`. A lone one has no name, unless it was given one.
 
         A held-out set is read and scored as the training set of its name is.
         """
         value = self.train if key == "data.train" else self.eval
         if is_named(value):
-            sources = [source.with_values({"name": name}) for name, source in value.items()]
+            sources = [source.model_copy(update={"name": name}) for name, source in value.items()]
         elif is_list_of_paths(value) and key == "data.train" and len(value) > 1:
             sources = _with_names([DataSource(path=path) for path in value])
         elif _is_list_of_sources(value):
             sources = _with_names(value) if len(value) > 1 else value
         else:
             sources = [] if value is None else [DataSource(path=value)]
-        if key == "data.train":
+        if key == "data.train" or not inherit:
             return sources
         namesakes = {source.name: source for source in self.sources("data.train")}
         return [_inheriting(source, namesakes.get(source.name)) for source in sources]
@@ -204,5 +204,7 @@ def lists_sources(value: Any) -> bool:
 def _inheriting(source: DataSource, parent: DataSource | None) -> DataSource:
     if parent is None:
         return source
-    unset = [name for name in ("template", "system_prompt", "media_root", "columns") if getattr(source, name) is None]
-    return source.with_values({"reward": source.reward or parent.reward, **{n: getattr(parent, n) for n in unset}})
+    unset = [name for name in _READING if getattr(source, name) is None]
+    return source.model_copy(
+        update={"reward": source.reward or parent.reward, **{n: getattr(parent, n) for n in unset}}
+    )

@@ -313,27 +313,19 @@ class Config(Section):
     def multi_turn(self) -> bool:
         return self.environment is not None or bool(self.tools)
 
-    @property
-    def rows_per_step(self) -> int:
-        return self.sft.rows if self.method == "sft" else self.rollout.prompts
-
     def rewards(self, key: str) -> dict[str | None, list[RewardTerm]]:
         """For each set under `data.train` or `data.eval`, by its name."""
         sources = self.data.sources(key)
         if key == "data.eval" and self.eval.reward:  # which goes before what a set inherits from training
-            sources = self.data.with_values({"train": None}).sources(key)
+            sources = self.data.sources(key, inherit=False)
             return {source.name: source.reward or self.eval.reward for source in sources}
         return {source.name: source.reward or self.reward for source in sources}
 
     @property
-    def samples(self) -> bool:
-        """Supervised training needs an engine only to score held-out answers."""
-        return self.method == "grpo" or any(self.rewards("data.eval").values())
-
-    @property
-    def scores_training(self) -> bool:
-        """A teacher alone gives no reward."""
-        return self.multi_turn or not self.teacher.path or any(self.rewards("data.train").values())
+    def teacher_model(self) -> ModelConfig:
+        """The teacher takes the student's dtype, and its way of showing a prompt."""
+        shared = self.model.model_dump(include={"dtype", "trust_remote_code", "text_only", "template_kwargs"})
+        return ModelConfig(path=self.teacher.path, processor=self.teacher.processor, **shared)
 
     @property
     def longest_episode(self) -> int:

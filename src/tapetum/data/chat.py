@@ -8,7 +8,7 @@ from typing import Any
 
 from tapetum.data.messages import Message, text_of
 from tapetum.errors import RowError, brief
-from tapetum.model.pretrained import Pretrained
+from tapetum.model.files.pretrained import Pretrained
 
 _TOOL_PROMPT = """You can call these functions:
 <tools>

@@ -5,43 +5,36 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 
 from tapetum.config.data import DataSource
 from tapetum.data.cells import find
 from tapetum.data.digest import VETTED_ROWS, data_digest, digest_version
+from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.prompts import PromptBuilder
-from tapetum.data.replies import ReplyBuilder
+from tapetum.data.replies import may_be_in_doubt, problem_with_replies
 from tapetum.data.rows import Row, RowReader
 from tapetum.data.tables import open_table
 from tapetum.errors import RowError, UserError
-from tapetum.types import Problem
-from tapetum.utils.log import WarnOnce
+from tapetum.types import Episode, Origin, Problem, Segment
 
 _MOST_OPENED = 16
-WITH_REPLIES = "/replies"  # after the key in a problem's `table`
 
 
 class RowSet:
     """One source's table, and how its rows are read."""
 
-    def __init__(self, source: DataSource, key: str, builder: PromptBuilder, replies: bool) -> None:
+    def __init__(self, source: DataSource, key: str, builder: PromptBuilder, replies: bool, needs_prompt: bool) -> None:
         self.name = source.name
         self.weight = source.weight
         self.label = key if source.name is None else f"{key} ({source.name})"
         self.builder = builder
-        self.config = builder.config.data.with_values(source.reading)
+        self.config = builder.config.reading(source)
         self.table = open_table(source.path, key)
-        self.warn = partial(self._warn, WarnOnce())
-        self.reader = RowReader(self.config, self.warn, replies or builder.config.environment is None, replies)
-        self.build = ReplyBuilder(builder) if replies else builder
+        self.reader = RowReader(self.config, needs_prompt, replies)
 
     def __len__(self) -> int:
         return len(self.table)
-
-    def _warn(self, once: WarnOnce, kind: str, message: str) -> None:
-        once(kind, f"{self.label}: {message}")
 
     def row(self, index: int) -> Row:
         return self.reader(*self.table.read(index))
@@ -57,12 +50,12 @@ class RowSet:
                 self.builder.vet(row)
             except RowError as error:
                 raise UserError(f"{self.table.where(index)}: {error}") from None
-            if isinstance(self.build, ReplyBuilder) and self.build.may_be_in_doubt(row):
+            if self.reader.replies and may_be_in_doubt(row):
                 in_doubt.append(index)
             unseen = {role: name for role, name in unseen.items() if find(row.task.columns, role, self.config) is None}
         for index in in_doubt[:_MOST_OPENED]:
             with suppress(RowError):
-                self.build(index, self.row(index))
+                problem_with_replies(self.builder, index, self.row(index))
         for role, name in unseen.items():
             if len(self) <= VETTED_ROWS or name.lower() not in {str(column).lower() for column in row.task.columns}:
                 raise UserError(f"data.columns.{role}: no row of {self.label} has a value under {name}")
@@ -71,12 +64,14 @@ class RowSet:
 class PromptDataset:
     """Rows are numbered through all its sets. With `replies`, each problem comes with the reply to train on."""
 
-    def __init__(self, sources: list[DataSource], key: str, builder: PromptBuilder, replies: bool = False) -> None:
+    def __init__(
+        self, sources: list[DataSource], key: str, preprocess: Preprocessor, replies: bool, needs_prompt: bool
+    ) -> None:
         self.key = key
-        self._table = key + WITH_REPLIES if replies else key
-        self.builder = builder
-        self.config = builder.config.data
-        self.sets = [RowSet(source, key, builder, replies) for source in sources]
+        self.replies = replies
+        self.preprocess = preprocess
+        self.builder = preprocess.builder
+        self.sets = [RowSet(source, key, self.builder, replies, needs_prompt) for source in sources]
         self.starts = [0, *accumulate(map(len, self.sets))]
 
     def __len__(self) -> int:
@@ -95,13 +90,15 @@ class PromptDataset:
         row = rows.row(inside)
         return replace(row, task=replace(row.task, key=self.key, set_name=rows.name, set_row=inside))
 
-    def build(self, index: int) -> Problem | RowError:
-        rows, _ = self._find(index)
+    async def build(self, index: int) -> Problem | RowError:
         try:
-            problem = replace(rows.build(index, self.row(index)), table=self._table)
+            row = self.row(index)
+            problem = await self.preprocess(problem_with_replies if self.replies else PromptBuilder.problem, index, row)
         except RowError as error:
             return type(error)(f"{self.where(index)}: {error}")
-        return problem
+        prompt = replace(problem.prompt, origin=Origin(self.key, self.replies, index))
+        replies = tuple(_after(prompt, problem.prompt, episode) for episode in problem.replies)
+        return replace(problem, prompt=prompt, replies=replies)
 
     def first_rows(self) -> Iterator[Row]:
         """Each set's first that has media, or else its first."""
@@ -109,7 +106,7 @@ class PromptDataset:
             first = (self.row(start + index) for index in range(min(len(rows), VETTED_ROWS)))
             yield next((row for row in first if row.media), self.row(start))
 
-    def example(self) -> Problem:
+    async def example(self) -> Problem:
         """The first usable row that has media, or else the first usable one."""
 
         def has_media(index: int) -> bool:
@@ -120,15 +117,14 @@ class PromptDataset:
 
         first = sorted(range(min(len(self), VETTED_ROWS)), key=has_media, reverse=True)
         for index in [*first, *range(VETTED_ROWS, len(self))]:
-            if isinstance(built := self.build(index), Problem):
+            if isinstance(built := await self.build(index), Problem):
                 return built
         raise UserError(f"{self.key} has no usable row. {built}")
 
-    def vet(self) -> str:
-        """Refuse a malformed row among each set's first, without opening media. Gives a fingerprint of the data."""
+    def vet(self) -> None:
+        """Refuse a malformed row among each set's first, without opening media."""
         for rows in self.sets:
             rows.vet()
-        return self.digest()
 
     @property
     def sizes(self) -> list[int]:
@@ -160,3 +156,8 @@ class PromptDataset:
             if fits and self.digest(digest_version(digest), sizes) == digest:
                 return sizes
         return None
+
+
+def _after(prompt: Segment, equal: Segment, episode: Episode) -> Episode:
+    windows = (replace(window, prompt=prompt) if window.prompt is equal else window for window in episode.windows)
+    return replace(episode, windows=tuple(windows))

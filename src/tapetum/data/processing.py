@@ -18,7 +18,7 @@ from tapetum.data.positions import Grid
 from tapetum.data.references import KNOWN_OPTIONS, MediaRef
 from tapetum.data.video import Clip, load_video
 from tapetum.errors import RowError, UserError, brief
-from tapetum.model.pretrained import Pretrained
+from tapetum.model.files.pretrained import Pretrained
 from tapetum.types import Media, Size
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -38,15 +38,12 @@ class Processed(NamedTuple):
 
 
 class MediaProcessor:
-    def __init__(
-        self, pretrained: Pretrained, config: DataConfig, dtype: torch.dtype, pin: bool, keep_png: bool
-    ) -> None:
+    def __init__(self, pretrained: Pretrained, config: DataConfig, keep_png: bool) -> None:
         self.processor = pretrained.processor
-        self.spell = pretrained.spell
+        self.detokenize = pretrained.detokenize
         self.spec = pretrained.spec
         self.config = config
-        self.dtype = dtype
-        self.pin = pin
+        self.dtype = pretrained.dtype
         self.keep_png = keep_png
         self._expansions: dict[object, tuple[str, int]] = {}  # of an image's placeholder, by its size
 
@@ -85,7 +82,9 @@ class MediaProcessor:
         if self.keep_png:
             inputs["images"][0].save(file := io.BytesIO(), "PNG", compress_level=1)
             png = file.getvalue()
-        return Processed(self.spell(ids), len(ids), media, grids, thumbnail(image), image.size, seen, placeholder, png)
+        return Processed(
+            self.detokenize(ids), len(ids), media, grids, thumbnail(image), image.size, seen, placeholder, png
+        )
 
     def _process(self, inputs: dict[str, Any], placeholder: str) -> tuple[Any, list[int]]:
         encoded = self.processor(
@@ -107,7 +106,7 @@ class MediaProcessor:
         key = placeholder, media[0].tokens
         if key not in self._expansions:
             _, ids = self._process(inputs, placeholder)
-            self._expansions[key] = self.spell(ids), len(ids)
+            self._expansions[key] = self.detokenize(ids), len(ids)
         patch = self.spec.config.vision_config.patch_size
         seen = media[0].grid[2] * patch, media[0].grid[1] * patch
         return Processed(*self._expansions[key], media, grids, thumbnail(image), image.size, seen)
@@ -166,7 +165,7 @@ class MediaProcessor:
         return asked_size(frames.shape[2], frames.shape[1], options, self._factor, least, bound)
 
     def _media(self, pixels: Tensor, grid: tuple[int, int, int], tokens: int, seconds: float = 1.0) -> Media:
-        pixels = torch.empty(pixels.shape, dtype=self.dtype, pin_memory=self.pin).copy_(pixels)
+        pixels = pixels.to(self.dtype).contiguous()
         digest = xxh3_128_hexdigest(pixels.view(torch.uint8).numpy().data)
         return Media(pixels, grid, tokens, f"{digest}{grid}", seconds)
 

@@ -1,5 +1,6 @@
 """A row into token ids, positions and pixels, by the model's own chat template and processor."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,11 +8,9 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from tapetum.config.schema import Config
+from tapetum.config.data import DataConfig
 from tapetum.data.chat import ChatTemplate
-from tapetum.data.image_workers import ImageWorkers
 from tapetum.data.images import load_image
 from tapetum.data.objects import declared_objects
 from tapetum.data.positions import Grid, mrope_positions
@@ -19,7 +18,7 @@ from tapetum.data.processing import MediaProcessor, Processed
 from tapetum.data.references import MediaRef, stored_form
 from tapetum.data.rows import Row
 from tapetum.errors import PromptTooLong, RowError, UserError
-from tapetum.model.pretrained import Pretrained
+from tapetum.model.files.pretrained import Pretrained
 from tapetum.types import Array, Problem, RowImage, Segment, Unprocessed, text_positions
 
 CHARACTERS_PER_TOKEN = 64  # more than any tokenizer reaches, so longer text is refused without tokenizing it
@@ -45,18 +44,19 @@ def _placeholder_pattern(pretrained: Pretrained) -> re.Pattern[str]:
 
 
 class PromptBuilder:
-    def __init__(self, pretrained: Pretrained, config: Config, pin: bool = False) -> None:
+    """`config` holds no rows. With `keep_png`, images also keep the form that a server's own processor takes."""
+
+    def __init__(
+        self, pretrained: Pretrained, config: DataConfig, keep_images: int | None = None, keep_png: bool = False
+    ) -> None:
         self.tokenizer = pretrained.tokenizer
         self.pretrained = pretrained
         self.spec = pretrained.spec
         self.config = config
-        self.template = ChatTemplate(pretrained, config.model.template_kwargs, config.data.response_prefix)
-        server_processes = config.samples and config.rollout.engine == "vllm" and not self.spec.family.gridded
-        self.process = MediaProcessor(
-            pretrained, config.data, getattr(torch, str(config.model.dtype)), pin, server_processes
-        )
-        self.workers: ImageWorkers | None = None
-        self.limit = config.data.max_prompt_tokens
+        self.keep_images = keep_images
+        self.template = ChatTemplate(pretrained, pretrained.settings.template_kwargs, config.response_prefix)
+        self.process = MediaProcessor(pretrained, config, keep_png)
+        self.limit = config.max_prompt_tokens
         self.limit_name = f"data.max_prompt_tokens={self.limit}"
         if self.limit >= self.spec.context:
             self.limit = self.spec.context - 1
@@ -64,10 +64,9 @@ class PromptBuilder:
         self._encode = lru_cache(64)(self._encode_anew)  # observations tend to repeat their text
         control = pretrained.control_tokens | self.template.special_tokens()
         self.control_token = re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
-        if typed := self.control_token.search(config.data.response_prefix):
+        if typed := self.control_token.search(config.response_prefix):
             raise UserError(f"data.response_prefix holds {typed[0]}, which the model would read as a control token")
         self._placeholder = _placeholder_pattern(pretrained)
-        self.tokenizer("")  # the first call sets truncation, which is not safe from several threads
 
     def vet(self, row: Row) -> None:
         """The faults that show without opening any media."""
@@ -81,7 +80,7 @@ class PromptBuilder:
 
     def vet_media(self, media: Sequence[MediaRef]) -> None:
         for item in media:
-            if self.config.model.text_only:
+            if self.pretrained.settings.text_only:
                 raise RowError(f"it has {item.kind}s, and model.text_only leaves out the vision tower")
             if not self.spec.family.tower or (item.kind == "video" and not self.pretrained.takes_video):
                 raise RowError(f"it has {item.kind}s, which a {self.spec.config.model_type} model cannot take")
@@ -90,13 +89,13 @@ class PromptBuilder:
             if not self.template.takes_parts:
                 raise RowError(f"it has {item.kind}s, and this model's chat template takes no images, only text")
 
-    def __call__(self, index: int, row: Row) -> Problem:
+    def problem(self, index: int, row: Row) -> Problem:
         self.vet(row)
         limit = self.limit
         text = self.template.render(row.messages, row.tools)
         if len(text) > CHARACTERS_PER_TOKEN * limit:
             raise PromptTooLong(f"{len(text)} characters cannot fit {self.limit_name}")
-        rendered = self.with_media(text, row.media, limit)
+        rendered = self.with_media(text, row.media, math.inf if self.keep_images else limit)
         if len(rendered.processed) < len(row.media):
             raise PromptTooLong(
                 f"{len(rendered.processed)} of its {len(row.media)} images take more than {self.limit_name}. "
@@ -105,7 +104,7 @@ class PromptBuilder:
         images = self.row_images(row.media, rendered.processed)
         if (objects := declared_objects(row.task.columns, images)) is not None:
             rendered = rendered._replace(texts=list(map(objects.fill, rendered.texts)))
-        prompt = self.tokenize(rendered)
+        prompt = self.tokenize(rendered, self.images_to_drop([rendered]))
         if len(prompt) > limit:
             raise PromptTooLong(f"its {len(prompt)} tokens are more than {self.limit_name}")
         thumbnails = tuple(item.thumbnail for item in rendered.processed)
@@ -118,16 +117,16 @@ class PromptBuilder:
             if reference.kind == "image":
                 extent = item.seen_size if self.spec.family.boxes_in_pixels else (1000, 1000)
                 load = partial(
-                    load_image, reference.cell, reference.folders, self.config.data.max_image_pixels, reference.page
+                    load_image, reference.cell, reference.folders, self.config.max_image_pixels, reference.page
                 )
                 images.append(RowImage(stored_form(reference), load, item.size, item.seen_size, extent))
         return tuple(images)
 
-    def continuation(self, messages: list[dict[str, Any]], sampled: Segment) -> str:
+    def continuation(self, messages: list[dict[str, Any]], last_token: int) -> str:
         """The text from a sampled turn to the next one's opening."""
         text = self.template.continuation(messages)
-        if sampled.ids[-1] in self.pretrained.stops:  # the model has ended its turn itself
-            return text.removeprefix(self.pretrained.spell(sampled.ids[-1:].tolist()))
+        if last_token in self.pretrained.stops:  # the model has ended its turn itself
+            return text.removeprefix(self.pretrained.detokenize([last_token]))
         return text
 
     def with_media(self, text: str, media: Sequence[MediaRef | Processed], limit: float) -> Rendered:
@@ -137,14 +136,18 @@ class PromptBuilder:
         if len(pieces) // 2 != len(media):
             raise RowError(f"the chat template shows {len(pieces) // 2} of its {len(media)} images and clips")
         processed: list[Processed] = []
-        process = self.workers or self.process
         several = sum(isinstance(item, MediaRef) and item.kind == "image" for item in media) > 1
         for item, placeholder in zip(media, pieces[1::2], strict=True):
-            processed.append(item if isinstance(item, Processed) else process(item, placeholder, several))
+            processed.append(item if isinstance(item, Processed) else self.process(item, placeholder, several))
             limit -= processed[-1].tokens
             if limit < 0:
                 break
         return Rendered(pieces[::2], processed)
+
+    def images_to_drop(self, context: Sequence[Rendered | Segment]) -> int:
+        """How many of the oldest `rollout.keep_images` leaves out."""
+        images = sum(len(part.processed) for part in context if isinstance(part, Rendered))
+        return max(0, images - (self.keep_images or images))
 
     def tokenize(self, rendered: Rendered, dropped: int = 0) -> Segment:
         """Without the first `dropped` of its images."""

@@ -1,5 +1,6 @@
 """A conversation from the data as an episode to train on, with the ids that sampling it would have given."""
 
+import math
 import re
 from dataclasses import replace
 from itertools import cycle
@@ -7,6 +8,7 @@ from itertools import cycle
 import numpy as np
 
 from tapetum.data.chat import text_part
+from tapetum.data.history import History
 from tapetum.data.messages import Message, text_of
 from tapetum.data.objects import declared_objects
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
@@ -35,6 +37,16 @@ def _reply_places(messages: list[Message]) -> list[int]:
 def _is_target(reply: Message) -> bool:
     says_something = text_of(reply).strip() or reply.get("tool_calls") or reply.get("reasoning_content")
     return reply.get("loss") is not False and bool(says_something)
+
+
+def may_be_in_doubt(row: Row) -> bool:
+    """Whether it has boxes or thoughts, which can conflict with the settings."""
+    replies = str([message for message in row.messages if message["role"] == "assistant"])
+    return bool(row.media and _BOX.search(replies)) or "</think>" in replies or "reasoning_content" in replies
+
+
+def problem_with_replies(builder: PromptBuilder, index: int, row: Row) -> Problem:
+    return ReplyBuilder(builder)(index, row)
 
 
 class ReplyBuilder:
@@ -74,24 +86,24 @@ class ReplyBuilder:
             parts = [part._replace(texts=list(map(objects.fill, part.texts))) for part in parts]
         else:
             parts[1::2] = [Rendered([self._with_model_boxes(text, images)], []) for text in texts[1::2]]
-        prompt, *segments = map(builder.tokenize, parts)
+        prompt = builder.tokenize(parts[0], builder.images_to_drop(parts[:1]))
+        history = History(builder, parts[0], prompt)
         for number, place in enumerate(places):
-            if _is_target(messages[place]):
-                segments[2 * number] = Segment.written(self._checked(segments[2 * number]).ids)
-        episode = Episode(segments, text="\n".join(part.texts[0] for part in parts[1::2]))
-        if len(prompt) + len(episode) > limit:
-            raise PromptTooLong(f"its {len(prompt) + len(episode)} tokens are more than {self.builder.limit_name}")
+            if number:
+                between = parts[2 * number]
+                history.add_observation(between, builder.tokenize(between), history.rewritten(between))
+            reply = builder.tokenize(parts[2 * number + 1])
+            history.add_turn(Segment.written(self._checked(reply).ids) if _is_target(messages[place]) else reply)
+            if len(history) > limit:
+                raise PromptTooLong(f"its {len(history)} tokens are more than {builder.limit_name}")
+        text = "\n".join(part.texts[0] for part in parts[1::2])
+        episode = Episode(tuple(history.segments), tuple(history.windows), text)
         thumbnails = tuple(item.thumbnail for item in processed)
-        return Problem(index, prompt, replace(row.task, images=images), texts[0], thumbnails, reply=episode)
-
-    def may_be_in_doubt(self, row: Row) -> bool:
-        """Whether it has boxes or thoughts, which can conflict with the settings."""
-        replies = str([message for message in row.messages if message["role"] == "assistant"])
-        return bool(row.media and _BOX.search(replies)) or "</think>" in replies or "reasoning_content" in replies
+        return Problem(index, prompt, replace(row.task, images=images), texts[0], thumbnails, replies=(episode,))
 
     def _with_media(self, texts: list[str], row: Row, places: list[int], limit: int) -> list[Rendered]:
         parts = []
-        room = limit
+        room = math.inf if self.builder.keep_images else limit
         start = 0
         for place, context, reply in zip(places, texts[::2], texts[1::2], strict=True):
             media = row.media[start : _media_count(row.messages[:place])]
@@ -143,7 +155,7 @@ class ReplyBuilder:
 
     def _with_model_boxes(self, reply: str, images: tuple[RowImage, ...]) -> str:
         """Boxes in the first image's own pixels are rescaled to the coordinates that the model writes."""
-        given = self.builder.config.data.boxes
+        given = self.builder.config.boxes
         if not images or given == "model" or not _BOX.search(reply):
             return reply
         image = images[0]

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,6 @@ from tapetum.types import Task
 _MARKER = re.compile(r"<(image|video)[ _]?(\d{0,6})>")
 _NUMBERED_COLUMN = re.compile(r"image[ _]?(\d{1,3})")
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "query")  # beside which `system` is a message
-Warn = Callable[[str, str], None]  # a kind, and a message
 
 
 @dataclass(frozen=True)
@@ -94,11 +92,10 @@ def _history(values: dict[str, Any]) -> list[Message]:
 class RowReader:
     """With `replies`, a row's messages go on to the last reply that supervised training is to learn."""
 
-    def __init__(self, config: DataConfig, warn: Warn, needs_prompt: bool = True, replies: bool = False) -> None:
+    def __init__(self, config: DataConfig, needs_prompt: bool = True, replies: bool = False) -> None:
         self.needs_prompt = needs_prompt  # an environment may give it
         self.replies = replies
         self.config = config
-        self.warn = warn
         self.template_text = None
         self.template = None
         if (text := config.template) is not None:
@@ -127,13 +124,6 @@ class RowReader:
         task = read_task(values, self.config)
         if isinstance(task.prompt, list) and not task.prompt:
             raise RowError("the prompt has no message before the assistant's")
-        if (
-            isinstance(prompt, list)
-            and not self.replies
-            and len(task.prompt) < len(prompt)
-            and find(values, "answer", self.config) is not None
-        ):
-            self.warn("reply", "the last assistant message is not used, since the answer comes from a column")
         system = cell_named(values, "system") if column in _CONVERSATION_COLUMNS else None
         messages = _history(values) if column == "query" else []
         messages += chat_messages(_conversation(values, self.config) if self.replies else task.prompt)

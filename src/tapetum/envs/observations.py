@@ -9,13 +9,13 @@ from PIL import Image
 
 from tapetum.data.images import require_pixels
 from tapetum.data.references import describe, open_cell, read_options, unwrap
-from tapetum.errors import RowError, brief
+from tapetum.errors import RowError, UserError, brief
 from tapetum.types import PickledImage
 
 Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image", "image": ..., "options": ...}
 
 
-class Nonsense(Exception):
+class Nonsense(UserError):
     """An environment broke its contract."""
 
 

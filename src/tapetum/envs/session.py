@@ -1,7 +1,6 @@
 """One episode's environment and tools, inside the process that plays it."""
 
 import asyncio
-import copy
 import inspect
 import math
 import random
@@ -14,7 +13,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from tapetum.envs.calls import Call, parse_calls
@@ -24,11 +22,12 @@ from tapetum.envs.tools import PromptImage, function_schema, zoom, zoom_schema
 from tapetum.envs.verl_tools import VerlTool, provide_verl
 from tapetum.errors import brief
 from tapetum.rewards.conventions import open_images
+from tapetum.rewards.snapshots import Snapshot
 from tapetum.utils.secrets import expanded, redacted
 from tapetum.utils.user_code import load_file
+from tapetum.workers.server import USER_ERRORS
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
-USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)  # code that a model wrote often calls exit()
 
 
 class Setup(NamedTuple):
@@ -59,7 +58,6 @@ def _find(code: Any) -> Any:
         return code
     file, _, name = code.rpartition(":")
     module = load_file(Path(file))
-    cloudpickle.register_pickle_by_value(module)  # a reward's process may be sent one of its objects
     return attrgetter(name)(module)
 
 
@@ -121,9 +119,11 @@ def _number(value: Any, what: str) -> float:
 
 
 class Session:
-    def __init__(self, toolkit: Toolkit, runner: asyncio.Runner) -> None:
-        self.toolkit = toolkit
-        self.runner = runner
+    """A worker's service, which plays one episode at a time."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.toolkit = Toolkit(setup)
+        self.runner = asyncio.Runner()
         self.environment: Any = None
 
     def _await(self, result: Any) -> Any:
@@ -131,6 +131,9 @@ class Session:
             return await result
 
         return self.runner.run(awaited()) if inspect.isawaitable(result) else result
+
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        return [*self.toolkit.schemas.values(), *self.toolkit.describe_methods()]
 
     def reset(
         self, row: dict[str, Any], seed: int, images: list[PromptImage], schemas: list[dict[str, Any]]
@@ -206,10 +209,11 @@ class Session:
         if not reply.done:
             reply.messages.append({"role": "user", "content": observation_parts(observation)})
 
-    def finish(self, snapshot: bool) -> tuple[float | None, bytes | None]:
+    def finish(self, snapshot: bool) -> tuple[float | None, Snapshot | None]:
         """Its closing reward and, if asked, a copy of the environment. Then it is closed."""
         reward = self._await(getattr(self.environment, "get_reward", lambda: None)())
-        copied = _pickled(self.environment) if snapshot and self.environment is not None else None
+        code = self.toolkit.setup.environment
+        copied = Snapshot.of(self.environment, code) if snapshot and self.environment is not None else None
         self.close()
         return None if reward is None else _number(reward, "get_reward's result"), copied
 
@@ -217,18 +221,3 @@ class Session:
         environment = self.environment
         self.environment = None
         self._await(getattr(environment, "close", lambda: None)())
-
-
-def _pickled(environment: Any) -> bytes | None:
-    """Without the attributes that cannot travel, such as connections."""
-    with suppress(Exception):
-        return cloudpickle.dumps(environment)
-    with suppress(Exception):
-        copied = copy.copy(environment)
-        for name, value in list(vars(copied).items()):
-            try:
-                cloudpickle.dumps(value)
-            except Exception:
-                delattr(copied, name)
-        return cloudpickle.dumps(copied)
-    return None

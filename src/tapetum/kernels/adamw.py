@@ -23,7 +23,7 @@ def split(master: Tensor, weight: Tensor, remainder: Tensor | None) -> None:
         remainder.copy_(high.bitwise_left_shift_(16).neg_().add_(bits))
 
 
-def plain_adamw_step(
+def eager_adamw_step(
     weight: Tensor, remainder: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor, step: Step
 ) -> None:
     master = join(weight, remainder)
@@ -41,7 +41,7 @@ def adamw_step(
 ) -> None:
     """Scale the gradient, update the moments and the master weight, and clear the gradient."""
     if remainder is None or not use_triton(weight):
-        return plain_adamw_step(weight, remainder, grad, mean, square, step)
+        return eager_adamw_step(weight, remainder, grad, mean, square, step)
     from tapetum.kernels.fused import adamw as fused
 
     return fused.adamw_step(weight, remainder, grad, mean, square, step)

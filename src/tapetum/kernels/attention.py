@@ -27,7 +27,7 @@ def _bundles(forest: Forest) -> list[tuple[int, list[int]]]:
     return bundles
 
 
-def plain_tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
+def eager_tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
     bundles = _bundles(forest)
     trees = len(forest.prompt_lengths)
     sizes = forest.prompt_lengths + [sum(lengths) for _, lengths in bundles]
@@ -55,13 +55,13 @@ def tree_attention(q: Tensor, k: Tensor, v: Tensor, forest: Forest) -> Tensor:
 
         return RunAttention.apply(q, k, v, forest.runs)
     if not _has_flash(q):
-        return plain_tree_attention(q, k, v, forest)
+        return eager_tree_attention(q, k, v, forest)
     from tapetum.kernels.fused.attention import TreeAttention
 
     return TreeAttention.apply(q, k, v, forest)
 
 
-def plain_cached_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
+def eager_cached_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
     outs = []
     keys = runs.spans.lengths
     for own_q, own_k, own_v in zip(q.split(runs.query_spans.lengths), k.split(keys), v.split(keys), strict=True):
@@ -77,13 +77,13 @@ def cached_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
 
         return hopper_attention.forward(q, k, v, runs)[0]
     if not _has_flash(q):
-        return plain_cached_attention(q, k, v, runs)
+        return eager_cached_attention(q, k, v, runs)
     from tapetum.kernels.fused import attention
 
     return attention.cached_attention(q, k, v, runs.query_spans, runs.spans)
 
 
-def plain_block_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
+def eager_block_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
     sizes = np.diff(runs.bounds).tolist()
     return torch.cat([_attend(*block) for block in zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True)])
 
@@ -95,7 +95,7 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, runs: Runs) -> Tensor:
 
         return RunAttention.apply(q, k, v, runs)
     if not _has_flash(q):
-        return plain_block_attention(q, k, v, runs)
+        return eager_block_attention(q, k, v, runs)
     from tapetum.kernels.fused.attention import BlockAttention
 
     return BlockAttention.apply(q, k, v, runs.spans.bounds, max(runs.spans.lengths))

@@ -21,20 +21,20 @@ def _mix(inputs: Tensor, weight: Tensor) -> Tensor:
     return F.silu((inputs.float() * weight[:, 0].T.float()).sum(1)).to(inputs.dtype)
 
 
-def plain_tree_convolution(x: Tensor, weight: Tensor, parents: Tensor) -> Tensor:
+def eager_tree_convolution(x: Tensor, weight: Tensor, parents: Tensor) -> Tensor:
     return _mix(windows(x, parents, torch.arange(len(x), device=x.device), weight.shape[-1]), weight)
 
 
 def tree_convolution(x: Tensor, weight: Tensor, parents: Tensor) -> Tensor:
     """Each token is mixed with its ancestors, so a branch reaches into its own prompt and nothing else."""
     if not use_triton(x):
-        return plain_tree_convolution(x, weight, parents)
+        return eager_tree_convolution(x, weight, parents)
     from tapetum.kernels.fused.convolution import TreeConvolution
 
     return TreeConvolution.apply(x, weight, parents)
 
 
-def plain_convolution_step(x: Tensor, weight: Tensor, states: Tensor, slots: Tensor) -> Tensor:
+def eager_convolution_step(x: Tensor, weight: Tensor, states: Tensor, slots: Tensor) -> Tensor:
     inputs = torch.cat([states[slots], x[:, None]], 1)
     states[slots] = inputs[:, 1:]
     return _mix(inputs, weight)
@@ -43,7 +43,7 @@ def plain_convolution_step(x: Tensor, weight: Tensor, states: Tensor, slots: Ten
 def convolution_step(x: Tensor, weight: Tensor, states: Tensor, slots: Tensor) -> Tensor:
     """One more token a row. `states[slots]`, [rows, width - 1, channels], moves on in place."""
     if not use_triton(x):
-        return plain_convolution_step(x, weight, states, slots)
+        return eager_convolution_step(x, weight, states, slots)
     from tapetum.kernels.fused import convolution
 
     return convolution.convolution_step(x, weight, states, slots)

@@ -21,7 +21,7 @@ def _unit_heads(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     return q * q.shape[-1] ** -0.5, k
 
 
-def plain_scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -> tuple[Tensor, Tensor]:
+def eager_scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each span from its own state, a chunk at a time. Padding neither decays nor writes."""
     q, k, v, decay, beta = inputs
     dtype = v.dtype
@@ -57,7 +57,7 @@ def use_tuned_scan(device: torch.device, key_size: int, value_size: int) -> None
 
 def scan(inputs: tuple[Tensor, ...], spans: Spans, state: Tensor | None) -> tuple[Tensor, Tensor]:
     if not (inputs[0].is_cuda and inputs[0].dtype == torch.bfloat16 and use_triton(inputs[0])):
-        return plain_scan(inputs, spans, state)
+        return eager_scan(inputs, spans, state)
     from tapetum.kernels.fused import delta_scan
 
     return delta_scan.scan(inputs, spans, state)
@@ -74,7 +74,7 @@ def tree_delta_rule(inputs: DeltaInputs, forest: Forest) -> tuple[Tensor, list[T
     return torch.cat([out, branch_out]), [states, branch_states]
 
 
-def plain_delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
+def eager_delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
     q, k, v, decay, beta = inputs.gated()
     q, k = _unit_heads(q, k, v.shape[1])
     state = states[slots] * decay.exp()[..., None, None]
@@ -94,7 +94,7 @@ def delta_step(inputs: DeltaInputs, states: Tensor, pending: Tensor, slots: Tens
     `settle` must follow every `SETTLE_EVERY` steps, counted by `done_steps`, and the last. Slot 0 is for padding.
     """
     if not use_triton(states):
-        return plain_delta_step(inputs, states, slots)
+        return eager_delta_step(inputs, states, slots)
     from tapetum.kernels.fused import delta_step as fused
 
     return fused.delta_step(inputs, states, pending, slots, done_steps)

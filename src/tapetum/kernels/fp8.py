@@ -8,7 +8,7 @@ from tapetum.kernels import use_triton
 from tapetum.kernels.types import FP8, FP8_LARGEST, LEAST_SCALE
 
 
-def plain_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def eager_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     wide = x.float()
     scales = (wide.abs().amax(-1, keepdim=True) / FP8_LARGEST).clamp_(min=LEAST_SCALE)
     return (wide / scales).clamp_(-FP8_LARGEST, FP8_LARGEST).to(FP8), scales
@@ -17,7 +17,7 @@ def plain_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Codes of the same shape, and float32 scales whose last dimension is 1."""
     if not use_triton(x):
-        return plain_quantize(x)
+        return eager_quantize(x)
     from tapetum.kernels.fused import fp8
 
     return fp8.quantize(x)
@@ -28,8 +28,8 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     return codes.view(FP8).float() * scales
 
 
-def plain_linear(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    return F.linear(dequantize(*plain_quantize(x)), dequantize(codes, scales)).to(x.dtype)
+def eager_linear(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    return F.linear(dequantize(*eager_quantize(x)), dequantize(codes, scales)).to(x.dtype)
 
 
 def scaled_product(x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
@@ -39,5 +39,5 @@ def scaled_product(x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Ten
 def linear(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     """`x` is quantised too, as the tensor cores need. Both of the weight's sizes must be multiples of 16."""
     if not x.is_cuda:
-        return plain_linear(x, codes, scales)
+        return eager_linear(x, codes, scales)
     return scaled_product(*quantize(x), codes, scales).to(x.dtype)

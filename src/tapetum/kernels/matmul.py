@@ -77,7 +77,7 @@ def is_skinny(x: Tensor) -> bool:
     return fits and x.is_cuda and use_triton(x) and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
-def skinny_product(x: Tensor, projection: Projection, kind: Literal["plain", "gated", "parts"]) -> Tensor:
+def skinny_product(x: Tensor, projection: Projection, kind: Literal["whole", "gated", "parts"]) -> Tensor:
     """Where `is_skinny(x)`. "gated" takes the SwiGLU too. "parts" gives float32 [parts, rows, outputs], to be summed.
 
     With few rows and few outputs, only cutting the inner dimension gives every multiprocessor a large tile.
@@ -111,7 +111,7 @@ def has_grouped_kernel(weight: Tensor) -> bool:
     return nvidia and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
 
 
-def plain_grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def eager_grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     sizes = torch.diff(ends, prepend=ends.new_zeros(1)).tolist()
     return torch.cat([F.linear(rows, weight) for rows, weight in zip(x.split(sizes), weights.unbind(), strict=True)])
 
@@ -121,4 +121,4 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     if has_grouped_kernel(weights):
         weights = _Accumulated.apply(weights) if _has_buffer(weights) and use_triton(x) else weights
         return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
-    return plain_grouped_linear(x, weights, ends)
+    return eager_grouped_linear(x, weights, ends)

@@ -8,7 +8,7 @@ from tapetum.kernels import use_triton
 from tapetum.kernels.types import Scale
 
 
-def plain_rms_norm(x: Tensor, scale: Scale) -> Tensor:
+def eager_rms_norm(x: Tensor, scale: Scale) -> Tensor:
     gain = scale.weight.float() + scale.offset if scale.offset else scale.weight.float()
     wide = x.float()
     return (wide * (wide * wide).sum(-1, keepdim=True).mul_(1 / len(gain)).add_(scale.eps).rsqrt_() * gain).to(x.dtype)
@@ -22,15 +22,15 @@ def add_to_stream(x: Tensor, stream: Tensor | None) -> Tensor:
     return x if stream is None else (x if x.dim() == 2 else x.sum(0)).float() + stream
 
 
-def plain_add_rms_norm(x: Tensor, stream: Tensor | None, scale: Scale, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def eager_add_rms_norm(x: Tensor, stream: Tensor | None, scale: Scale, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     stream = add_to_stream(x, stream)
-    return plain_rms_norm(stream, scale).to(dtype), stream
+    return eager_rms_norm(stream, scale).to(dtype), stream
 
 
 def add_rms_norm(x: Tensor, stream: Tensor | None, scale: Scale, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The norm of `x + stream` in `dtype`, and that sum."""
     if not use_triton(x):
-        return plain_add_rms_norm(x, stream, scale, dtype)
+        return eager_add_rms_norm(x, stream, scale, dtype)
     from tapetum.kernels.fused.norm import AddRmsNorm
 
     normed, total = AddRmsNorm.apply(x, stream, *scale, dtype, torch.is_grad_enabled())

@@ -108,7 +108,7 @@ def paged_attention(reads: Reads) -> Callable[[Tensor, KeysValues], Tensor]:
     return partial(paged.paged_attention, reads=reads)
 
 
-def plain_advance(
+def eager_advance(
     reads: Reads, rows: Rows, is_stop: Tensor, frequencies: Tensor, gain: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     live = (rows.remaining > 0) & ~is_stop[rows.tokens]
@@ -131,7 +131,7 @@ def advance(
     A row whose turn has ended runs on, but reads only one key of its own, and writes where padding does.
     """
     if not use_triton(is_stop):
-        return plain_advance(reads, rows, is_stop, frequencies, gain)
+        return eager_advance(reads, rows, is_stop, frequencies, gain)
     from tapetum.kernels.fused import advance as fused
 
     return fused.advance(reads, rows, is_stop, frequencies, gain)

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from tapetum.kernels import fp8, use_triton
-from tapetum.kernels.norm import plain_rms_norm
+from tapetum.kernels.norm import eager_rms_norm
 from tapetum.kernels.types import KeysValues, Scale
 
 
-def plain_norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:
-    wide = x.float() if scale is None else plain_rms_norm(x.float(), scale)
+def eager_norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:
+    wide = x.float() if scale is None else eager_rms_norm(x.float(), scale)
     size = cos.shape[-1]
     turning = wide if size == x.shape[-1] else wide[..., :size]
     low, high = turning.chunk(2, -1)
@@ -20,7 +20,7 @@ def plain_norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) 
 def norm_rotate(x: Tensor, scale: Scale | None, cos: Tensor, sin: Tensor) -> Tensor:
     """`x` is [tokens, heads, size]. `cos` and `sin` are float32 [tokens, rotated size], with equal halves."""
     if not use_triton(x):
-        return plain_norm_rotate(x, scale, cos, sin)
+        return eager_norm_rotate(x, scale, cos, sin)
     from tapetum.kernels.fused.rotary import NormRotate
 
     return NormRotate.apply(x, cos.contiguous(), sin.contiguous(), *(scale or (None, 0.0, 0.0)))
@@ -30,7 +30,7 @@ def rotate_packed(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     """Rotated queries and keys, and the values, from [tokens, 3, heads, size]."""
     if not use_triton(qkv):
         q, k, v = qkv.unbind(1)
-        return plain_norm_rotate(q, None, cos, sin), plain_norm_rotate(k, None, cos, sin), v
+        return eager_norm_rotate(q, None, cos, sin), eager_norm_rotate(k, None, cos, sin), v
     from tapetum.kernels.fused.rotary import RotatePacked
 
     return RotatePacked.apply(qkv, cos.contiguous(), sin.contiguous())
@@ -46,8 +46,8 @@ def rotate_and_store(
 
         return rotary.rotate_and_store(q, k, v, scales, cos, sin, cache, slots)
     q_scale, k_scale = scales or (None, None)
-    store(cache, slots, plain_norm_rotate(k, k_scale, cos, sin), v)
-    return plain_norm_rotate(q, q_scale, cos, sin)
+    store(cache, slots, eager_norm_rotate(k, k_scale, cos, sin), v)
+    return eager_norm_rotate(q, q_scale, cos, sin)
 
 
 def store(cache: KeysValues, slots: Tensor, k: Tensor, v: Tensor) -> None:
@@ -63,13 +63,13 @@ def store(cache: KeysValues, slots: Tensor, k: Tensor, v: Tensor) -> None:
 def load(cache: KeysValues, slots: Tensor, dtype: torch.dtype) -> Tensor:
     """Keys and values as [2, slots, heads, size]."""
     if not use_triton(slots):
-        return plain_load(cache, slots, dtype)
+        return eager_load(cache, slots, dtype)
     from tapetum.kernels.fused import rotary
 
     return rotary.load(cache, slots, dtype)
 
 
-def plain_load(cache: KeysValues, slots: Tensor, dtype: torch.dtype) -> Tensor:
+def eager_load(cache: KeysValues, slots: Tensor, dtype: torch.dtype) -> Tensor:
     if cache.scales is None:
         return cache.data.index_select(2, slots).transpose(1, 2)
     codes = cache.data.view(torch.uint8).index_select(2, slots)

@@ -11,7 +11,7 @@ def _logprobs(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
     return (logits / temperature).masked_fill_(banned, -torch.inf).log_softmax(-1)
 
 
-def plain_score(
+def eager_score(
     logits: Tensor, banned: Tensor, targets: Tensor, temperature: float, slope: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     logprobs = _logprobs(logits, banned, temperature)
@@ -28,7 +28,7 @@ def score(
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the entropy. Writes `one_hot(target) - probabilities` to `slope`."""
     if not use_triton(logits):
-        return plain_score(logits, banned, targets, temperature, slope)
+        return eager_score(logits, banned, targets, temperature, slope)
     from tapetum.kernels.fused import softmax
 
     return softmax.score(logits, banned, targets, temperature, slope)
@@ -42,7 +42,7 @@ def entropy_slope(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
     return probs.mul_(weighted.sum(-1, keepdim=True)).sub_(weighted).div_(temperature)
 
 
-def plain_draw(
+def eager_draw(
     logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float, top_k: int | None = None, top_p: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     logprobs = _logprobs(logits, banned, temperature)
@@ -68,7 +68,7 @@ def draw(
 ) -> tuple[Tensor, Tensor]:
     """A token for each row and its log-probability, by inverting the distribution at one uniform number a row."""
     if top_k or top_p < 1 or not use_triton(logits):
-        return plain_draw(logits, banned, uniforms, temperature, top_k, top_p)
+        return eager_draw(logits, banned, uniforms, temperature, top_k, top_p)
     from tapetum.kernels.fused import softmax
 
     return softmax.draw(logits, banned, uniforms, temperature)

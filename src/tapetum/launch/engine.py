@@ -1,20 +1,20 @@
 """The native engines of all ranks as one. Each runs at its own pace, and turns travel as they end."""
 
+import asyncio
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 
 from tapetum.errors import UserError
-from tapetum.launch.pixels import PixelStore, problem_without_pixels
+from tapetum.launch.pixels import PixelStore, without_pixels
 from tapetum.launch.rpc import explained
-from tapetum.rollout.engine import POLL_SECONDS, Engine, OnIdle, Request, SequenceId, Turn, nothing
+from tapetum.rollout.engine import POLL_SECONDS, Engine, Request, SequenceId, Turn
 from tapetum.types import Segment
+from tapetum.utils.event_loop import gather
 
 Call = tuple[str, tuple[Any, ...]]  # a method of `Engine`, and its arguments
 _GRACE = 30.0  # seconds for a rank to end its step
@@ -26,20 +26,22 @@ def _receive(source: int, group: Any) -> Any:
     return message[0]
 
 
-def serve_engine(engine: Engine, pixels: PixelStore, group: Any) -> None:
+async def serve_engine(engine: Engine, pixels: PixelStore, group: Any, between_steps: asyncio.Lock) -> None:
     """On any other rank: take the first rank's calls, make one step, and answer."""
-    while (calls := _receive(0, group)) is not None:
+    while (calls := await asyncio.to_thread(_receive, 0, group)) is not None:
         try:
-            problems = iter(pixels.restore([arguments[0].problem for method, arguments in calls if method == "submit"]))
-            for method, arguments in calls:
-                if method == "submit":
-                    engine.submit(replace(arguments[0], problem=next(problems)))
-                else:
-                    getattr(engine, method)(*arguments)
-            answer: tuple[list[Turn] | UserError, bool] = engine.step(), engine.busy
+            requests = [arguments[0] for method, arguments in calls if method == "submit"]
+            prompts = iter(await gather(pixels.restored(request.prompt) for request in requests))
+            async with between_steps:
+                for method, arguments in calls:
+                    if method == "submit":
+                        engine.submit(replace(arguments[0], prompt=next(prompts)))
+                    else:
+                        getattr(engine, method)(*arguments)
+                answer: tuple[list[Turn] | UserError, bool] = await engine.step(), engine.busy
         except UserError as error:
             answer = error, False
-        dist.send_object_list([answer], 0, group)
+        await asyncio.to_thread(dist.send_object_list, [answer], 0, group)
 
 
 class _RemoteEngine(threading.Thread):
@@ -85,14 +87,18 @@ class DistributedEngine(Engine):
     def busy(self) -> bool:
         return self._unanswered > 0
 
+    @property
+    def prefilling(self) -> bool:
+        return self.local.prefilling
+
     def submit(self, request: Request) -> None:
         rank = self._next_rank if self.busy else 0
         self._next_rank = (rank + 1) % (len(self._remotes) + 1)
         self._unanswered += len(request.max_tokens)
         if request.multi_turn:
             self._ranks |= {SequenceId(request.id, number): rank for number in range(len(request.max_tokens))}
-        if rank:
-            request = replace(request, problem=problem_without_pixels(request.problem, keep_observed=True))
+        if rank and request.prompt.origin is not None:
+            request = replace(request, prompt=without_pixels(request.prompt))
         self._call(rank, "submit", request)
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
@@ -109,19 +115,17 @@ class DistributedEngine(Engine):
         else:
             getattr(self.local, method)(*arguments)
 
-    def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
+    async def step(self) -> list[Turn]:
         while self._unsent:
             rank, calls = self._unsent.popitem()
             self._remotes[rank].inbox.put(calls)
-        patience = POLL_SECONDS if self.busy and not self.local.busy else 0
-        turns = self.local.step(on_idle)
-        with suppress(queue.Empty):
-            while True:
-                result = self._results.get(timeout=patience)
-                if isinstance(result, BaseException):
-                    raise result
-                turns += result
-                patience = 0
+        if self.busy and not self.local.busy and self._results.empty():
+            await asyncio.sleep(POLL_SECONDS / 10)
+        turns = await self.local.step() if self.local.busy else []
+        while not self._results.empty():
+            if isinstance(result := self._results.get(), BaseException):
+                raise result
+            turns += result
         self._unanswered -= len(turns)
         return turns
 
@@ -129,7 +133,6 @@ class DistributedEngine(Engine):
         self._refresh_all(version)
 
     def close(self) -> None:
-        self._results.put(CancelledError())
         for remote in self._remotes.values():
             remote.inbox.put(None)
         for remote in self._remotes.values():

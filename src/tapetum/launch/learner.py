@@ -7,14 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from tapetum.launch.pixels import group_without_pixels
+from tapetum.launch.pixels import with_segments, without_pixels
 from tapetum.launch.rpc import CollectiveRpc
 from tapetum.learn.learner import Learner
 from tapetum.model.base import TrainableModel
-from tapetum.rollout.engine import OnIdle, nothing
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.run.signals import Signals
-from tapetum.types import Group
+from tapetum.types import Array, Minibatch, Sample
 
 
 class DistributedLearner(Learner):
@@ -22,8 +21,6 @@ class DistributedLearner(Learner):
 
     def __init__(self, model: TrainableModel, rpc: CollectiveRpc, signals: Signals) -> None:
         self.model = model
-        self.version = 0
-        self.whole = True
         self._rpc = rpc
         self._signals = signals
         self._names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
@@ -34,20 +31,18 @@ class DistributedLearner(Learner):
         with self._signals.held():
             return self._rpc.call(method, *arguments, sent=sent)
 
-    def _call_with_groups(self, method: str, groups: Sequence[Group], *more: Any) -> Any:
+    def update(self, minibatches: Sequence[Minibatch], lr: float) -> dict[str, float | None]:
         self._gathered.cache_clear()
-        return self.call(method, groups, *more, sent=(list(map(group_without_pixels, groups)), *more))
-
-    def update(self, groups: Sequence[Group], lr: float, on_idle: OnIdle = nothing) -> dict[str, float | None]:
-        on_idle()
         self.whole = False  # after a failure the ranks are out of step, and cannot save
-        learned = self._call_with_groups("update", groups, lr)
+        sent = [Minibatch(with_segments(samples, without_pixels), total) for samples, total in minibatches]
+        learned = self.call("update", minibatches, lr, sent=(sent, lr))
         self.version += 1
         self.whole = True
         return learned
 
-    def gap(self, groups: Sequence[Group]) -> float:
-        return self._call_with_groups("gap", groups)
+    def logprobs(self, samples: Sequence[Sample], model: str = "policy") -> list[Array]:
+        self._gathered.cache_clear()
+        return self.call("logprobs", samples, model, sent=(with_segments(samples, without_pixels), model))
 
     def value(self, parameter: Tensor) -> Tensor:
         return self._gathered(self._names[parameter])

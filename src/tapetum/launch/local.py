@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +21,7 @@ from tapetum.config.paths import ROWS
 from tapetum.config.schema import Config
 from tapetum.parallel.world import World
 from tapetum.utils.network import local_only
+from tapetum.workers.child import python_module, start_child
 
 _GRACE = 30.0  # seconds
 
@@ -65,12 +66,10 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
         with (folder / "run").open("wb") as file:
             _ForOtherRanks(file, config).dump((config, worlds))
         ended = threading.Event()
-        environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        environment = {**os.environ, "OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
         for rank in range(1, count):
-            command = [sys.executable, "-P", "-m", "tapetum.launch.rank", str(folder / "run"), str(rank)]
-            child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0)
-            cleanup.callback(_stop, child)
+            child = start_child(python_module("tapetum.launch.rank", folder / "run", rank), environment, grace=0)
+            cleanup.callback(child.communicate)
             threading.Thread(target=_watch, args=(child, rank, ended), daemon=True).start()
         cleanup.callback(ended.set)
         yield worlds[0]
@@ -80,23 +79,8 @@ def _file_store(path: str, count: int) -> object:
     return torch.distributed.FileStore(path, count)  # type: ignore[attr-defined]
 
 
-def _stop(child: "subprocess.Popen[bytes]") -> None:
-    with suppress(subprocess.TimeoutExpired):
-        child.communicate(timeout=_GRACE)  # closes its stdin, which ends it
-    child.kill()
-    child.wait()
-
-
 def _watch(child: "subprocess.Popen[bytes]", rank: int, ended: threading.Event) -> None:
     """gloo notices a dead peer at once. NCCL, or a first meeting, would wait for it, and cannot be interrupted."""
     if (code := child.wait()) and not ended.wait(_GRACE):
         logging.getLogger("tapetum").error("Rank %d ended with %d. The same command resumes the run.", rank, code)
         os._exit(2)
-
-
-def exit_when_orphaned() -> None:
-    def wait() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
-    threading.Thread(target=wait, daemon=True).start()

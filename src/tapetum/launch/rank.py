@@ -7,11 +7,10 @@ from tapetum.utils.imports import quick_imports
 
 if __name__ == "__main__":
     with quick_imports():
-        from tapetum.launch.local import exit_when_orphaned, read_run
+        from tapetum.launch.local import read_run
         from tapetum.launch.rpc import RankLost
         from tapetum.launch.run import run_rank
 
-    exit_when_orphaned()
     with open(sys.argv[1], "rb") as file:
         settings, worlds = read_run(file)
     try:

@@ -11,19 +11,19 @@ from typing import Any
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from tapetum.config.load import lookup
+from tapetum.config.load import completed, require
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
 from tapetum.launch.rpc import RankLost
 from tapetum.launch.run import run_rank
-from tapetum.model.source import find_model
-from tapetum.model.spec import read_spec
+from tapetum.model.architecture.spec import read_spec
+from tapetum.model.files.source import find_model
 from tapetum.parallel.layout import choose_layout
 from tapetum.parallel.world import TIMEOUT, World
 from tapetum.rollout.vllm.pool import ServerLost, ServerPool
 from tapetum.run.signals import Signals
-from tapetum.trainer.setup import open_dataset, open_model, require_a_task, resolve
-from tapetum.utils.device import pick_device
+from tapetum.trainer.parts import Parts
+from tapetum.trainer.resolve import method_of, resolve_training
 from tapetum.utils.log import show_log
 from tapetum.utils.network import LOOPBACK, local_only
 
@@ -73,12 +73,10 @@ class _Worker:
     def serve(self, config: Config, number: int) -> str | UserError:
         """The server ends with this actor's process."""
         try:
-            config = resolve(config.with_values({"rollout.vllm.servers": 1}))
-            pretrained = open_model(config).pretrained
-            keys = [key for key in ("data.train", "data.eval") if lookup(config, key) is not None]
-            datasets = [open_dataset(config, pretrained, key) for key in keys]
-            self._servers = ServerPool(config, pretrained, pick_device(config.device), 0)
-            self._servers.start(datasets, Path(config.output), self.host, number)
+            parts = Parts(resolve_training(completed(config, {"rollout.vllm.servers": 1})), ExitStack())
+            self._servers = ServerPool(parts.config, parts.pretrained, parts.device, 0)
+            with parts.cleanup:
+                self._servers.start(parts.datasets(), Path(config.output), self.host, number)
             self._servers.connect(self._servers.servers[0])
         except UserError as error:
             return UserError(str(error))
@@ -86,7 +84,8 @@ class _Worker:
 
 
 def train_on_ray(config: Config) -> None:
-    require_a_task(config)
+    require(config, "model.path")
+    method_of(config).vet()
     model = config.model
     folder = find_model(str(model.path), weights=False, code=model.trust_remote_code)
     choose_layout(config, read_spec(folder, model.implementation, model.trust_remote_code), config.parallel.processes)
@@ -142,7 +141,7 @@ def _attempt(config: Config, cleanup: ExitStack) -> None:
     order = sorted(range(size), key=lambda index: places[index][0])
     if urls := ray.get(starting):
         _raise_any(urls)
-        config = config.with_values({"rollout.url": urls})
+        config = completed(config, {"rollout.url": urls})
     meeting = ray.get(workers[order[0]].listen.remote())
     # Ray shows each actor its own GPU alone.
     running = [workers[at].learn.remote(config, World(rank, size, 0, 1), meeting) for rank, at in enumerate(order)]

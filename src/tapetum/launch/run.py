@@ -3,28 +3,28 @@
 from contextlib import ExitStack, closing
 from functools import partial
 
+from tapetum.config.load import completed
 from tapetum.config.schema import Config
 from tapetum.launch.engine import DistributedEngine
 from tapetum.launch.learner import DistributedLearner
 from tapetum.launch.local import local_ranks
 from tapetum.launch.rpc import explained
-from tapetum.launch.worker import Worker, follow
+from tapetum.launch.worker import Rank, follow
 from tapetum.learn.learner import Learner
-from tapetum.model.load import ModelLoader
-from tapetum.parallel.layout import Layout
 from tapetum.parallel.world import World
 from tapetum.rollout.engine import Engine
 from tapetum.run.signals import Signals
 from tapetum.trainer.build import build_trainer
+from tapetum.trainer.devices import explained_memory_errors
 from tapetum.trainer.loop import Trainer
-from tapetum.trainer.setup import explained_memory_errors, resolve, resolve_training
-from tapetum.utils.device import pick_device
+from tapetum.trainer.parts import Parts
+from tapetum.trainer.resolve import resolve_training
 
 
 def run_rank(config: Config, world: World | None) -> None:
     """`world` is None unless a launcher has started this process as one of its ranks."""
     if world is not None and world.size == 1:  # which has nothing to shard, and is quicker for it
-        config = config.with_values({"parallel.processes": 1})
+        config = completed(config, {"parallel.processes": 1})
         world = None
     if world is not None:
         world.select_gpu()
@@ -32,32 +32,23 @@ def run_rank(config: Config, world: World | None) -> None:
         if world is None or world.rank == 0:
             open_trainer(config, cleanup, world).run()
         else:
-            follow(resolve(config), world)
+            follow(Parts(resolve_training(config), cleanup, world))
 
 
 def open_trainer(config: Config, cleanup: ExitStack, world: World | None = None) -> Trainer:
     """As the only process, or as the first rank."""
-    config = resolve_training(config)
-    return build_trainer(config, cleanup, world, partial(_start_ranks, config, cleanup, world))
+    return build_trainer(Parts(resolve_training(config), cleanup, world), _start_ranks)
 
 
-def _start_ranks(
-    config: Config,
-    cleanup: ExitStack,
-    world: World | None,
-    layout: Layout,
-    loader: ModelLoader,
-    teacher: ModelLoader | None,
-    signals: Signals,
-) -> tuple[Learner, Engine | None]:
-    world = world or cleanup.enter_context(local_ranks(config, layout.ranks))
+def _start_ranks(parts: Parts, signals: Signals) -> tuple[Learner, Engine | None]:
+    assert parts.layout is not None
+    world = parts.world or parts.cleanup.enter_context(local_ranks(parts.config, parts.layout.ranks))
     try:
-        cleanup.enter_context(world.joined(pick_device(config.device)))
-        worker = Worker(config, loader, layout, teacher)
+        parts.cleanup.enter_context(world.joined(parts.device))
+        rank = Rank(parts, parts.layout)
     except RuntimeError as error:
         raise explained(error) from error.__cause__
-    learner = DistributedLearner(worker.learner.model, cleanup.enter_context(closing(worker.rpc)), signals)
-    if worker.engine is None:
+    learner = DistributedLearner(rank.learner.model, parts.cleanup.enter_context(closing(rank.rpc)), signals)
+    if rank.engine is None:
         return learner, None
-    engine = DistributedEngine(worker.engine, partial(learner.call, "refresh"), worker.sampling_group)
-    return learner, cleanup.enter_context(closing(engine))
+    return learner, DistributedEngine(rank.engine, partial(learner.call, "refresh"), rank.sampling_group)

@@ -2,10 +2,11 @@
 
 import logging
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,30 +14,51 @@ from torch import Tensor
 
 from tapetum.learn.backends.base import Backend
 from tapetum.learn.objective import Objective, Tokens
-from tapetum.learn.packing import Branch, MicroBatch, PackedGroup, by_prompt, carry_old
+from tapetum.learn.packing import MicroBatch
 from tapetum.learn.stage import Scored, ScoringModel
-from tapetum.learn.teacher import Teacher
+from tapetum.model.base import TrainableModel
 from tapetum.model.flops import decoder_flops, spared_flops, tower_flops
-from tapetum.rollout.engine import OnIdle, nothing
-from tapetum.rollout.trained import TrainedWeights
 from tapetum.run.checkpoints import Checkpoint, checksums
-from tapetum.types import Array, Group
+from tapetum.types import Array, Minibatch, Sample
 from tapetum.utils.device import upload
 
 log = logging.getLogger("tapetum")
+Logprobs = dict[int, Tensor]  # by the samples' `number`
 
 
-class Learner(TrainedWeights, Protocol):
+class Learner(ABC):
     """What the loop sees: one process's learner, or all ranks' together."""
 
-    whole: bool  # false once an update that was cut short has changed some weights
+    model: TrainableModel  # whole; where ranks share the weights, only its names and shapes
+    version = 0  # counts the steps that changed the weights
+    whole = True  # false once an update that was cut short has changed some weights
 
-    def update(self, groups: Sequence[Group], lr: float, on_idle: OnIdle = nothing) -> dict[str, float | None]:
-        """Train on a step's groups, and give its metrics. `on_idle` is called when the device has work queued."""
+    @abstractmethod
+    def update(self, minibatches: Sequence[Minibatch], lr: float) -> dict[str, float | None]:
+        """Makes an optimizer update for each minibatch, and gives the step's metrics."""
 
+    @abstractmethod
+    def logprobs(self, samples: Sequence[Sample], model: str = "policy") -> list[Array]:
+        """The log-probabilities of each one's sampled tokens: by the `policy`, the `teacher` or a frozen model."""
+
+    def gap(self, samples: Sequence[Sample]) -> float:
+        """The mean absolute difference between the sampler's log-probabilities and the current weights'."""
+        sampled = np.concatenate([sample.logprobs for sample in samples])
+        return float(np.abs(np.concatenate(self.logprobs(samples)) - sampled).mean())
+
+    @abstractmethod
+    def value(self, parameter: Tensor) -> Tensor:
+        """The whole current value of one of `model`'s parameters. Export and weight sync stream through this."""
+
+    @abstractmethod
+    def free_memory(self) -> None:
+        """Hands the device memory that is only cached back to other processes."""
+
+    @abstractmethod
     def save(self, folder: Path) -> dict[str, str]:
-        """Write everything that training has changed, and give each file's checksum."""
+        """Writes everything that training has changed, and gives each file's checksum."""
 
+    @abstractmethod
     def restore(self, checkpoint: Checkpoint) -> None: ...
 
 
@@ -44,155 +66,162 @@ class _Means:
     """Weighted means, summed on the device so that no micro-batch waits for the one before."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, list[Tensor]] = defaultdict(list)
+        self.sums: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, name: str, values: Tensor, weights: Tensor) -> None:
-        self._sums[name].append(torch.stack([(values * weights).sum(), weights.sum()]))
+        self.sums[name].append(torch.stack([(values * weights).sum(), weights.sum()]))
 
-    def merge(self, other: "_Means") -> None:
-        for name, sums in other._sums.items():
-            self._sums[name] += sums
-
-    def sums(self, name: str) -> list[float]:
-        return torch.stack(self._sums[name]).sum(0).tolist() if name in self._sums else [0.0, 0.0]
+    def total(self, name: str) -> list[float]:
+        return torch.stack(self.sums[name]).sum(0).tolist() if self.sums[name] else [0.0, 0.0]
 
 
 class LocalLearner(Learner):
-    """Runs an objective on a back end. A step makes `updates` optimizer updates, each on its share of the groups."""
+    """Runs an objective on a back end. A `teacher` has a back end of its own, so it need not be like the student."""
 
-    def __init__(self, backend: Backend, objective: Objective, updates: int, teacher: Teacher | None = None) -> None:
+    def __init__(self, backend: Backend, objective: Objective, teacher: Backend | None = None) -> None:
         self.backend = backend
         self.objective = objective
-        self.updates = updates
         self.teacher = teacher
         self.model = backend.model
-        self.version = 0
-        self.whole = True
-        self.frozen = {name: backend.frozen_model(name) for name in objective.frozen_models}
+        self.frozen: dict[str, ScoringModel] = {name: backend.frozen_model() for name in objective.frozen_models}
         self._names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
 
-    def update(self, groups: Sequence[Group], lr: float, on_idle: OnIdle = nothing) -> dict[str, float | None]:
-        if self.teacher is not None:
-            self.teacher.score([e for group in groups for e in group.episodes if self.objective.counts(e)])
-        count = min(self.updates, len(groups))
-        shares = [groups[len(groups) * part // count : len(groups) * (part + 1) // count] for part in range(count)]
-        by_update = [self.micro_batches(share) for share in shares]
-        for batches in by_update[1:]:
-            self._prepare_later(batches)
+    def update(self, minibatches: Sequence[Minibatch], lr: float) -> dict[str, float | None]:
+        backend = self.backend
         means = _Means()
-        if not any(by_update):  # nothing to learn from, but the sampler is still checked
-            self._compare(by_prompt(groups[0], [Branch.of(groups[0].episodes[0])]), means)
-        losses = []
-        norms = []
-        own_tokens = 0
-        own_flops = 0
-        for share, batches in zip(shares, by_update, strict=True):
-            losses.append(self._accumulate_within_memory(share, batches, means, on_idle))
-            own_tokens += sum(map(len, batches))
-            own_flops += sum(self._flops(batch) for batch in batches if batch.groups)  # while the device is still busy
-            self.whole = False
-            norms.append(self.backend.step(lr))
+        losses, norms = [], []
+        own_tokens = own_flops = 0
+        with backend.updating():
+            packed = [backend.pack(minibatch.samples) for minibatch in minibatches]
+            later = [self._score(backend.policy, batches) if self.objective.needs_old else {} for batches in packed[1:]]
+            for minibatch, batches, old in zip(minibatches, packed, [None, *later], strict=True):
+                loss, batches = self._accumulate_within_memory(minibatch, batches, old, means)
+                losses.append(loss)
+                own_tokens += sum(len(batch) for batch in batches if any(sample.weight for sample in batch.samples))
+                own_flops += sum(self._flops(batch, bool(old)) for batch in batches)  # while the device is still busy
+                self.whole = False
+                norms.append(backend.step(lr))
         self._begin_step(self.version + 1)
         self.whole = True
 
         own = np.array([own_tokens, own_flops, *map(float, losses)], np.float64)
-        tokens, flops, *totals = self.backend.all_reduce(own if self.backend.reports else np.zeros_like(own)).tolist()
+        tokens, flops, *totals = backend.all_reduce(own if backend.reports else np.zeros_like(own)).tolist()
         applied = [(loss, norm) for loss, norm in zip(totals, norms, strict=True) if math.isfinite(norm)]
-        loss, norm = np.mean(applied, 0).tolist() if applied else (None, None)
-        names = ["logprob_gap", "entropy", *self.objective.metrics]
-        if self.model.spec.experts:
+        mean_loss, mean_norm = np.mean(applied, 0).tolist() if applied else (None, None)
+        names = ["entropy", *self.objective.metrics]
+        if self.model.spec.experts and "logprob_gap" in names:
             names.append("rerouted")
+        sums = backend.all_reduce(np.array([means.total(name) for name in names])).tolist()
         return {
-            "loss": loss,
-            "grad_norm": norm,
-            **self._resolve(means, names),
+            "loss": mean_loss,
+            "grad_norm": mean_norm,
+            **{name: total / weight if weight else None for name, (total, weight) in zip(names, sums, strict=True)},
             "skipped_updates": len(norms) - len(applied),
             "trained_tokens": int(tokens),
             "flops": flops,
         }
 
-    def micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
-        return self.backend.pack([one for group in groups for one in by_prompt(group, self.objective.select(group))])
-
-    def _prepare_later(self, batches: list[MicroBatch]) -> None:
-        for batch in batches:
-            batch.later = True
-        if self.objective.needs_old:
-            for batch, logprobs in self.logprobs(self.backend.policy, batches):
-                batch.old = logprobs
-
     def _accumulate_within_memory(
-        self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means, on_idle: OnIdle
-    ) -> Tensor:
-        """Where memory runs out, the update starts again, and smaller micro-batches take the place of `batches`."""
+        self, minibatch: Minibatch, batches: list[MicroBatch], old: Logprobs | None, means: _Means
+    ) -> tuple[Tensor, list[MicroBatch]]:
+        """Where memory runs out, the update starts again with smaller micro-batches."""
         while True:
             try:
-                loss = self.accumulate(groups, batches, attempt := _Means(), on_idle)
-                means.merge(attempt)
-                return loss
+                loss = self.accumulate(batches, minibatch.denominator, old, attempt := _Means())
+                for name, sums in attempt.sums.items():
+                    means.sums[name] += sums
+                return loss, batches
             except torch.OutOfMemoryError:
                 if not self.backend.shrink():
                     raise
             log.warning("Out of memory in a micro-batch. The update starts again with smaller ones.")
             self.free_memory()
-            smaller = self.micro_batches(groups)
-            carry_old(batches, smaller)
-            batches[:] = smaller
+            batches = self.backend.pack(minibatch.samples)
 
     def accumulate(
-        self, groups: Sequence[Group], batches: list[MicroBatch], means: _Means | None = None, on_idle: OnIdle = nothing
+        self, batches: list[MicroBatch], denominator: float, old: Logprobs | None = None, means: _Means | None = None
     ) -> Tensor:
-        """Add the gradient of the loss over `groups`, and give that loss. `batches` hold the part that is run."""
-        objective = self.objective
+        """Adds the gradient of the loss, and gives that loss. In a step's later updates, `old` is not None."""
         means = means or _Means()
-        denominator = self._denominator(groups)
         total = torch.zeros((), device=self.backend.device)
+        frozen = {name: self._score(model, batches) for name, model in self.frozen.items()}
 
         def loss_of(batch: MicroBatch, scored: Scored) -> Tensor:
-            if batch is batches[: max(2, len(batches) // 3)][-1]:  # by then, the host is well ahead
-                on_idle()
             if not batch.groups:
                 return scored.logprobs.sum()  # of nothing, but its backward pass reaches every layer
-            tokens, copies = self._tokens(batch, scored, means)
-            losses, metrics = objective.token_losses(tokens)
-            for name, values in metrics.items():
-                means.add(name, values, copies)
-            losses = losses * copies
-            if objective.averaging == "sequence":
-                whole = [branch.whole_length or branch.episode.length for branch in batch.branches]
-                losses = losses / upload(np.array(whole, np.float32), losses.device)[tokens.owners]
-            loss = losses.sum() / denominator
+            loss = self._weighted_losses(batch.samples, scored, old, frozen, means).sum() / denominator
             total.add_(loss.detach())
             return loss
 
-        for name, model in self.frozen.items():
-            for batch, logprobs in self.logprobs(model, batches):
-                batch.frozen[name] = logprobs
-        self.backend.run(self.backend.policy, batches, objective.temperature, loss_of)
+        self.backend.run(self.backend.policy, batches, self.objective.temperature, loss_of)
         return total
 
+    def _weighted_losses(
+        self, samples: list[Sample], scored: Scored, old: Logprobs | None, frozen: dict[str, Logprobs], means: _Means
+    ) -> Tensor:
+        """A loss for each token. Also records the metrics."""
+        lengths = [len(sample.logprobs) for sample in samples]
+
+        def per_token(value: Callable[[Sample], Array | float]) -> Tensor:
+            values = [np.broadcast_to(value(sample), len(sample.logprobs)) for sample in samples]
+            return upload(np.concatenate(values, dtype=np.float32), self.backend.device)
+
+        def joined(logprobs: Logprobs) -> Tensor:
+            return torch.cat([logprobs[sample.number] for sample in samples])
+
+        others = {name: joined(logprobs) for name, logprobs in frozen.items()}
+        if self.teacher is not None:
+            others["teacher"] = per_token(lambda sample: np.asarray(sample.teacher_logprobs))
+        sampled = per_token(lambda sample: sample.logprobs)
+        before = scored.logprobs.detach() if old is None else joined(old) if old else sampled
+        tokens = Tokens(
+            logprobs=scored.logprobs,
+            entropy=scored.entropy,
+            old=before,
+            sampled=sampled,
+            frozen=others,
+            advantages=per_token(lambda sample: sample.advantages),
+            owners=upload(np.repeat(np.arange(len(samples)), lengths), self.backend.device),
+            lengths=per_token(lambda sample: len(sample.logprobs)),
+        )
+        copies = per_token(lambda sample: sample.copies)
+        if before is not sampled:
+            # After a change of weights, an episode's later tokens still read keys that the old ones wrote.
+            fresh = per_token(lambda sample: sample.copies * (sample.version == self.version))
+            means.add("logprob_gap", (before - sampled).abs(), fresh)
+        if scored.rerouted is not None:
+            means.add("rerouted", scored.rerouted, torch.ones_like(scored.rerouted, dtype=torch.float32))
+        losses, metrics = self.objective.token_losses(tokens)
+        for name, values in {"entropy": scored.entropy.detach(), **metrics}.items():
+            means.add(name, values, copies)
+        return losses * per_token(lambda sample: sample.copies * sample.weight)
+
     @torch.no_grad()
-    def logprobs(self, model: ScoringModel, batches: list[MicroBatch]) -> list[tuple[MicroBatch, Tensor]]:
+    def _score(self, model: ScoringModel, batches: list[MicroBatch], backend: Backend | None = None) -> Logprobs:
         """In a pipeline, only the last stage gets any."""
-        found: list[tuple[MicroBatch, Tensor]] = []
+        found: Logprobs = {}
 
         def keep(batch: MicroBatch, scored: Scored) -> None:
-            found.append((batch, scored.logprobs))
+            if samples := batch.samples:
+                parts = scored.logprobs.split([len(sample.logprobs) for sample in samples])
+                found.update(zip((sample.number for sample in samples), parts, strict=True))
 
-        self.backend.run(model, batches, self.objective.temperature, keep)
+        (backend or self.backend).run(model, batches, self.objective.temperature, keep)
         return found
 
-    def gap(self, groups: Sequence[Group]) -> float:
-        means = _Means()
-        self._compare([one for g in groups for one in by_prompt(g, list(map(Branch.of, g.episodes)))], means)
-        return self._resolve(means, ["gap_at_any_version"])["gap_at_any_version"] or 0.0
+    def logprobs(self, samples: Sequence[Sample], model: str = "policy") -> list[Array]:
+        backend = self.teacher if model == "teacher" and self.teacher else self.backend
+        found = self._score(self.frozen.get(model, backend.policy), backend.pack(samples), backend)
+        zeros = torch.zeros(max(len(sample.logprobs) for sample in samples), device=backend.device)
+        own = torch.cat([found.get(sample.number, zeros[: len(sample.logprobs)]) for sample in samples])
+        summed = backend.all_reduce(own.cpu().numpy() * backend.reports)
+        return np.split(summed, list(accumulate(len(sample.logprobs) for sample in samples))[:-1])
 
     def value(self, parameter: Tensor) -> Tensor:
         return self.backend.gather(self._names[parameter])
 
     def free_memory(self) -> None:
-        if self.backend.device.type == "cuda":
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
     def save(self, folder: Path) -> dict[str, str]:
         return checksums(folder, self.backend.save(folder))
@@ -203,72 +232,13 @@ class LocalLearner(Learner):
 
     def _begin_step(self, step: int) -> None:
         self.version = step
-        if (features := self.backend.policy.features) is not None:
-            features.begin_step(step)
+        for backend in filter(None, (self.backend, self.teacher)):
+            if (features := backend.policy.features) is not None:
+                features.begin_step(step)
 
-    def _denominator(self, groups: Sequence[Group]) -> int:
-        """Episodes that are not run, such as a tied group's, count too."""
-        objective = self.objective
-        lengths = [episode.length for group in groups for episode in group.episodes if objective.counts(episode)]
-        if objective.averaging == "sequence":
-            return len(lengths)
-        if objective.averaging == "constant":
-            return len(lengths) * objective.constant_length
-        return sum(lengths)
-
-    @torch.no_grad()
-    def _compare(self, groups: list[PackedGroup], means: _Means) -> None:
-        """Measure without training. No update has moved these tokens, so the objective's own metrics are 0."""
-
-        def record(batch: MicroBatch, scored: Scored) -> None:
-            if batch.groups:
-                tokens, copies = self._tokens(batch, scored, means)
-                means.add("gap_at_any_version", (tokens.old - tokens.sampled).abs(), copies)
-                for name in self.objective.metrics:
-                    means.add(name, torch.zeros_like(copies), copies)
-
-        self.backend.run(self.backend.policy, self.backend.pack(groups), self.objective.temperature, record)
-
-    def _tokens(self, batch: MicroBatch, scored: Scored, means: _Means) -> tuple[Tokens, Tensor]:
-        """An objective's input, and how many copies each token stands for. Records the metrics of every objective."""
-        episodes = batch.episodes
-        lengths = np.array([episode.length for episode in episodes])
-
-        def on_device(values: Array) -> Tensor:
-            return upload(values.astype(np.float32), self.backend.device)
-
-        frozen = dict(batch.frozen)
-        if taught := [branch.teacher_logprobs for branch in batch.branches if branch.teacher_logprobs is not None]:
-            frozen["teacher"] = on_device(np.concatenate(taught))
-        sampled = on_device(np.concatenate([episode.logprobs for episode in episodes]))
-        own_old = batch.old if batch.later else scored.logprobs.detach()
-        tokens = Tokens(
-            logprobs=scored.logprobs,
-            entropy=scored.entropy,
-            old=sampled if own_old is None else own_old,
-            sampled=sampled,
-            frozen=frozen,
-            advantages=on_device(np.concatenate([branch.advantages for branch in batch.branches])),
-            owners=upload(np.repeat(np.arange(len(episodes)), lengths), self.backend.device),
-            lengths=on_device(np.repeat(lengths, lengths)),
-        )
-        copies = on_device(np.repeat([branch.copies for branch in batch.branches], lengths))
-        # After a change of weights, an episode's later tokens still read keys that the old ones wrote.
-        fresh = on_device(np.repeat([episode.version == self.version for episode in episodes], lengths))
-        if own_old is not None:
-            means.add("logprob_gap", (own_old - sampled).abs(), copies * fresh)
-        means.add("entropy", scored.entropy.detach(), copies)
-        if scored.rerouted is not None:
-            means.add("rerouted", scored.rerouted, torch.ones_like(scored.rerouted, dtype=torch.float32))
-        return tokens, copies
-
-    def _resolve(self, means: _Means, names: list[str]) -> dict[str, float | None]:
-        sums = self.backend.all_reduce(np.array([means.sums(name) for name in names])).tolist()
-        return {name: total / weight if weight else None for name, (total, weight) in zip(names, sums, strict=True)}
-
-    def _flops(self, batch: MicroBatch) -> int:
+    def _flops(self, batch: MicroBatch, had_old_pass: bool) -> int:
         trees = batch.trees
-        forward_only = len(self.frozen) if batch.old is None else len(self.frozen) + 1
+        forward_only = len(self.frozen) + had_old_pass
         weight_passes = 2 if self.model.has_lora else 3
         flops = decoder_flops(self.model.spec, trees, weight_passes + forward_only, 3 + forward_only)
         flops -= (weight_passes + forward_only) * spared_flops(self.model.spec, trees)

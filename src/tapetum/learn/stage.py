@@ -1,6 +1,7 @@
 """The forward path of training: a micro-batch in, log-probabilities out. A single device runs one whole stage."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tapetum.learn.packing import MicroBatch
+from tapetum.learn.packing import MicroBatch, Siblings, pack, tokens_in
+from tapetum.memory.activations import TokenLimits
 from tapetum.model.base import TrainableModel
-from tapetum.model.decoder import Model, Visual
-from tapetum.model.features import FeatureCache
-from tapetum.model.trees import TreeRow, filler
-from tapetum.parallel.collectives import ContextCore, TokenSplit, sum_over
+from tapetum.model.native.decoder import Model, Visual
+from tapetum.model.native.trees import TreeRow, filler
+from tapetum.model.vision.features import FeatureCache
+from tapetum.parallel.collectives import ContextParallelBackend, TokenSplit, sum_over
 from tapetum.types import Array
 from tapetum.utils.device import upload
 
@@ -62,6 +64,11 @@ class BaseStage(nn.Module):
     model: TrainableModel
     first = True
 
+    def pack(self, groups: Sequence[Siblings], limits: TokenLimits) -> list[MicroBatch]:
+        """Lays trees out in the rows that this kind of model takes."""
+        sizes = [(row, sum(map(tokens_in, row))) for row in pack(groups, limits.target, limits.limit)]
+        return [MicroBatch(row, limits.recomputed_share(size), size <= limits.kept_logits) for row, size in sizes]
+
 
 def touching_tower(x: Tensor, features: FeatureCache | None) -> Tensor:
     """Ranks reduce the gradients that exist, so all of a trained tower needs them, whatever was run."""
@@ -91,7 +98,7 @@ class Stage(BaseStage):
 
     def tokens(self, batch: MicroBatch) -> int:
         """On each of the ranks that share it."""
-        return max(1, -(-len(batch) // self.split.ways))
+        return max(1, -(-len(batch) // self.split.degree))
 
     def channels(self, layer: int) -> int:
         """What reaches the stage that begins with `layer`: the hidden state, and DeepStack's levels yet to come."""
@@ -102,35 +109,34 @@ class Stage(BaseStage):
         batch = inputs.batch
         size = self.tokens(batch)
         own = slice(self.split.rank * size, (self.split.rank + 1) * size)
-        padding = size * self.split.ways - len(batch)
+        padding = size * self.split.degree - len(batch)
         trees = batch.trees
         if padding:
             trees.append(filler(padding))
         row = TreeRow(trees, self.model.rotary, self.device)
-        recompute = batch.recompute and torch.is_grad_enabled()
+        recomputed = math.ceil(len(self.numbers) * batch.recomputed_share) if torch.is_grad_enabled() else 0
         sampled = None
         if (routes := batch.routes) is not None:
             filler_start = row.forest.prompt_tokens - padding  # it is the last of the prompts
             sampled = upload(np.insert(routes, np.full(padding, filler_start), -1, 0)[own], self.device)
 
         if incoming is None:
-            x, visual = self._embed(row, inputs.model.features, own, recompute)
+            x, visual = self._embed(row, inputs.model.features, own, recomputed > 0)
         else:
             x, visual = self._unpack(incoming[:size])
-        core = row if self.split.context is None else ContextCore(row, self.split.context)
+        backend = row if self.split.context is None else ContextParallelBackend(row, self.split.context)
         replay = sampled if inputs.model.replay else None
-        recomputed = math.ceil(len(self.numbers) * (1 - batch.kept_share)) if recompute else 0
         if not self.last:
-            return self._pack(self.model.run_layers(x, core, visual, replay, recomputed).hidden, visual)
+            return self._pack(self.model.run_layers(x, backend, visual, replay, recomputed).hidden, visual)
         predicted = self._predicted(batch, row.forest.paths, own)
-        if self.split.ways == 1:
-            hidden, preferred = self.model.run_layers(x, core, visual, replay, recomputed, predicted.rows)
+        if self.split.degree == 1:
+            hidden, preferred = self.model.run_layers(x, backend, visual, replay, recomputed, predicted.rows)
         else:  # a layer may gather the ranks' tokens, so each must keep equally many
-            hidden, preferred = self.model.run_layers(x, core, visual, replay, recomputed)
+            hidden, preferred = self.model.run_layers(x, backend, visual, replay, recomputed)
             hidden = hidden.index_select(0, predicted.rows)
         logprobs, entropy = (
             sum_over(predicted.among_all(values), self.split.group)
-            for values in self.model.head(hidden, predicted.targets, inputs.temperature, batch.roomy)
+            for values in self.model.head(hidden, predicted.targets, inputs.temperature, batch.keeps_logits)
         )
         if sampled is None or preferred is None:
             return Scored(logprobs, entropy, None)
@@ -161,9 +167,9 @@ class Stage(BaseStage):
 
     def _predicted(self, batch: MicroBatch, paths: Array, own: slice) -> _Predicted:
         """Each rank scores the sampled tokens that its own tokens predict."""
-        episodes = batch.episodes
-        mask = np.concatenate([np.zeros(0, bool), *(episode.mask for episode in episodes)])
-        ids = np.concatenate([np.zeros(0, np.int64), *(episode.sampled_ids for episode in episodes)])
+        samples = batch.samples
+        mask = np.concatenate([np.zeros(0, bool), *(sample.mask for sample in samples)])
+        ids = np.concatenate([np.zeros(0, np.int64), *(sample.targets for sample in samples)])
         predictors = paths[mask]
         mine = np.flatnonzero((predictors >= own.start) & (predictors < own.stop))
         if len(mine):

@@ -7,9 +7,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from tapetum.model.features import FeatureCache
-from tapetum.model.layers import Lora
-from tapetum.model.spec import Spec
+from tapetum.model.architecture.spec import Spec
+from tapetum.model.files.source import Source
+from tapetum.model.lora import Lora
+from tapetum.model.names import Entry, Value
+from tapetum.model.vision.features import FeatureCache
+
+Tensors = Iterator[tuple[str, Tensor]]
 
 
 class TrainableModel(nn.Module, ABC):
@@ -27,6 +31,33 @@ class TrainableModel(nn.Module, ABC):
     @property
     @abstractmethod
     def trains_tower(self) -> bool: ...
+
+    @abstractmethod
+    def name_table(self) -> dict[str, Entry]: ...
+
+    @abstractmethod
+    def published_tensors(self, source: Source, value: Value | None, carried: bool = True) -> Tensors:
+        """Yields each tensor as it is published, with LoRA merged. With no `value`, they are all the source's.
+
+        The `carried` ones are those that the model does not hold, such as a draft head.
+        """
+
+    @abstractmethod
+    def trained_tensors(self, source: Source, value: Value) -> Tensors:
+        """Yields those of them that training changes."""
+
+    @abstractmethod
+    def module_tensors(self, module: str, source: Source, value: Value) -> dict[str, Tensor]:
+        """All that PEFT saves of one module."""
+
+    @property
+    def offloadable_tower(self) -> nn.Module | None:
+        """A frozen tower whose blocks can wait on the host."""
+        return None
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        """The tower's buffers that its checkpoint holds."""
+        return {}
 
     @property
     def has_lora(self) -> bool:

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tapetum.model.base import TrainableModel
-from tapetum.model.decoder import Model
-from tapetum.model.load import carried_names
-from tapetum.model.names import Value, module_name, name_table
-from tapetum.model.plain import PlainModel
-from tapetum.model.plain_export import plain_tensors, stored_buffers
-from tapetum.model.pretrained import Pretrained
-from tapetum.model.source import Source
-from tapetum.model.vocabulary import save_processor
+from tapetum.model.files.pretrained import Pretrained
+from tapetum.model.files.source import Source
+from tapetum.model.files.vocabulary import save_processor
+from tapetum.model.names import Value
 from tapetum.utils.device import GIB
 from tapetum.utils.heap import trim_heap
 
@@ -27,34 +23,6 @@ _INT4_NOTE = """This model was trained with model.quantize=int4.
 Its adapter is merged into the base as that was quantised (NF4, in blocks of 64), and not into the original base.
 So it computes what was sampled and trained.
 """
-
-
-def published_tensors(
-    model: TrainableModel, source: Source, value: Value | None, carried: bool = True
-) -> Iterator[tuple[str, Tensor]]:
-    """One tensor at a time, LoRA merged. What was not trained is the source's, bit for bit; with no `value`, all is."""
-    if isinstance(model, PlainModel):
-        yield from source.as_stored() if value is None else plain_tensors(model, source, value, carried=carried)
-        return
-    assert isinstance(model, Model)
-    for name, entry in name_table(model).items():
-        if entry.trained and value is not None:
-            yield name, entry.published(value)
-        else:
-            yield name, source.read(name).mT if entry.transposed else source.read(name)
-    for name in carried_names(model, source) if carried else ():
-        yield name, source.read(name)
-
-
-def trained_tensors(model: TrainableModel, source: Source, value: Value) -> Iterator[tuple[str, Tensor]]:
-    """What training changes, LoRA merged. A frozen bias goes with its weight, since vLLM reloads whole layers."""
-    if isinstance(model, PlainModel):
-        yield from plain_tensors(model, source, value, only_trained=True)
-        return
-    table = name_table(model)
-    for name, entry in table.items():
-        if entry.trained or table.get(name.removesuffix("bias") + "weight", entry).trained:
-            yield name, entry.published(value)
 
 
 def write_shards(
@@ -85,7 +53,7 @@ def write_shards(
 
 
 def export_model(model: TrainableModel, source: Source, processor: Any, folder: Path, value: Value) -> None:
-    shards = write_shards(published_tensors(model, source, value), folder, "model")
+    shards = write_shards(model.published_tensors(source, value), folder, "model")
     if len(shards) == 1:
         shards[0][0].rename(folder / "model.safetensors")
     else:
@@ -97,7 +65,7 @@ def export_model(model: TrainableModel, source: Source, processor: Any, folder: 
     if (source.folder / "generation_config.json").exists():
         shutil.copyfile(source.folder / "generation_config.json", folder / "generation_config.json")
     save_processor(processor, source.folder, folder)
-    if any(entry.packed is not None for entry in name_table(model).values()):
+    if any(entry.packed is not None for entry in model.name_table().values()):
         (folder / "README.md").write_text(_INT4_NOTE)
     for path in source.folder.glob("*.py") if model.spec.trust_remote_code else ():
         shutil.copyfile(path, folder / path.name)
@@ -125,7 +93,7 @@ def _outermost_modules(tensors: set[str]) -> list[str]:
 def export_adapter(model: TrainableModel, base: Pretrained, folder: Path, value: Value) -> None:
     """A trained tower goes along as one of PEFT's `modules_to_save`. So does what an earlier adapter had fixed."""
     family = model.spec.family
-    table = name_table(model)
+    table = model.name_table()
     pairs = {}
     whole = {}
     for name, entry in table.items():
@@ -137,18 +105,12 @@ def export_adapter(model: TrainableModel, base: Pretrained, folder: Path, value:
         elif entry.parameter.requires_grad:
             whole[name] = entry.published(value)
     saved = list(family.tower_modules) if model.trains_tower else []
-    buffers = {}
-    if isinstance(model, PlainModel):
-        buffers = stored_buffers(model)
-        tower = tuple(f"{model.inner.base_model_prefix}.{module}." for module in saved)
-        whole |= {name: buffer for name, buffer in buffers.items() if name.startswith(tower)}
+    whole |= model.stored_buffers() if model.trains_tower else {}
     for module in _outermost_modules(base.adapter.fixed - whole.keys() if base.adapter else set()):
-        saved.append(module_name(f"{module}.", family).removesuffix("."))
-        inside = [own for own in (table if family.plain else base.source.names) if own.startswith(f"{module}.")]
-        whole |= {own: table[own].published(value) if family.plain else base.source.read(own) for own in inside}
-        whole |= {name: buffer for name, buffer in buffers.items() if name.startswith(f"{module}.")}
-    targets = [module_name(name, family).removesuffix(".weight") for name in pairs]
-    tensors = {module_name(name, family): tensor for name, tensor in whole.items()}
+        saved.append(family.module_name(f"{module}.").removesuffix("."))
+        whole |= model.module_tensors(module, base.source, value)
+    targets = [family.module_name(name).removesuffix(".weight") for name in pairs]
+    tensors = {family.module_name(name): tensor for name, tensor in whole.items()}
     for module, halves in zip(targets, pairs.values(), strict=True):
         tensors |= {f"{module}.lora_{letter}.weight": half for letter, half in zip("AB", halves, strict=True)}
     stored = {f"base_model.model.{name}": tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tapetum.model.spec import Spec
-from tapetum.model.trees import Tree
+from tapetum.model.architecture.spec import Spec
+from tapetum.model.native.trees import Tree
 from tapetum.types import Media
 
 # Dense bf16 rates from NVIDIA's data sheets. The first name that matches counts.

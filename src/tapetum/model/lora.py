@@ -1,34 +1,75 @@
-"""Give a model LoRA: a new one, or one that goes on from an adapter."""
+"""LoRA: the module, which projections get one, and going on from an adapter."""
 
+import math
 import re
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tapetum.config.schema import LoraConfig
 from tapetum.errors import UserError
-from tapetum.model.adapter import Adapter
-from tapetum.model.decoder import Model
-from tapetum.model.families import Family
-from tapetum.model.layers import Lora
-from tapetum.model.names import module_name, projections
+from tapetum.kernels.types import LowRank
+from tapetum.model.architecture.families import Family
+from tapetum.model.files.adapter import Adapter
 
 
-def add_lora(model: Model, settings: LoraConfig, adapter: Adapter | None, seed: int) -> None:
-    """Freeze the language model, and adapt its projections. Routers and routed experts get no adapter."""
-    for part in (model.embedding, model.layers, model.head):
-        part.requires_grad_(False)
-    found = list(projections(model))
-    rank, factor, chosen = lora_choice(model.spec.family, [n for _, names in found for n in names], settings, adapter)
-    generator = torch.Generator().manual_seed(seed)
-    for linear, names in found:
-        adapted = [name in chosen for name in names]
-        if not any(adapted):
-            continue
-        linear.lora = Lora(linear.weight, linear.sizes, adapted, rank, factor, generator)
-        for name, halves in zip(names, linear.lora.pairs(), strict=True):
-            if adapter is not None and name in chosen:
-                start_from(adapter, name, halves)
+class Lora(nn.Module):
+    """One low-rank pair for each part of a projection, stacked so that all of them take two products.
+
+    A part that is not `adapted` has two factors of zeros, and so gets no gradient.
+    """
+
+    blocks: Tensor
+
+    def __init__(
+        self,
+        weight: Tensor,
+        sizes: list[int],
+        adapted: list[bool],
+        rank: int,
+        factor: float,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__()
+        outputs, inputs = weight.shape
+        self.adapted = adapted
+        self.rank = rank
+        self.factor = factor
+        self.at_start = False  # compute what it did before training
+        self.start: tuple[Tensor, Tensor] | None = None  # None where that was nothing
+        bound = 1 / math.sqrt(inputs)  # as PEFT starts
+        like = weight.new_empty(0, device="cpu") if weight.is_meta else weight  # ranks copy their parts from these
+        down = torch.empty(len(sizes), rank, inputs).uniform_(-bound, bound, generator=generator)
+        down[~torch.tensor(adapted)] = 0
+        self.down = nn.Parameter(down.flatten(0, 1).to(like))
+        self.up = nn.Parameter(like.new_zeros(outputs, rank))
+        self.set_sizes(sizes)
+
+    def set_sizes(self, sizes: list[int]) -> None:
+        self.sizes = sizes
+        blocks = torch.eye(len(sizes)).repeat_interleave(torch.tensor(sizes), 0)
+        self.register_buffer("blocks", blocks[:, :, None].to(self.up), persistent=False)
+
+    def low_rank(self) -> LowRank | None:
+        factors = self.start if self.at_start else (self.down, self.up)
+        return None if factors is None else LowRank(*factors, self.blocks, self.factor)
+
+    def forward(self, x: Tensor, base: Tensor) -> Tensor:
+        if (factors := self.low_rank()) is None:
+            return base
+        return base.addmm_(x @ factors.down.T, self._block_diagonal(factors.up).T, alpha=self.factor)
+
+    def merged_into(self, weight: Tensor) -> Tensor:
+        """In float32, since bf16 would round a small change away."""
+        return torch.addmm(weight.float(), self._block_diagonal(self.up).float(), self.down.float(), alpha=self.factor)
+
+    def _block_diagonal(self, up: Tensor) -> Tensor:
+        return up if len(self.sizes) == 1 else (up[:, None] * self.blocks).flatten(1)
+
+    def pairs(self, value: Callable[[Tensor], Tensor] = Tensor.detach) -> list[tuple[Tensor, Tensor]]:
+        """PEFT's A and B for each part."""
+        return list(zip(value(self.down).split(self.rank), value(self.up).split(self.sizes), strict=True))
 
 
 def lora_choice(
@@ -54,7 +95,7 @@ def start_from(adapter: Adapter, name: str, halves: tuple[Tensor, Tensor]) -> No
 def _targeted(family: Family, known: list[str], targets: list[str]) -> set[str]:
     """A target is the end of a module's name, or a regular expression for all of it."""
     chosen = set()
-    modules = {module_name(name, family): name for name in known}
+    modules = {family.module_name(name): name for name in known}
     for target in targets:
         try:
             pattern = re.compile(".*" if target == "all-linear" else rf"(.*\.)?({target})")

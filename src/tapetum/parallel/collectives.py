@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from tapetum.kernels.types import DeltaInputs, Scale
-from tapetum.model.experts import run_padded
-from tapetum.model.mixers import Core
+from tapetum.model.native.experts import run_padded
+from tapetum.model.native.mixers import AttentionBackend
 
-# torch 2.14 has new names for these two, and warns of the old ones.
-_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+# These have gradients. Their Python wrappers differ between releases, and give tensors that Triton cannot read.
+_COLLECTIVES = torch.ops._c10d_functional_autograd
+_wait = torch.ops._c10d_functional.wait_tensor
 
 
 class TokenSplit(NamedTuple):
@@ -24,7 +25,7 @@ class TokenSplit(NamedTuple):
     context: ProcessGroup | None = None  # those of them that trade tokens for heads
 
     @property
-    def ways(self) -> int:
+    def degree(self) -> int:
         return 1 if self.group is None else self.group.size()
 
     @property
@@ -32,40 +33,24 @@ class TokenSplit(NamedTuple):
         return 0 if self.group is None else self.group.rank()
 
 
-class _Tokens(torch.autograd.Function):
-    """Gather all ranks' tokens, or sum over the ranks and keep this one's. Each is the other's backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: ProcessGroup, gathering: bool) -> Tensor:
-        ctx.reverse = group, not gathering
-        out = x.new_empty(len(x) * group.size() if gathering else len(x) // group.size(), x.shape[1])
-        (_GATHER if gathering else _SCATTER)(out, x.contiguous(), group=group)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Tokens.apply(grad, *ctx.reverse), None, None
-
-
 def parallelize_tensor(block: nn.Module, group: ProcessGroup) -> None:
     """The block holds some heads or columns. It gets all its ranks' tokens, and each gets its own back, summed."""
-    block.register_forward_pre_hook(lambda _, inputs: (_Tokens.apply(inputs[0], group, True), *inputs[1:]))
-    block.register_forward_hook(
-        lambda _, inputs, out: _Tokens.apply(out if out.dim() == 2 else out.sum(0), group, False)
-    )
+
+    def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        gathered = _COLLECTIVES.all_gather_into_tensor(inputs[0].contiguous(), group.size(), group.group_name)
+        return _wait(gathered), *inputs[1:]
+
+    def scatter(_: nn.Module, inputs: Any, out: Tensor) -> Tensor:
+        out = out.contiguous() if out.dim() == 2 else out.sum(0)
+        return _wait(_COLLECTIVES.reduce_scatter_tensor(out, "sum", group.size(), group.group_name))
+
+    block.register_forward_pre_hook(gather)
+    block.register_forward_hook(scatter)
 
 
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sent: list[int] | None, received: list[int] | None, group: ProcessGroup) -> Tensor:
-        ctx.reverse = received, sent, group
-        out = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
-        dist.all_to_all_single(out, x.contiguous(), received, sent, group)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(grad, *ctx.reverse), None, None, None
+def _all_to_all(x: Tensor, sent: list[int] | None, received: list[int] | None, group: ProcessGroup) -> Tensor:
+    even = [len(x) // group.size()] * group.size()
+    return _wait(_COLLECTIVES.all_to_all_single(x.contiguous(), received or even, sent or even, group.group_name))
 
 
 class _Sum(torch.autograd.Function):
@@ -86,27 +71,27 @@ def sum_over(x: Tensor, group: ProcessGroup | None) -> Tensor:
     return x if group is None else _Sum.apply(x, group)
 
 
-class ContextCore:
+class ContextParallelBackend:
     """Outside it a rank has some tokens and all heads; inside, all tokens and some heads. So trees stay whole."""
 
-    def __init__(self, row: Core, group: ProcessGroup) -> None:
+    def __init__(self, row: AttentionBackend, group: ProcessGroup) -> None:
         self.row = row
         self.group = group
-        self.ways = group.size()
+        self.degree = group.size()
 
     def _to_heads(self, *parts: Tensor) -> list[Tensor]:
         """Each is [tokens, heads, ...]. Heads that are fewer than the ranks are repeated."""
-        repeated = [x.repeat_interleave(self.ways // x.shape[1], 1) if x.shape[1] < self.ways else x for x in parts]
-        shares = [x.unflatten(1, (self.ways, -1)).transpose(0, 1) for x in repeated]
-        joined = _AllToAll.apply(torch.cat([x.flatten(2) for x in shares], 2), None, None, self.group).flatten(0, 1)
+        repeated = [x.repeat_interleave(self.degree // x.shape[1], 1) if x.shape[1] < self.degree else x for x in parts]
+        shares = [x.unflatten(1, (self.degree, -1)).transpose(0, 1) for x in repeated]
+        joined = _all_to_all(torch.cat([x.flatten(2) for x in shares], 2), None, None, self.group).flatten(0, 1)
         flat = joined.split([x[0, 0].numel() for x in shares], 1)
         return [part.unflatten(1, x.shape[2:]) for part, x in zip(flat, shares, strict=True)]
 
     def _to_tokens(self, x: Tensor) -> Tensor:
-        return _AllToAll.apply(x.unflatten(0, (self.ways, -1)), None, None, self.group).transpose(0, 1).flatten(1, 2)
+        return _all_to_all(x.unflatten(0, (self.degree, -1)), None, None, self.group).transpose(0, 1).flatten(1, 2)
 
     def _own(self, by_head: Tensor) -> Tensor:
-        return by_head.chunk(self.ways)[self.group.rank()]
+        return by_head.chunk(self.degree)[self.group.rank()]
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         q, k, v = self._to_heads(q, k, v)
@@ -133,8 +118,8 @@ def exchange_experts(
 ) -> Tensor:
     """`rows` are sorted by expert, and so by rank. They arrive sorted by sender, and are sorted again."""
     counts, sent, received = row_counts(ends, group)
-    rows, weights = (_AllToAll.apply(x, sent, received, group) for x in (rows, weights))
+    rows, weights = (_all_to_all(x, sent, received, group) for x in (rows, weights))
     experts = torch.arange(counts.shape[1], device=rows.device).repeat(len(counts))
     order = experts.repeat_interleave(counts.flatten(), output_size=len(rows)).argsort(stable=True)
     out = run_padded(run, rows.index_select(0, order), weights.index_select(0, order), counts.sum(0))
-    return _AllToAll.apply(out.index_select(0, order.argsort()), received, sent, group)
+    return _all_to_all(out.index_select(0, order.argsort()), received, sent, group)

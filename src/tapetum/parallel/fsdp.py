@@ -10,11 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from tapetum.model.decoder import Model
-from tapetum.model.experts import Experts
-from tapetum.model.layers import Linear, Mlp
-from tapetum.model.mixers import Attention, DeltaNet
-from tapetum.model.plain import PlainModel
+from tapetum.model.hf.model import HfModel
+from tapetum.model.native.decoder import Model
+from tapetum.model.native.experts import Experts
+from tapetum.model.native.layers import Linear, Mlp
+from tapetum.model.native.mixers import Attention, DeltaNet
 from tapetum.parallel.collectives import TokenSplit, exchange_experts, parallelize_tensor
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.partition import allocate
@@ -37,7 +37,7 @@ class Meshes:
         self.experts, self.expert = last_two(layout.expert, layout.stage_ranks // layout.expert)
         self.pipeline, self.root = last_two(layout.stage_ranks, layout.pipeline)
         self.split = TokenSplit(
-            last_two(layout.ways, 1)[1].get_group() if layout.ways > 1 else None,
+            last_two(layout.degree, 1)[1].get_group() if layout.degree > 1 else None,
             last_two(layout.tensor, layout.context)[0].get_group() if layout.context > 1 else None,
         )
 
@@ -65,7 +65,7 @@ def _wrapper(
     return wrap
 
 
-def shard_plain(root: nn.Module, model: PlainModel, plan: ShardingPlan, mesh: DeviceMesh, keep_gathered: bool) -> None:
+def shard_hf(root: nn.Module, model: HfModel, plan: ShardingPlan, mesh: DeviceMesh, keep_gathered: bool) -> None:
     """`model` is whole, on the host. A layer at a time goes to the device, with float32 masters."""
     wrap = _wrapper(root, model, plan, keep_gathered)
     device = torch.device(mesh.device_type)

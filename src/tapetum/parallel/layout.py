@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
-from tapetum.model.spec import Spec
+from tapetum.model.architecture.spec import Spec
 
 
 class Place(NamedTuple):
@@ -26,7 +26,7 @@ class Layout:
     pipeline: int = 1
 
     @property
-    def ways(self) -> int:
+    def degree(self) -> int:
         """The ranks that share the tokens of one micro-batch."""
         return self.tensor * self.context
 
@@ -36,11 +36,11 @@ class Layout:
 
     @property
     def data(self) -> int:
-        return self.stage_ranks // self.ways
+        return self.stage_ranks // self.degree
 
     def place(self, rank: int) -> Place:
         stage, within = divmod(rank, self.stage_ranks)
-        return Place(stage, within // self.ways, within % self.ways // self.tensor, within % self.tensor)
+        return Place(stage, within // self.degree, within % self.degree // self.tensor, within % self.tensor)
 
     def layers(self, stage: int, total: int) -> range:
         """Spare layers go to the second stage and on, since the ends also run the tower and the head."""
@@ -55,12 +55,12 @@ class Layout:
 
 
 def choose_layout(config: Config, spec: Spec, launched: int | None) -> Layout | None:
-    """`launched` is the number of ranks that torchrun or Ray has started. None stands for one plain process."""
+    """`launched` is the number of ranks that torchrun or Ray has started. None stands for a single process."""
     asked = config.parallel
     layout = Layout(launched or asked.processes, asked.tensor, asked.context, asked.expert, asked.pipeline)
     if layout == Layout() and not launched and asked.backend == "torch":
         return None
-    faults = _plain_faults(config, spec) | _rank_faults(layout, config) | _model_faults(layout, spec)
+    faults = _rank_faults(layout, config) | _model_faults(layout, spec)
     if asked.backend == "megatron":
         faults |= _megatron_faults(layout, spec)
     if fault := next((text for text, present in faults.items() if present), None):
@@ -68,17 +68,9 @@ def choose_layout(config: Config, spec: Spec, launched: int | None) -> Layout | 
     return layout
 
 
-def _plain_faults(config: Config, spec: Spec) -> dict[str, object]:
-    asked = config.parallel
-    used = {name: getattr(asked, name) > 1 for name in ("tensor", "context", "expert", "pipeline")}
-    used["backend=megatron"] = asked.backend == "megatron"
-    why = f"needs the native path, and transformers runs this {spec.config.model_type}. parallel.processes shards it."
-    return {f"parallel.{name} {why}": on and spec.family.plain for name, on in used.items()}
-
-
 def _rank_faults(layout: Layout, config: Config) -> dict[str, object]:
     more = f"and there are {layout.ranks}. Set parallel.processes, or start more with torchrun."
-    group = layout.ways * layout.pipeline
+    group = layout.degree * layout.pipeline
     return {
         f"parallel.tensor x parallel.context x parallel.pipeline needs a multiple of {group} ranks, {more}": (
             layout.ranks % group
@@ -95,7 +87,7 @@ def _rank_faults(layout: Layout, config: Config) -> dict[str, object]:
 
 
 def _model_faults(layout: Layout, spec: Spec) -> dict[str, object]:
-    ways = layout.ways
+    ways = layout.degree
     tensor = layout.tensor
     delta = spec.delta
     experts = spec.experts

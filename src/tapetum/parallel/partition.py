@@ -5,10 +5,10 @@ import copy
 import torch
 from torch import nn
 
-from tapetum.model.decoder import Model
-from tapetum.model.layers import Rotary
-from tapetum.model.load import feature_cache
-from tapetum.model.vision import build_tower
+from tapetum.model.native.decoder import Model
+from tapetum.model.native.layers import Rotary
+from tapetum.model.vision.features import FeatureCache
+from tapetum.model.vision.towers import build_tower
 from tapetum.parallel.sharding import ShardingPlan
 
 
@@ -26,7 +26,7 @@ def local_model(plan: ShardingPlan, stage: int, banned: list[int], device: torch
         model.head.banned = torch.zeros(spec.vocab, dtype=torch.bool)
         if whole.trains_tower and stage == 0:
             model.tower = build_tower(spec, whole.dtype)
-            model.features = feature_cache(model.tower, device)
+            model.features = FeatureCache(model.tower, 0)  # only training runs it
     model.head.banned[banned] = True
     if stage < plan.layout.pipeline - 1:
         del model.head

@@ -1,17 +1,18 @@
 """Which part of each parameter every rank holds. Pure arithmetic, so that it also serves a memory estimate."""
 
 import copy
+import math
 from collections import defaultdict
 from functools import cache
 from itertools import accumulate, product
 from typing import Literal, NamedTuple
 
 from tapetum.model.base import TrainableModel
-from tapetum.model.decoder import Model
-from tapetum.model.experts import Experts
-from tapetum.model.layers import Linear, Mlp
-from tapetum.model.mixers import Attention, DeltaNet
-from tapetum.model.plain import PlainModel
+from tapetum.model.hf.model import HfModel
+from tapetum.model.native.decoder import Model
+from tapetum.model.native.experts import Experts
+from tapetum.model.native.layers import Linear, Mlp
+from tapetum.model.native.mixers import Attention, DeltaNet
 from tapetum.parallel.layout import Layout
 from tapetum.utils.regions import Box
 
@@ -167,6 +168,23 @@ class ShardingPlan:
     def pieces(self, name: str, rank: int) -> list[Piece]:
         return _pieces(tuple(self.parameters[name].shape), self.cuts.get(name), *self._share(name, rank))
 
+    def _unsharded_bytes(self, names: list[str]) -> int:
+        """In the dtype that they are computed in, with float32 gradients."""
+        weights = [(name, self.parameters[name]) for name in names if self.units[name] != "small"]
+        return sum(math.prod(self.cut_shape(name)) * (x.element_size() + 4 * x.requires_grad) for name, x in weights)
+
+    def fits_gathered(self, memory: int) -> bool:
+        """Whether a rank's cut of the model is small enough to stay unsharded for a whole step."""
+        return max(self._unsharded_bytes(self.names(stage)) for stage in range(self.layout.pipeline)) < memory
+
+    def gathered_bytes(self, stage: int, keep_gathered: bool) -> int:
+        """What FSDP2 holds during an update only: all of the stage, or its two ends, a layer and the next one."""
+        names = self.names(stage)
+        last = self.layout.layers(stage, self.model.spec.layers)[-1]
+        layer = [name for name in names if name.startswith(f"{self.layer_prefix}{last}.")]
+        ends = [name for name in names if not name.startswith(self.layer_prefix)]
+        return self._unsharded_bytes(names if keep_gathered else ends + 2 * layer)
+
     def holders(self) -> dict[tuple[str, Box], tuple[int, ...]]:
         """The ranks that hold each piece of a parameter."""
         holders = defaultdict(list)
@@ -177,10 +195,10 @@ class ShardingPlan:
         return {key: tuple(ranks) for key, ranks in holders.items()}
 
 
-class PlainShardingPlan(ShardingPlan):
+class HfShardingPlan(ShardingPlan):
     """For a model that transformers runs, which FSDP2 alone divides."""
 
-    def __init__(self, model: PlainModel, layout: Layout, sharded: bool) -> None:
+    def __init__(self, model: HfModel, layout: Layout, sharded: bool) -> None:
         self.layer_prefix = f"inner.{model.spec.family.layer_prefix}"
         super().__init__(model, layout, sharded)
 
@@ -199,6 +217,6 @@ class PlainShardingPlan(ShardingPlan):
 
 
 def plan_for(model: TrainableModel, layout: Layout, sharded: bool) -> ShardingPlan:
-    if isinstance(model, PlainModel):
-        return PlainShardingPlan(model, layout, sharded)
+    if isinstance(model, HfModel):
+        return HfShardingPlan(model, layout, sharded)
     return ShardingPlan(model, layout, sharded)

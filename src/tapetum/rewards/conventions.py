@@ -4,13 +4,13 @@ import inspect
 import io
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tapetum.errors import brief
 from tapetum.rewards.images import image_facts
-from tapetum.types import RowImage, Task, Transcript
+from tapetum.types import RowImage, Task, Transcript, Verdict
 
 # What a function may call the response and the row's answer. With an s, each is a list for a whole group.
 _RESPONSE = {
@@ -51,15 +51,6 @@ class Answer(NamedTuple):
     @property
     def opening_images(self) -> tuple[RowImage, ...]:
         return self.transcript.opening_images if self.transcript else ()
-
-
-@dataclass
-class Verdict:
-    score: float | None = None  # None without an error: the function does not apply to this row
-    extras: dict[str, float] = field(default_factory=dict)
-    error: str | None = None
-    retried: bool = False  # scored again, after the call for its group had failed
-    excused: bool = False  # the completion cannot have caused the error
 
 
 class Messages(list[dict[str, Any]]):

@@ -16,9 +16,9 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from tapetum.config.base import Section, Text
 from tapetum.errors import UserError, brief
-from tapetum.rewards.conventions import Answer, Verdict
+from tapetum.rewards.conventions import Answer
 from tapetum.rewards.verdicts import VERDICT_FORMAT, read_score
-from tapetum.types import RowImage, Task
+from tapetum.types import RowImage, Task, Verdict
 from tapetum.utils.secrets import expanded
 
 _PROMPT = """Judge a response to a question about the images, if there are any.
@@ -155,9 +155,6 @@ class Judge:
     def _failure(self, text: str, excused: bool = False) -> Verdict:
         """Errors are written to the run folder, and a server may quote the key."""
         return Verdict(error=brief(text.replace(self._key, "[key]") if self._key else text, 400), excused=excused)
-
-    async def close(self) -> None:
-        await self._client.close()
 
 
 def _question(prompt: str | list[dict[str, Any]]) -> str:

@@ -1,19 +1,16 @@
-"""The process that runs reward functions: `python -m tapetum.rewards.worker FD`."""
+"""What a reward worker runs."""
 
 import asyncio
-import faulthandler
 import inspect
-import os
-import pickle
-import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
-from tapetum.rewards.conventions import Signature, Verdict, open_images, read_verdict, read_verdicts
+from tapetum.rewards.conventions import Signature, open_images, read_verdict, read_verdicts
 from tapetum.rewards.loading import load_reward
-from tapetum.utils.user_code import describe_error
+from tapetum.rewards.snapshots import Snapshot
+from tapetum.types import Verdict
 
 
 def _lacking(names: list[str]) -> str:
@@ -42,8 +39,8 @@ def _run(
             "log_extra": lambda *_, **__: None,
         }
         opened = {name: open_images(calls[0][name]) for name in calls[0].keys() & {"image", "images"}}
-        if isinstance(snapshots := calls[0].get("environments"), list) and isinstance(snapshots[0], bytes):
-            opened["environments"] = list(map(pickle.loads, snapshots))
+        if isinstance(snapshots := calls[0].get("environments"), list) and isinstance(snapshots[0], Snapshot):
+            opened["environments"] = [snapshot.restored() for snapshot in snapshots]
         calls = [calls[0] | opened | signature.accepted(hooks)]
     if missing := sorted(signature.required - calls[0].keys()):
         return [Verdict(error=_lacking(missing))] * count
@@ -55,39 +52,23 @@ def _run(
     if inspect.isawaitable(results[0]):
         results = runner.run(gather())
     verdicts = [read_verdict(r) for r in results] if signature.one_at_a_time else read_verdicts(results[0], count)
-    for verdict in verdicts:
-        verdict.extras |= logged
-    return verdicts
+    return [replace(verdict, extras={**verdict.extras, **logged}) for verdict in verdicts]
 
 
-def serve(connection: Connection) -> None:
-    sys.path[:], terms, timeout = connection.recv()
-    try:
-        loaded = []
-        signatures = []
-        for function, kwargs, convention in pickle.loads(terms):
-            loaded.append(load_reward(function, kwargs))
-            signatures.append(Signature.of(*loaded[-1], convention))
-    except (Exception, SystemExit) as error:
-        connection.send(describe_error(error))
-        return
-    connection.send(signatures)
-    runner = asyncio.Runner()  # one loop for good, so that a judge's client can keep its connections
-    while True:
-        term, calls, count = connection.recv()
-        with open(os.devnull, "w") as nowhere:
-            # Ends a hang by itself if the trainer is no longer there to kill it.
-            faulthandler.dump_traceback_later(timeout + 10, file=nowhere, exit=True)
-            try:
-                verdicts = _run(partial(loaded[term][0], **loaded[term][1]), signatures[term], calls, count, runner)
-            except (Exception, SystemExit) as error:
-                verdicts = [Verdict(error=describe_error(error))] * count
-            faulthandler.cancel_dump_traceback_later()
-        connection.send(verdicts)
+class RewardFunctions:
+    """A worker's service. Each worker loads the functions for itself, since they may start threads or use a GPU."""
 
+    def __init__(self, terms: list[tuple[Any, dict[str, Any], str]]) -> None:
+        self._functions = []
+        self._signatures = []
+        self._runner = asyncio.Runner()  # one loop for good, so that a client can keep its connections
+        for code, kwargs, convention in terms:
+            function, left = load_reward(code, kwargs)
+            self._functions.append(partial(function, **left))
+            self._signatures.append(Signature.of(function, left, convention))
 
-if __name__ == "__main__":
-    try:  # noqa: SIM105
-        serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):
-        pass  # the trainer has gone
+    def signatures(self) -> list[Signature]:
+        return self._signatures
+
+    def score(self, number: int, calls: list[dict[str, Any]], count: int) -> list[Verdict]:
+        return _run(self._functions[number], self._signatures[number], calls, count, self._runner)

@@ -1,164 +1,106 @@
-"""One episode while it is played: its environment, its tokens so far, and what the engine has to do next."""
+"""One episode of several turns, from its environment's `reset` to its end."""
 
 import math
-import operator
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
-from tapetum.data.chat import text_part
+from tapetum.config.schema import RolloutConfig
+from tapetum.data.history import History
 from tapetum.data.messages import text_of
-from tapetum.data.processing import Processed
-from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
-from tapetum.data.references import MediaRef, stored_form
+from tapetum.data.preprocessor import Preprocessor
+from tapetum.data.references import stored_form
+from tapetum.data.rows import Row
 from tapetum.envs.observations import Part
-from tapetum.envs.pool import EnvironmentPool, EnvironmentProcess, EpisodeFailed
-from tapetum.envs.session import Reply
+from tapetum.envs.session import Reply, Session
 from tapetum.envs.tools import PromptImage
 from tapetum.errors import RowError
-from tapetum.rollout.engine import Turn
-from tapetum.types import Episode, Problem, Segment, Transcript, Window
-
-
-class Extend(NamedTuple):
-    observation: Segment
-    limit: int
-
-
-class Restart(NamedTuple):
-    """The context has been rewritten, so the episode goes on as a new request."""
-
-    problem: Problem
-    limit: int
-
-
-class Opening(NamedTuple):
-    """A prompt before any model's template and processor."""
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]]
-    media: list[MediaRef]
-
-
-class Observation(NamedTuple):
-    messages: list[dict[str, Any]]
-    media: list[MediaRef]
+from tapetum.rollout.engine import Request, Turn
+from tapetum.rollout.rendering import Opening, as_template_takes, render_observation
+from tapetum.rollout.sampler import Sampler
+from tapetum.types import Episode, Problem, Segment, Transcript, Verdict
+from tapetum.workers.pool import CallFailed, CallTimedOut, Worker
 
 
 class LiveEpisode:
-    """Its methods wait for the environment, so they run in threads, one at a time. History is never templated again."""
+    """An episode while it is played. With `snapshot`, it keeps a copy of its environment for the rewards."""
 
     def __init__(
-        self,
-        problem: Problem,
-        seed: int,
-        pool: EnvironmentPool,
-        builder: PromptBuilder,
-        snapshot: bool,
-        run_preparation: Callable[..., Any] = operator.call,
+        self, worker: Worker[Session], preprocess: Preprocessor, limits: RolloutConfig, snapshot: bool
     ) -> None:
-        self.problem = problem
-        self.seed = seed
-        self.pool = pool
-        self.builder = builder
+        self.worker = worker
+        self.preprocess = preprocess
+        self.builder = preprocess.builder
+        self.limits = limits
         self.snapshot = snapshot
-        self.run_preparation = run_preparation
-        self.limits = builder.config.rollout
         self.transcript = Transcript()
-        self.episode = Episode([], transcript=self.transcript)
-        self.window = Window(None, Episode([]))
-        self._process: EnvironmentProcess | None = None
-        self._context: list[Rendered | Segment] = []  # the prompt, and then turns and observations
-        self._dropped = 0  # images
-        self._thinking = False
-        self._reset_parts: list[Part] = []
+        self.truncated = False
 
-    def reset(self) -> None:
-        row, processed = self.problem.source
+    async def reset(self, problem: Problem, seed: int, tools: list[dict[str, Any]]) -> list[Part]:
+        row, processed = problem.source
         pairs = zip(row.media, processed, strict=True)
         images = [PromptImage(reference, item.seen_size) for reference, item in pairs if reference.kind == "image"]
-        with self._failing_alone():
-            self._process = self.pool.acquire()
-            self._reset_parts = self._call("reset", _with_found_paths(row), self.seed, images, self.pool.tool_schemas())
+        with self.failing_alone(excused=True):
+            return await self._call(Session.reset, _with_found_paths(row), seed, images, tools)
+        return []
 
-    def starts_like(self, other: "LiveEpisode") -> bool:
-        return self._reset_parts == other._reset_parts and self.episode.error is None and other.episode.error is None
+    def open(self, opening: Opening) -> None:
+        self.history = History(self.builder, opening.rendered, opening.problem.prompt)
+        self.transcript.opening = opening.added_text
+        self.transcript.opening_images = opening.added_images
+        self.transcript.shown = [opening.shown]
+        self._thinking = _opens_a_thought(opening.problem.text)
 
-    def open(self, like: "LiveEpisode | None" = None) -> None:
-        """Render the prompt, with the tools and with what `reset` gave, unless `like` has done the same."""
-        if like is not None and like.episode.error is None:
-            self.problem = like.problem
-            self._context = like._context[:1]
-            self._dropped = like._dropped
-            self._thinking = like._thinking
-            self.transcript.shown = like.transcript.shown[:1]
-            self.transcript.opening = like.transcript.opening
-            self.transcript.opening_images = like.transcript.opening_images
-        elif self.episode.error is None:
-            with self._failing_alone():
-                self.run_preparation(self._render_prompt)
+    async def play(self, sampler: Sampler, request: Request, number: int, turn: Turn) -> Episode:
+        """Goes on from the first turn of a request. `number` is the episode's within its group."""
+        while following := await self.respond(turn):
+            observation, limit = following
+            if observation is self.history.segments[-1]:
+                turn = await sampler.extend(turn.sequence, observation, limit)
+            else:  # the context has been rewritten, so it is a new request
+                sampler.release(turn.sequence)
+                seed = (*request.seed, 1 + number, len(self.history.segments))
+                turn = await sampler.generate(Request(observation, seed, request.params, [limit], multi_turn=True))[0]
+        sampler.release(turn.sequence)
+        return self.episode
 
-    def _render_prompt(self) -> None:
-        row, processed = self.problem.source
-        (added,), media = self._as_template_takes([{"role": "user", "content": self._reset_parts}])
-        *earlier, last = row.messages
-        if last["role"] == "user":
-            messages = [*earlier, {**last, "content": last["content"] + added["content"]}]
-        else:
-            messages = [*row.messages, added] if added["content"] else row.messages
-        text = self.builder.template.render(messages, self.pool.tool_schemas() or row.tools)
-        self._keep_for_teacher(Opening(messages, self.pool.tool_schemas() or row.tools, [*row.media, *media]))
-        self._context = [rendered := self.builder.with_media(text, [*processed, *media], math.inf)]
-        self._dropped = self._images_to_drop()
-        prompt = self.builder.tokenize(rendered, self._dropped)
-        if len(prompt) > self.builder.limit:
-            raise RowError(f"with its tools and its first observation, the prompt is over {self.builder.limit_name}")
-        self.transcript.opening = text_of(added)
-        self.transcript.opening_images = self.builder.row_images(media, rendered.processed[len(processed) :])
-        self._thinking = _opens_a_thought(text)
-        thumbnails = tuple(item.thumbnail for item in rendered.processed)
-        table = "" if media or self._dropped else self.problem.table
-        self.problem = replace(self.problem, prompt=prompt, text=text, thumbnails=thumbnails, table=table)
+    @property
+    def episode(self) -> Episode:
+        text = "\n".join(turn["text"] for turn in self.transcript.turns if turn["role"] == "assistant")
+        return Episode(tuple(self.history.segments), tuple(self.history.windows), text, self.truncated, self.transcript)
 
-    def advance(self, turn: Turn) -> Extend | Restart | None:
-        """Take a turn to the environment. None says that the episode is over."""
-        self._record(turn)
-        if self.episode.error is not None:
-            return None
-        with self._failing_alone():
-            ids = turn.segment.ids.tolist()
-            prefix = self.builder.template.response_prefix
-            spoken = ids[:-1] if ids[-1] in self.builder.pretrained.stops else ids
-            reply: Reply = self._call("step", prefix + self.builder.pretrained.spell(spoken), self._thinking)
-            self._note(reply)
-            following = None if reply.done else self.run_preparation(self._observe, reply, turn.segment)
-            if following is not None:
-                return following
-            self.episode.truncated = turn.truncated or reply.truncated or not reply.done
-            self.finish()
+    async def respond(self, turn: Turn) -> tuple[Segment, int] | None:
+        """Takes a turn to the environment. Gives what the model reads next and its next limit, unless that is all."""
+        pretrained = self.builder.pretrained
+        prefix = self.builder.template.response_prefix
+        ids = turn.segment.ids.tolist()
+        self.history.add_turn(turn.segment, turn.routes)
+        said: dict[str, Any] = {
+            "role": "assistant",
+            "text": prefix + pretrained.decode([ids])[0],
+            "images": [],
+            "reward": None,
+        }
+        self.transcript.turns.append(said)
+        with self.failing_alone(excused=False):
+            if self.transcript.failure is None:
+                spoken = pretrained.detokenize(ids[:-1] if ids[-1] in pretrained.stops else ids)
+                reply: Reply = await self._call(Session.step, prefix + spoken, self._thinking)
+                self._note(reply)
+                if not reply.done and (following := await self._observe(reply, ids[-1])):
+                    return following
+                self.truncated = turn.truncated or reply.truncated or not reply.done
+                await self.finish()
+                return None
+        if self.worker.alive:
+            with suppress(CallFailed):
+                await self._call(Session.close)
         return None
 
-    def finish(self) -> None:
-        with self._failing_alone():
-            reward, self.transcript.snapshot = self._call("finish", self.snapshot)
-            self._add_reward(reward)
-            self._leave()
-
-    def _record(self, turn: Turn) -> None:
-        (text,) = self.builder.pretrained.decode([turn.segment.ids.tolist()])
-        text = self.builder.template.response_prefix + text
-        self.episode.text = f"{self.episode.text}\n{text}" if self.episode.segments else text
-        self.transcript.turns.append({"role": "assistant", "text": text, "images": [], "reward": None})
-        self.episode.segments.append(turn.segment)
-        self._context.append(turn.segment)
-        if not self.window.episode.segments:
-            self.episode.windows.append(self.window)
-        self.window.episode.segments.append(turn.segment)
-        self.window.episode.routes = turn.routes
-        self.window.routes = turn.prompt_routes
+    async def finish(self) -> None:
+        reward, self.transcript.snapshot = await self._call(Session.finish, self.snapshot)
+        self._add_reward(reward)
 
     def _note(self, reply: Reply) -> None:
         self.transcript.messages.append(reply.said)
@@ -171,132 +113,72 @@ class LiveEpisode:
         if reward is not None:
             self.transcript.reward = (self.transcript.reward or 0.0) + reward
 
-    def _observe(self, reply: Reply, sampled: Segment) -> Extend | Restart | None:
+    async def _observe(self, reply: Reply, last_token: int) -> tuple[Segment, int] | None:
         """None where a limit ends the episode. An observation is shown whole or not at all."""
-        if sum(segment.logprobs is not None for segment in self.episode.segments) >= self.limits.max_turns:
+        history = self.history
+        if sum(segment.is_sampled for segment in history.segments) >= self.limits.max_turns:
             return None
         context = self.builder.spec.context
-        room = (self.limits.max_episode_tokens or math.inf) - len(self.episode)
-        messages, media = self._as_template_takes(reply.messages)
-        text = self.builder.continuation(messages, sampled)
-        if len(text) > CHARACTERS_PER_TOKEN * min(room, context):
+        room = (self.limits.max_episode_tokens or math.inf) - sum(map(len, history.segments))
+        shown = as_template_takes(self.builder, reply.messages)
+        if shown.media:
+            found = await self.preprocess(render_observation, shown, last_token, min(room, context))
+        else:  # text alone is quicker to tokenize than to send
+            found = render_observation(self.builder, shown, last_token, min(room, context))
+        if found is None:
             return None
-        rendered = self.builder.with_media(text, media, min(room, context))
-        if len(rendered.processed) < len(media):
+        rendered, observation = found
+        rewritten = history.rewritten(rendered)
+        seen = len(history) + len(observation) if rewritten is None else len(rewritten)
+        if (limit := int(min(self.limits.max_new_tokens, room - len(observation), context - seen))) < 1:
             return None
-        observation = self.builder.tokenize(rendered)
-        self._context.append(rendered)
-        dropped = self._images_to_drop()
-        rewritten = None if dropped == self._dropped else self._rewritten(dropped)
-        window_prompt = (self.window.problem or self.problem).prompt
-        seen = len(window_prompt) + len(self.window.episode) + len(observation) if rewritten is None else len(rewritten)
-        limit = int(min(self.limits.max_new_tokens, room - len(observation), context - seen))
-        if limit < 1:
-            return None
-        self._thinking = _opens_a_thought(text)
-        self.episode.segments.append(observation)
-        self._keep_for_teacher(Observation(messages, media))
-        self._show(reply.messages, messages, rendered.processed)
-        if rewritten is None:
-            self.window.episode.segments.append(observation)
-            return Extend(observation, limit)
-        self._dropped = dropped
-        problem = replace(self.problem, prompt=rewritten, table="")
-        self.window = Window(problem, Episode([]))
-        return Restart(problem, limit)
-
-    def _keep_for_teacher(self, shown: Opening | Observation) -> None:
-        if self.builder.config.teacher.path:
-            self.transcript.shown.append(shown)
-
-    def _images_to_drop(self) -> int:
-        images = sum(len(part.processed) for part in self._context if isinstance(part, Rendered))
-        return max(0, images - (self.limits.keep_images or images))
-
-    def _rewritten(self, dropped: int) -> Segment:
-        """The context without its oldest images. Sampled ids stay as they are."""
-        segments = []
-        for part in self._context:
-            if isinstance(part, Rendered):
-                segments.append(self.builder.tokenize(part, min(dropped, len(part.processed))))
-                dropped = max(0, dropped - len(part.processed))
-            else:
-                segments.append(part)
-        return Segment.join(segments)
-
-    def _show(self, given: list[dict[str, Any]], taken: list[dict[str, Any]], processed: list[Processed]) -> None:
-        thumbnails = (item.thumbnail for item in processed)
-        for original, message in zip(given, taken, strict=True):
+        history.add_observation(rendered, observation, rewritten)
+        self._thinking = _opens_a_thought(rendered.texts[-1])
+        self.transcript.shown.append(shown)
+        thumbnails = (item.thumbnail for item in rendered.processed)
+        for original, message in zip(reply.messages, shown.messages, strict=True):
             images = [next(thumbnails) for part in message["content"] if part["type"] == "image"]
-            self.transcript.turns.append(
-                {"role": message["role"], "text": text_of(message), "images": images, "reward": None}
-            )
-            self.transcript.messages.append({**original, "content": message["content"] if images else text_of(message)})
+            text = text_of(message)
+            self.transcript.turns.append({"role": message["role"], "text": text, "images": images, "reward": None})
+            self.transcript.messages.append({**original, "content": message["content"] if images else text})
+        return observation if rewritten is None else rewritten, limit
 
-    def _as_template_takes(self, messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[MediaRef]]:
-        """An observation's text stays text, whatever control tokens it spells."""
-        taken = []
-        media = []
-        for message in messages:
-            content: list[Part] = []
-            for part in message["content"]:
-                if part["type"] == "image":
-                    media.append(MediaRef("image", part["image"], options=part["options"]))
-                    content.append({"type": "image"})
-                else:
-                    before = content.pop()["text"] if content and content[-1]["type"] == "text" else ""
-                    text = (before + part["text"]).encode(errors="replace").decode()
-                    content.append(text_part(self.builder.control_token.sub(_disarmed, text)))
-            taken.append({**message, "content": content or ([text_part("")] if message["role"] == "tool" else [])})
-        self.builder.vet_media(media)
-        return taken, media
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        assert self._process is not None
+    async def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         start = perf_counter()
+        timeout = self.limits.env_timeout
         try:
-            return self._process.call(method, *arguments)
+            return await self.worker.call(timeout, method, *arguments)
+        except CallTimedOut:
+            raise CallFailed(f"{method.__name__} gave no result within rollout.env_timeout={timeout:g} s") from None
         finally:
             self.transcript.waited += perf_counter() - start
 
     @contextmanager
-    def _failing_alone(self) -> Iterator[None]:
+    def failing_alone(self, excused: bool) -> Iterator[None]:
         try:
             yield
-        except (EpisodeFailed, RowError) as error:
-            self.episode.error = f"environment: {error}"
-            self.episode.excused = not self.episode.segments
-            self.abandon()
-
-    def abandon(self) -> None:
-        if self._process is not None and self._process.alive:
-            with suppress(EpisodeFailed):
-                self._process.call("close")
-        self._leave()
-
-    def _leave(self) -> None:
-        if self._process is not None:
-            self.pool.release(self._process)
-            self._process = None
-
-
-def _disarmed(token: re.Match[str]) -> str:
-    return f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}"
+        except (CallFailed, RowError) as error:
+            self.transcript.failure = self.transcript.failure or Verdict(error=f"environment: {error}", excused=excused)
 
 
 def _opens_a_thought(text: str) -> bool:
     return text.rstrip().endswith("<think>")
 
 
-def _with_found_paths(row: Any) -> dict[str, Any]:
+def _with_found_paths(row: Row) -> dict[str, Any]:
     """So that an environment can open the row's images from any folder."""
     paths = {item.cell: path for item in row.media if isinstance(item.cell, str) and (path := stored_form(item))}
-    columns = dict(row.task.columns)
-    for name, cell in columns.items():
-        if str(name).lower() in ("image", "images"):
-            found = [
-                paths.get(one, one) if isinstance(one, str) else one
-                for one in (cell if isinstance(cell, list) else [cell])
-            ]
-            columns[name] = found if isinstance(cell, list) else found[0]
-    return columns
+
+    def found(cell: Any) -> Any:
+        return (
+            list(map(found, cell))
+            if isinstance(cell, list)
+            else paths.get(cell, cell)
+            if isinstance(cell, str)
+            else cell
+        )
+
+    return {
+        name: found(cell) if str(name).lower() in ("image", "images") else cell
+        for name, cell in row.task.columns.items()
+    }

@@ -1,198 +1,139 @@
-"""Play groups of episodes. Each goes on as soon as its own observation comes."""
+"""Sample a problem's group of episodes, and have it scored."""
 
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from functools import partial
-from time import perf_counter
-from typing import Any
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import numpy as np
 
-from tapetum.data.prompts import PromptBuilder
-from tapetum.envs.pool import EnvironmentPool
-from tapetum.errors import Diverged
-from tapetum.rollout.engine import Engine, Request, SequenceId, Turn
-from tapetum.rollout.episode import Extend, LiveEpisode, Restart
-from tapetum.types import Group, Problem
-from tapetum.utils.device import beside_gpu, let_launches_pass
+from tapetum.config.schema import Config
+from tapetum.data.preprocessor import Preprocessor
+from tapetum.data.prompts import Rendered
+from tapetum.envs.observations import Part
+from tapetum.envs.pool import Environments
+from tapetum.rewards.conventions import Answer
+from tapetum.rewards.scorer import Scorer
+from tapetum.rollout.engine import Request, SamplingParams
+from tapetum.rollout.episode import LiveEpisode
+from tapetum.rollout.rendering import Opening, Shown, open_episode, render_images
+from tapetum.rollout.sampler import Sampler
+from tapetum.types import Episode, Group, Problem, Window
+from tapetum.utils.event_loop import gather
 from tapetum.utils.log import WarnOnce
 
-# An observation is waited for this long before the engine goes on without it. Quick ones then run together, and in the
-# same batches every time. A GPU waits only when it has nothing else to do.
-_GRACE_SECONDS = {"cpu": 0.25, "gpu": 0.05}
-_PREPARING_THREADS = 3  # more only fight over the interpreter, unless other processes do their work
+# In a request's seed, to keep their random numbers apart.
+TRAINING_STREAM = 0
+EVALUATION_STREAM = 1
+PROBE_STREAM = 2
 
 
-def _after_launches(work: Callable[..., Any], *arguments: Any) -> Any:
-    let_launches_pass()
-    return work(*arguments)
+def sampling_params(config: Config, n: int) -> SamplingParams:
+    rollout = config.rollout
+    limit = min(rollout.max_new_tokens, config.longest_episode)
+    return SamplingParams(n, limit, rollout.temperature, rollout.top_k, rollout.top_p, tuple(rollout.stop))
 
 
 class Player:
-    """With `snapshots`, each episode keeps a copy of its environment, for the rewards."""
+    """Plays episodes of one turn."""
 
-    def __init__(self, engine: Engine, pool: EnvironmentPool, builder: PromptBuilder, snapshots: bool) -> None:
-        self.engine = engine
-        self.pool = pool
-        self.builder = builder
-        self.snapshots = snapshots
-        rollout = builder.config.rollout
-        self.capacity = max(rollout.env_workers, rollout.group, builder.config.eval.samples)
-        self.threads = ThreadPoolExecutor(self.capacity, "tapetum-episode")
-        threads = max(_PREPARING_THREADS, builder.workers.count if builder.workers else 0)
-        self._preparing = ThreadPoolExecutor(threads, "tapetum-observation", beside_gpu())
-        self.warn = WarnOnce()
-        pool.tool_schemas()
+    def __init__(self, config: Config, sampler: Sampler, preprocess: Preprocessor, scorer: Scorer) -> None:
+        self.config = config
+        self.sampler = sampler
+        self.preprocess = preprocess
+        self.builder = preprocess.builder
+        self.scorer = scorer
 
-    def prepare(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Few at a time and in order, so that the engine starts on the first observations while the rest are made."""
-        return self._preparing.submit(_after_launches, work, *arguments).result()
+    def request(self, problem: Problem, seed: tuple[int, ...], params: SamplingParams) -> Request:
+        """A completion ends where the model's context does."""
+        limit = min(params.max_new_tokens, self.builder.spec.context - len(problem.prompt))
+        return Request(problem.prompt, seed, replace(params, max_new_tokens=limit))
 
-    def close(self) -> None:
-        self.threads.shutdown(wait=False, cancel_futures=True)
-        self._preparing.shutdown(wait=False, cancel_futures=True)
+    async def play(self, problem: Problem, seed: tuple[int, ...], params: SamplingParams) -> Group:
+        turns = await asyncio.gather(*self.sampler.generate(self.request(problem, seed, params)))
+        texts = self.builder.pretrained.decode([turn.segment.ids.tolist() for turn in turns])
+        episodes = []
+        for turn, text in zip(turns, texts, strict=True):
+            window = Window(problem.prompt, (turn.segment,), turn.routes)
+            episodes.append(
+                Episode(window.segments, (window,), self.builder.template.response_prefix + text, turn.truncated)
+            )
+        return Group(problem, episodes)
 
-
-class _LiveGroup:
-    def __init__(self, request: Request, episodes: list[LiveEpisode]) -> None:
-        self.request = request
-        self.episodes = episodes
-        self.resetting = len(episodes)
-        self.playing = len(episodes)
-
-    def open(self) -> bool:
-        """Renders the prompts, and says whether all share one."""
-        first, *others = self.episodes
-        first.open()
-        shared = all(episode.starts_like(first) for episode in others)
-        for episode in others:
-            episode.open(first if episode.starts_like(first) else None)
-        if not shared:
-            for episode in others:
-                episode.window.problem = episode.problem
-        return shared
-
-    def result(self) -> Group:
-        first = self.episodes[0]
-        routes = first.episode.windows[0].routes
-        for live in self.episodes:
-            (window, *later) = live.episode.windows
-            if window.problem is None and not later:
-                live.episode.routes = window.episode.routes
-                live.episode.windows = []
-        return Group(first.problem, [live.episode for live in self.episodes], routes)
+    async def score(self, group: Group, step: int) -> Group:
+        """An episode whose environment failed is not shown to the rewards."""
+        failures = [episode.transcript and episode.transcript.failure for episode in group.episodes]
+        played = [episode for episode, failure in zip(group.episodes, failures, strict=True) if not failure]
+        answers = [Answer(episode.text, episode.sampled.ids.tolist(), episode.transcript) for episode in played]
+        verdicts = iter(await self.scorer.score(group.problem.task, answers, step))
+        return replace(group, verdicts=[failure or next(verdicts) for failure in failures])
 
 
-class PlayedGroups:
-    """The groups under way. The one thread that steps the engine calls this."""
+class EnvironmentPlayer(Player):
+    """Plays episodes of several turns. Each goes on as soon as its own observation comes."""
 
-    def __init__(self, player: Player) -> None:
-        self.player = player
-        self.engine = player.engine
-        self.unstarted: deque[Request] = deque()
-        self.playing = 0  # episodes that hold an environment, or are about to
-        self.finished: list[_LiveGroup] = []
-        self.sampling: dict[SequenceId, tuple[_LiveGroup, LiveEpisode]] = {}
-        self.waiting: dict[Future[Any], tuple[float, Callable[[Any], None]]] = {}  # since when, and what follows
-
-    def add(self, request: Request) -> None:
-        self.unstarted.append(request)
-
-    def advance(self) -> list[tuple[int, Group]]:
-        """Pass on the environments' answers. Gives the groups that are over, by their request's id."""
-        while self.unstarted and self.playing + len(self.unstarted[0].max_tokens) <= self.player.capacity:
-            self._start(self.unstarted.popleft())
-        self._take_results()
-        finished = [(group.request.id, group.result()) for group in self.finished]
-        self.finished.clear()
-        return finished
-
-    def _in_thread(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
-        self.waiting[self.player.threads.submit(_after_launches, work)] = perf_counter(), then
-
-    def _take_results(self) -> None:
-        """In the order in which they were asked for, and with those that they lead to."""
-        on_gpu = self.player.builder.process.pin
-        idle = not self.engine.busy
-        starting = not self.sampling
-        if idle and self.waiting:
-            wait(self.waiting, return_when=FIRST_COMPLETED)
-        woken = perf_counter()
-        while self.waiting:
-            if not on_gpu:
-                newest = max(since for since, _ in self.waiting.values())
-                wait(self.waiting, max(0, newest + _GRACE_SECONDS["cpu"] - perf_counter()))
-            elif idle:
-                wait(self.waiting, max(0, woken + _GRACE_SECONDS["gpu"] - perf_counter()))
-            if not (ready := [future for future in self.waiting if future.done()]):
-                return
-            for future in ready:
-                self.waiting.pop(future)[1](future.result())
-            if starting and self.engine.busy:  # the resets must not use up the time for the prompts that follow them
-                starting = False
-                woken = perf_counter()
-            if on_gpu and self.engine.busy and perf_counter() > woken + _GRACE_SECONDS["gpu"]:
-                return
-
-    def _start(self, request: Request) -> None:
-        player = self.player
-        seed = int(np.random.SeedSequence(request.seed).generate_state(1)[0] >> 1)
-        episodes = [
-            LiveEpisode(request.problem, seed, player.pool, player.builder, player.snapshots, player.prepare)
-            for _ in request.max_tokens
-        ]
-        group = _LiveGroup(request, episodes)
-        self.playing += len(episodes)
-        for episode in episodes:
-            self._in_thread(episode.reset, partial(self._after_reset, group))
-
-    def _after_reset(self, group: _LiveGroup, _: None) -> None:
-        group.resetting -= 1
-        if not group.resetting:
-            self._in_thread(group.open, partial(self._after_open, group))
-
-    def _after_open(self, group: _LiveGroup, shared: bool) -> None:
-        """An episode that has failed already draws one token, so that it is a completion like any other."""
-        episodes = group.episodes
-        limits = [
-            1 if live.episode.error else limit for live, limit in zip(episodes, group.request.max_tokens, strict=True)
-        ]
-        if shared:
-            self._submit(group, episodes, episodes[0].problem, limits, ())
-        else:
-            for number, (episode, limit) in enumerate(zip(episodes, limits, strict=True)):
-                self._submit(group, [episode], episode.problem, [limit], (1 + number, 0))
-
-    def _submit(
-        self, group: _LiveGroup, episodes: list[LiveEpisode], problem: Problem, limits: list[int], salt: tuple[int, ...]
+    def __init__(
+        self, config: Config, sampler: Sampler, preprocess: Preprocessor, scorer: Scorer, environments: Environments
     ) -> None:
-        request = Request(problem, (*group.request.seed, *salt), group.request.params, limits, multi_turn=True)
-        for number, episode in enumerate(episodes):
-            self.sampling[SequenceId(request.id, number)] = group, episode
-        self.engine.submit(request)
+        super().__init__(config, sampler, preprocess, scorer)
+        self.environments = environments
+        self._admitting = asyncio.Lock()  # groups that each held a part of their workers could wait for ever
+        self._warn = WarnOnce()
 
-    def end_turn(self, turn: Turn) -> None:
-        segment = turn.segment
-        assert segment.logprobs is not None and segment.versions is not None
-        if not np.isfinite(segment.logprobs).all():
-            raise Diverged(int(segment.versions.max()))
-        _, episode = self.sampling[turn.sequence]
-        self._in_thread(partial(episode.advance, turn), partial(self._after_turn, turn.sequence))
+    async def play(self, problem: Problem, seed: tuple[int, ...], params: SamplingParams) -> Group:
+        async with AsyncExitStack() as workers:
+            with self.sampler.expecting():
+                async with self._admitting:
+                    held = await gather(
+                        workers.enter_async_context(self.environments.pool.worker()) for _ in range(params.n)
+                    )
+                snapshot = self.scorer.wants_environments
+                lives = [LiveEpisode(worker, self.preprocess, self.config.rollout, snapshot) for worker in held]
+                openings = await open_group(lives, problem, seed, self.environments)
+                requests = self._requests(lives, openings, seed, params)
+                first_turns = [turn for request in requests for turn in self.sampler.generate(request)]
+            whole = replace(requests[0], seed=seed)
 
-    def _after_turn(self, sequence: SequenceId, following: Extend | Restart | None) -> None:
-        if isinstance(following, Extend):
-            self.engine.extend(sequence, *following)
-            return
-        self.engine.release(sequence)
-        group, live = self.sampling.pop(sequence)
-        if following is not None:
-            salt = 1 + group.episodes.index(live), len(live.episode.segments)
-            self._submit(group, [live], following.problem, [following.limit], salt)
-            return
-        if error := live.episode.error:
-            self.player.warn.about_error(f"An episode failed. {error}")
-        self.playing -= 1
-        group.playing -= 1
-        if not group.playing:
-            self.finished.append(group)
+            async def played(number: int) -> Episode:
+                return await lives[number].play(self.sampler, whole, number, await first_turns[number])
+
+            episodes = await gather(map(played, range(params.n)))
+        for live in lives:
+            if live.transcript.failure:
+                self._warn.about_error(f"An episode failed. {live.transcript.failure.error}")
+            if not self.config.teacher.path:
+                live.transcript.shown.clear()
+        return Group(openings[0].problem, episodes)
+
+    def _requests(
+        self, lives: list[LiveEpisode], openings: list[Opening], seed: tuple[int, ...], params: SamplingParams
+    ) -> list[Request]:
+        """One for the group, if its episodes all start alike. One that has failed already draws a single token."""
+        requests = [self.request(opening.problem, seed, params) for opening in openings]
+        limits = [1 if live.transcript.failure else requests[n].max_tokens[n] for n, live in enumerate(lives)]
+        if all(opening is openings[0] for opening in openings) and not lives[0].transcript.failure:
+            return [replace(requests[0], limits=limits, multi_turn=True)]
+        return [
+            replace(request, seed=(*seed, 1 + number, 0), limits=[limit], multi_turn=True)
+            for number, (request, limit) in enumerate(zip(requests, limits, strict=True))
+        ]
+
+
+async def open_group(
+    lives: Sequence[LiveEpisode], problem: Problem, seed: tuple[int, ...], environments: Environments
+) -> list[Opening]:
+    """Resets the episodes and renders their prompts. Those that start alike share one."""
+    tools = environments.tool_schemas
+    own_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] >> 1)
+    openings: list[Opening] = []
+    first: list[Part] | None = None
+    for live, parts in zip(lives, await gather(live.reset(problem, own_seed, tools) for live in lives), strict=True):
+        opening = openings[0] if parts == first and live.transcript.failure is None else None
+        with live.failing_alone(excused=True):
+            if opening is None and live.transcript.failure is None:
+                images = await live.preprocess(render_images, parts) if any("image" in part for part in parts) else []
+                opening = open_episode(live.builder, problem, parts, images, tools)
+                first = first if openings else parts
+        openings.append(opening or Opening(problem, Rendered([problem.text], []), Shown([], []), "", ()))
+        live.open(openings[-1])
+    return openings

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tapetum.model.adapter import PROCESSOR_SETTINGS
 from tapetum.model.base import TrainableModel
 from tapetum.model.export import export_adapter, export_model
+from tapetum.model.files.adapter import PROCESSOR_SETTINGS
+from tapetum.model.files.pretrained import Pretrained
+from tapetum.model.files.vocabulary import save_processor
 from tapetum.model.names import Value
-from tapetum.model.pretrained import Pretrained
-from tapetum.model.vocabulary import save_processor
 from tapetum.run.folder import staged
 
 

@@ -14,8 +14,8 @@ from uuid import uuid4
 from filelock import FileLock, Timeout
 from pydantic_core import to_json
 
-from tapetum.errors import UserError
-from tapetum.run.records import group_record, unicode
+from tapetum.errors import UserError, valid_text
+from tapetum.run.records import group_record
 from tapetum.run.settings import saved_settings
 from tapetum.types import Group
 from tapetum.utils.files import read_json
@@ -170,19 +170,14 @@ class RunFolder:
 
     def append(self, name: str, line: dict[str, Any]) -> None:
         with (self.path / name).open("ab") as file:
-            file.write(json_line({str(unicode(key)): value for key, value in line.items()}))
+            file.write(json_line({valid_text(key): value for key, value in line.items()}))
 
     def flush(self) -> None:
         for name in ("metrics.jsonl", "eval.jsonl"):
             sync(self.path / name)
 
-    def rollout_lines(self, groups: Sequence[Group]) -> bytes:
-        """Their images are written at once."""
-        (self.path / "rollouts" / "images").mkdir(parents=True, exist_ok=True)
-        return b"".join(json_line(group_record(group, self.write_image)) for group in groups)
-
-    def write_rollouts(self, step: int, lines: bytes) -> None:
-        if lines:
+    def write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        if lines := b"".join(json_line(group_record(group, self.write_image)) for group in groups):
             (self.path / "rollouts" / f"step-{step:06}.jsonl").write_bytes(lines)
 
     def write_evaluation(self, step: int, records: Sequence[dict[str, Any]]) -> None:

@@ -3,14 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from tapetum.types import Episode, Group
+from tapetum.errors import valid_text
+from tapetum.types import Group
 
 WriteImage = Callable[[bytes], str]  # takes a thumbnail, and gives its name
-
-
-def unicode(text: Any) -> str | None:
-    """JSON in UTF-8 cannot hold half of a surrogate pair."""
-    return None if text is None else str(text).encode(errors="replace").decode()
 
 
 def group_record(group: Group, write_image: WriteImage | None) -> dict[str, Any]:
@@ -20,12 +16,12 @@ def group_record(group: Group, write_image: WriteImage | None) -> dict[str, Any]
         "row": problem.row if task.set_row is None else task.set_row,
         **({} if task.set_name is None else {"set": task.set_name}),
         "prompt": problem.text,
-        "answer": unicode(task.answer),
+        "answer": None if task.answer is None else valid_text(task.answer),
         "images": list(map(write_image, problem.thumbnails)) if write_image else [],
         "image_sizes": [image.size for image in task.images],
         "box_extents": [image.extent for image in task.images],
         "prompt_ids": problem.prompt.ids.tolist(),
-        "completions": [_episode_record(episode, write_image) for episode in group.episodes],
+        "completions": [_episode_record(group, number, write_image) for number in range(len(group.episodes))],
     }
 
 
@@ -40,29 +36,31 @@ def evaluation_record(group: Group, write_image: WriteImage | None) -> dict[str,
     return record
 
 
-def _episode_record(episode: Episode, write_image: WriteImage | None) -> dict[str, Any]:
+def _episode_record(group: Group, number: int, write_image: WriteImage | None) -> dict[str, Any]:
+    episode = group.episodes[number]
     record = {"ids": episode.ids.tolist(), "text": episode.text}
-    if episode.version < 0:  # a reply from the data
+    if not group.verdicts:  # a reply from the data
         return {**record, "mask": episode.mask.astype(int).tolist()}
+    verdict = group.verdicts[number]
     record |= {
-        "logprobs": episode.logprobs.tolist(),
-        "reward": episode.reward,
-        "scores": {unicode(name): value for name, value in episode.scores.items()},
-        "advantage": episode.advantage,
+        "logprobs": episode.sampled.logprobs.tolist(),
+        "reward": verdict.score,
+        "scores": {valid_text(name): value for name, value in verdict.extras.items()},
+        "advantage": group.advantages[number] if group.advantages else 0.0,
         "truncated": episode.truncated,
         "version": episode.version,
-        "error": unicode(episode.error),
+        "error": verdict.error and valid_text(verdict.error),
     }
-    if episode.versions.max() > episode.version:
-        record["versions"] = episode.versions.tolist()
-    if episode.teacher_logprobs is not None:
-        record["teacher_logprobs"] = episode.teacher_logprobs.tolist()
+    if episode.sampled.versions.max() > episode.version:
+        record["versions"] = episode.sampled.versions.tolist()
+    if group.teacher_logprobs and (taught := group.teacher_logprobs[number]) is not None:
+        record["teacher_logprobs"] = taught.tolist()
     if episode.transcript is not None:
         record["mask"] = episode.mask.astype(int).tolist()
         record["turns"] = [
             {**turn, "images": list(map(write_image, turn["images"])) if write_image else []}
             for turn in episode.transcript.turns
         ]
-        if episode.windows and (own := episode.windows[0].problem) is not None:  # its reset differed from the others'
-            record["prompt_ids"] = own.prompt.ids.tolist()
+        if episode.windows and (own := episode.windows[0].prompt) is not group.problem.prompt:
+            record["prompt_ids"] = own.ids.tolist()  # its reset differed from the others'
     return record

@@ -1,30 +1,26 @@
-"""The training loop."""
+"""The training loop. It runs on the main thread, which owns the learner."""
 
 import math
 import traceback
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import replace
-from functools import cache, partial
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from tapetum.config.schema import Config
 from tapetum.data.order import Cursor
 from tapetum.errors import Diverged
+from tapetum.evaluation.held_out import HeldOut
 from tapetum.learn.learner import Learner
 from tapetum.learn.optimizer import learning_rate
-from tapetum.rollout.engine import Engine
+from tapetum.methods.base import Batch, BatchSource, Method
+from tapetum.rollout.player import Player
 from tapetum.run.signals import Signals
 from tapetum.trainer.callbacks import Callbacks
-from tapetum.trainer.evaluation import Evaluation
-from tapetum.trainer.guard import Guard
 from tapetum.trainer.metrics import StepMetrics
 from tapetum.trainer.recorder import Recorder
-from tapetum.trainer.source import Batch, BatchSource
-from tapetum.types import Group
+from tapetum.types import Sample
 
 
 class Trainer:
@@ -32,31 +28,32 @@ class Trainer:
 
     def __init__(
         self,
-        config: Config,
+        method: Method,
         learner: Learner,
-        engine: Engine | None,
+        player: Player | None,
         source: BatchSource,
-        evaluations: list[Evaluation],
+        held_out: list[HeldOut],
         metrics: StepMetrics,
         recorder: Recorder,
         signals: Signals,
         cursor: Cursor,
         callbacks: Callbacks,
     ) -> None:
-        self.config = config
+        self.config = method.config
+        self.method = method
         self.learner = learner
-        self.engine = engine
+        self.player = player
         self.source = source
-        self.evaluations = evaluations
+        self.held_out = held_out
         self.metrics = metrics
         self.recorder = recorder
         self.signals = signals
         self.cursor = cursor
         self.callbacks = callbacks
-        self.step = learner.version
-        self.saved = self.step
-        self._guard = Guard(config)
-        self._probe: Group | None = None  # the last step's shortest episode
+        self.step = self.saved = learner.version
+        self._shortest: Sample | None = None  # of the last step
+        self._sampled_version: int | None = None  # of the engine's weights
+        self._refresh_engine()
 
     def run(self) -> None:
         config = self.config
@@ -69,6 +66,8 @@ class Trainer:
                         self.save()
                     self.evaluate_if_due()
             except BaseException as error:
+                if self.player is not None:
+                    self.player.sampler.thread.cancel_all()
                 if not isinstance(error, Diverged) and self.learner.whole and self.learner.version == self.step:
                     traceback.clear_frames(error.__traceback__)  # they may hold the memory that ran out
                     self.save()
@@ -81,59 +80,54 @@ class Trainer:
         batch = self.source.batch(self.step)
         sampled = perf_counter()
         lr = learning_rate(self.step + 1, self.config.steps, self.config.optim)
-        rollouts = cache(partial(self.recorder.rollouts, batch.trained))
-
-        def on_idle() -> None:
-            if not self.config.teacher.path:  # whose log-probabilities may be yet to come
-                rollouts()
-            batch.on_idle()
-
         learned = None
         try:
-            with nullcontext() if self.engine is None else self.engine.resting(), self.signals.held():
-                probed = None if batch.probe is None else self.learner.gap([batch.probe])
-                learned = self.learner.update(batch.trained, lr, on_idle)
-                if learned["logprob_gap"] is None:
-                    learned["logprob_gap"] = probed
-            if self.engine is not None and self.config.method == "grpo":
-                self.engine.refresh(self.learner.version)
+            with self._engine_making_way():
+                with self.signals.held():
+                    probed = None if batch.probe is None else self.learner.gap([batch.probe])
+                    learned = {**self.learner.update(batch.minibatches, lr), "lr": lr}
+                if self.method.on_policy:
+                    self._refresh_engine()
         finally:
             if learned is not None:  # the step stands even if the engine never got its weights
-                line = self._record(batch, {**learned, "lr": lr}, rollouts, start, sampled)
-        compared = [batch.probe] if batch.probe is not None and line["logprob_gap"] == probed else batch.trained
-        self._guard.check(line, sum(episode.length for group in compared for episode in group.episodes))
+                line = self.metrics.line(self.step + 1, batch, learned, probed, start, sampled)
+                self._record(batch, line)
+        self.metrics.check(line, batch, probed)
         return line
 
-    def _record(
-        self, batch: Batch, learned: dict[str, Any], rollouts: Callable[[], bytes], start: float, sampled: float
-    ) -> dict[str, Any]:
-        if not math.isfinite(learned["entropy"] or 0):
+    def _engine_making_way(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.player is None else self.player.sampler.engine.during_update()
+
+    def _refresh_engine(self) -> None:
+        if self.player is not None and self._sampled_version != self.learner.version:
+            self.player.sampler.refresh(self.learner.version)
+            self._sampled_version = self.learner.version
+
+    def _record(self, batch: Batch, line: dict[str, Any]) -> None:
+        if not math.isfinite(line["entropy"] or 0):
             raise Diverged(self.step)
         with self.signals.held():
             self.step += 1
             self.cursor = batch.cursor
-            group = min(batch.trained, key=lambda group: len(group.problem.prompt))
-            self._probe = replace(group, episodes=[min(group.episodes, key=len)])
-            line = self.metrics.line(self.step, batch, learned, start, sampled)
-            self.recorder.step(line, rollouts)
-        return line
+            samples = [sample for minibatch in batch.minibatches for sample in minibatch.samples]
+            self._shortest = min(samples, key=lambda sample: len(sample.prompt) + len(sample))
+            self.recorder.step(line, batch.trained)
 
     def evaluate_if_due(self) -> None:
         config = self.config
         every = config.eval.every or (config.checkpoint.every if config.checkpoint.best else 0)
         due = self.step in (0, config.steps) or (every and self.step % every == 0) or self.callbacks.stopping
-        if not self.evaluations or not due or self.recorder.has_evaluation(self.step):
+        if not self.held_out or not due or self.recorder.has_evaluation(self.step):
             return
-        if self.engine is not None and config.method == "sft" and self.step:  # only now does it need the weights
-            self.engine.refresh(self.step)
         line: dict[str, Any] = {"step": self.step}
         records: list[dict[str, Any]] = []
-        for evaluation in self.evaluations:
-            line |= evaluation.evaluate(
-                self.step,
-                lambda group: records.append(self.recorder.evaluation_record(group)),
-                self.recorder.lowest_reward(),
-            )
+        for rows in self.held_out:
+            if rows.dataset.replies:
+                line |= rows.losses(self.step, partial(self.method.held_out_sums, self.learner))
+            elif self.player is not None:
+                self._refresh_engine()
+                keep = partial(self.recorder.keep_evaluated, records)
+                line |= rows.rewards(self.step, self.player, keep, self.recorder.lowest_reward())
         self.recorder.evaluation(line, records)
         if self.step and self.recorder.is_best(self.step):
             self.save()
@@ -154,14 +148,13 @@ class Trainer:
 
     def _require_finite(self) -> None:
         """Nothing has run on the newest weights yet, and a checkpoint of broken ones would push out a good one."""
-        if self._probe is None:
-            return
+        assert self._shortest is not None
         gap = None
         with suppress(torch.OutOfMemoryError):
-            gap = self.learner.gap([self._probe])
+            gap = self.learner.gap([self._shortest])
         if gap is None:
             self.learner.free_memory()
-            with nullcontext() if self.engine is None else self.engine.resting():
-                gap = self.learner.gap([self._probe])
+            with self._engine_making_way():
+                gap = self.learner.gap([self._shortest])
         if not math.isfinite(gap):
             raise Diverged(self.step)

@@ -1,157 +1,89 @@
-"""A step's line in `metrics.jsonl`, and the warnings that go with it."""
+"""A step's line in `metrics.jsonl`, and the warnings and errors that it can lead to."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
-from statistics import fmean
 from time import perf_counter
 from typing import Any
 
-import torch
-
-from tapetum.algorithm.advantages import counts_in_loss
-from tapetum.config.schema import Config
-from tapetum.model.flops import decoder_flops, spared_flops, tower_flops
-from tapetum.model.spec import Spec
-from tapetum.model.trees import Tree
-from tapetum.trainer.collector import episodes_of
-from tapetum.trainer.setup import sampling_device
-from tapetum.trainer.source import Batch
-from tapetum.types import Episode, Group, Segment, Transcript
+from tapetum.errors import UserError
+from tapetum.methods.base import Batch
+from tapetum.model.flops import decoder_flops, peak_flops, spared_flops, tower_flops
+from tapetum.model.native.trees import Tree
+from tapetum.trainer.parts import Parts
+from tapetum.types import Group, Segment
 
 log = logging.getLogger("tapetum")
+_MOST_GAP = {"float32": 0.01, "bfloat16": 0.2, "fp8": 0.25}  # each well above what rounding gives pretrained models
+_ENOUGH_TOKENS = 32  # the mean gap over fewer varies, and is allowed more
+_MOST_SKIPPED_STEPS = 10
 
 
-def reward_metrics(episodes: Sequence[Episode], lowest: float | None = None) -> dict[str, float]:
-    """An evaluation counts every failure as `lowest`. In each term, a failure counts as the term's lowest, or 0."""
-    scores = defaultdict(list)
-    for episode in episodes:
-        for name, value in episode.scores.items():
-            scores[f"reward/{name}"].append(value)
-    counted = [episode for episode in episodes if episode.reward is not None or lowest is not None]
-    failed = sum(episode.error is not None for episode in counted)
-    return {
-        "reward": fmean(lowest or 0.0 if episode.reward is None else episode.reward for episode in counted),
-        **{name: fmean(values + failed * [min(0, *values)]) for name, values in scores.items()},
-        "failed": sum(episode.error is not None for episode in episodes),
-        "retried": sum(episode.retried for episode in episodes),
-        "length": fmean(episode.length for episode in episodes),
-        "truncated": fmean(episode.truncated for episode in episodes),
-        **_turn_metrics([episode.transcript for episode in episodes if episode.transcript is not None]),
-    }
-
-
-def _turn_metrics(transcripts: list[Transcript]) -> dict[str, float]:
-    if not transcripts:
-        return {}
-    return {
-        "turns": fmean(sum(turn["role"] == "assistant" for turn in one.turns) for one in transcripts),
-        "tool_calls": fmean(one.calls for one in transcripts),
-        "tool_errors": fmean(one.call_errors for one in transcripts),
-        "environment_seconds": fmean(one.waited for one in transcripts),
-    }
-
-
-def _distinct_prefixes(group: Group) -> Tree:
+def _sampled_tree(group: Group, distinct: bool) -> Tree:
     """On a CPU, sequences that agree so far share their products. Counting each prefix once never counts too many."""
     branches = []
     previous: list[int] = []
-    for ids in sorted(episode.ids[:-1].tolist() for episode in group.episodes):
+    for ids in sorted(episode.ids[:-1].tolist() for episode in group.episodes) if distinct else ():
         shared = len(list(takewhile(bool, map(int.__eq__, previous, ids))))
         branches.append(Segment.text(ids[shared:]))
         previous = ids
+    branches = branches or [Segment.text(episode.ids[:-1]) for episode in group.episodes]
     observed = sum(len(episode) - episode.length for episode in group.episodes)
-    return Tree(group.problem.prompt, branches, min(observed, sum(map(len, branches))) + len(branches) - 1)
+    return Tree(group.problem.prompt, branches, min(observed, sum(map(len, branches))) + distinct * (len(branches) - 1))
 
 
 class StepMetrics:
-    """`peak` is the FLOPs a second of all the learners' devices."""
-
-    def __init__(self, spec: Spec, config: Config, device: torch.device, peak: float) -> None:
-        self.spec = spec
-        self.config = config
-        self.device = device
+    def __init__(self, parts: Parts) -> None:
+        self.config = config = parts.config
+        self.spec = parts.loader.spec
+        self.on_gpu = parts.device.type == "cuda"
+        self.on_policy = parts.method.on_policy
+        self.samples_here = (
+            self.on_policy and config.rollout.engine == "native" and parts.sampling_device == parts.device
+        )
+        self.peak = (parts.layout.ranks if parts.layout else 1) * peak_flops(parts.device, parts.loader.dtype)
         self._encoded: set[str] = set()
-        self.peak = peak
         self._warned: dict[str, int] = {}
+        self._skipped = 0  # steps in a row
 
-    def line(self, step: int, batch: Batch, learned: dict[str, Any], start: float, sampled: float) -> dict[str, Any]:
+    def line(
+        self, step: int, batch: Batch, learned: dict[str, Any], probed: float | None, start: float, sampled: float
+    ) -> dict[str, Any]:
+        """`probed` is the gap of the batch's probe."""
+        line = {"step": step, **batch.metrics, **learned}
+        if probed is not None and line["logprob_gap"] is None:
+            line["logprob_gap"] = probed
+        flops = line.pop("flops") + self._flops_outside_the_update(batch.drawn)
         end = perf_counter()
-        episodes = episodes_of(batch.sampled)
-        flops = learned.pop("flops")
-        if self.config.method == "sft":
-            del learned["logprob_gap"]
-            learned.pop("rerouted", None)
-            flops += 0 if self.config.model.train_vision else self._tower_flops(batch.sampled)
-            line = {"step": step, **learned, "length": fmean(e.length for e in episodes), "groups": len(batch.sampled)}
-        else:
-            flops += self._sampling_flops(batch.sampled)
-            line = {
-                "step": step,
-                **reward_metrics(episodes),
-                **learned,
-                "staleness": step - 1 - min(episode.version for episode in episodes_of(batch.trained)),
-                "tied": fmean(group.tied for group in batch.sampled),
-                "groups": len(batch.sampled),
-            }
-            if not self.config.scores_training:
-                del line["reward"], line["tied"]
-        line |= {
-            **self._by_set(batch.sampled),
+        return line | {
             "bad_rows": len(batch.cursor.bad),
             "overlong_rows": batch.cursor.overlong,
             "step_seconds": end - start,
-            **batch.seconds,
             "update_seconds": end - sampled,
-            "tokens_per_second": sum(episode.length for episode in episodes) / (end - start),
-            "mfu": flops / max(end - start, batch.seconds.get("sample_seconds", 0)) / self.peak,
+            "tokens_per_second": sum(one.length for group in batch.drawn for one in group.episodes) / (end - start),
+            "mfu": flops / max(end - start, line.get("sample_seconds", 0)) / self.peak,
         }
-        self._warn_about(line, episodes)
-        return line
 
-    def _by_set(self, groups: list[Group]) -> dict[str, float | None]:
-        figures: dict[str, float | None] = {}
-        for name in filter(None, (source.name for source in self.config.data.sources("data.train"))):
-            own = [group for group in groups if group.problem.task.set_name == name]
-            episodes = episodes_of(own)
-            figures[f"{name}/groups"] = len(own)
-            figures[f"{name}/length"] = fmean(episode.length for episode in episodes) if own else None
-            if self.config.method == "grpo" and self.config.scores_training:
-                scored = any(episode.reward is not None for episode in episodes)
-                rewards: dict[str, Any] = reward_metrics(episodes) if scored else {"reward": None}
-                figures |= {f"{name}/{key}": value for key, value in rewards.items()}
-                figures[f"{name}/tied"] = fmean(group.tied for group in own) if own else None
-        return figures
-
-    def _tower_flops(self, groups: list[Group]) -> int:
+    def _flops_outside_the_update(self, groups: Sequence[Group]) -> int:
+        """Only what the learners' devices really compute."""
+        trains_tower = self.config.model.train_vision
+        if not self.samples_here and (self.on_policy or trains_tower):
+            return 0
         media = [item for group in groups for item in group.problem.prompt.media]
-        media += [item for episode in episodes_of(groups) for item in episode.media]
-        if (
-            self.device.type != "cuda" and not self.config.model.train_vision
-        ):  # features may be kept from an earlier step
+        media += [item for group in groups for episode in group.episodes for item in episode.media]
+        if not self.on_gpu and not trains_tower:  # features may be kept from an earlier step
             media = [item for item in media if item.key not in self._encoded]
             self._encoded.update(item.key for item in media)
-        return tower_flops(self.spec, media)
+        trees = [_sampled_tree(group, distinct=not self.on_gpu) for group in groups] if self.samples_here else []
+        return tower_flops(self.spec, media) + decoder_flops(self.spec, trees, 1, 1) - spared_flops(self.spec, trees)
 
-    def _sampling_flops(self, groups: list[Group]) -> int:
-        """Only what the learners' devices really compute."""
-        rollout = self.config.rollout
-        if rollout.engine != "native" or sampling_device(self.config) != self.device:
-            return 0
-        if self.device.type == "cuda":
-            trees = [Tree.of(group.problem.prompt, group.episodes) for group in groups]
-        else:
-            trees = list(map(_distinct_prefixes, groups))
-        return decoder_flops(self.spec, trees, 1, 1) - spared_flops(self.spec, trees) + self._tower_flops(groups)
-
-    def _warn_about(self, line: dict[str, Any], episodes: list[Episode]) -> None:
+    def check(self, line: dict[str, Any], batch: Batch, probed: float | None) -> None:
+        """Warns of a step that taught nothing, and stops a run that is not learning what it should."""
+        samples = [sample for minibatch in batch.minibatches for sample in minibatch.samples]
         warnings = {}
         if line.get("failed"):
             warnings["failed"] = f"{line['failed']} completions could not be scored."
-        if self.config.method == "grpo" and not any(
-            counts_in_loss(episode, self.config.algorithm) for episode in episodes
-        ):
+        if self.config.algorithm.mask_truncated and line.get("truncated") == 1:
             warnings["masked"] = "every completion was truncated and masked. Raise rollout.max_new_tokens."
         elif line.get("tied") == 1 and not self.config.teacher.path:
             warnings["tied"] = "within every group the rewards are tied, so there is no advantage to learn from."
@@ -161,3 +93,24 @@ class StepMetrics:
             if line["step"] >= self._warned.get(kind, 0):
                 log.warning("step %d: %s", line["step"], text)
                 self._warned[kind] = line["step"] + 50  # the metrics keep counting meanwhile
+        self._skipped = self._skipped + 1 if line["grad_norm"] is None else 0
+        if self._skipped == _MOST_SKIPPED_STEPS:
+            raise UserError(
+                f"The gradient has not been finite for {self._skipped} steps, so nothing is being learnt. "
+                "Check algorithm.loss and the rewards' scale, or lower optim.lr."
+            )
+        if gap := line.get("logprob_gap"):
+            compared = [batch.probe] if batch.probe is not None and gap == probed else samples
+            self._require_small_gap(gap, sum(len(sample.logprobs) for sample in compared))
+
+    def _require_small_gap(self, gap: float, tokens: int) -> None:
+        rollout = self.config.rollout
+        precision = rollout.precision or str(self.config.model.dtype)
+        most = _MOST_GAP[precision] if rollout.engine == "native" else rollout.vllm.max_gap or _MOST_GAP["fp8"]
+        most *= max(1, 1 / rollout.temperature) * max(1, _ENOUGH_TOKENS / tokens) ** 0.5
+        if gap > most:
+            advice = "Go on with rollout.precision=null." if rollout.precision else "They are not the same model."
+            raise UserError(
+                f"logprob_gap: the sampler differs from the trainer by {gap:.2f} in log-probability, and rounding in "
+                f"{precision} explains {most:.2f} at most. {advice}"
+            )

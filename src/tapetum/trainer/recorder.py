@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +10,7 @@ from tapetum.config.schema import Config
 from tapetum.data.order import Cursor
 from tapetum.errors import UserError
 from tapetum.learn.learner import Learner
-from tapetum.model.pretrained import Pretrained
+from tapetum.model.files.pretrained import Pretrained
 from tapetum.reporting.write import write_report
 from tapetum.run.export import write_adapter, write_model
 from tapetum.run.folder import RunFolder, final_step, read_lines, write_atomically
@@ -64,14 +64,10 @@ class Recorder:
             self.folder.append("changes.jsonl", {"step": self.first_step, "changes": changes})
         write_atomically(path / "config.yaml", config_text(self.config, read_lines(path / "changes.jsonl")).encode())
 
-    def rollouts(self, groups: Sequence[Group]) -> bytes:
-        """For `step`. They can be made while the device trains on them."""
-        return self.folder.rollout_lines(groups[: self.config.log.groups])
-
-    def step(self, line: dict[str, Any], rollouts: Callable[[], bytes]) -> None:
+    def step(self, line: dict[str, Any], groups: Sequence[Group]) -> None:
         self.begin()
         self.folder.append("metrics.jsonl", line)
-        self.folder.write_rollouts(line["step"], rollouts())
+        self.folder.write_rollouts(line["step"], groups[: self.config.log.groups])
         self.monitors.step(line)
 
     def has_evaluation(self, step: int) -> bool:
@@ -82,8 +78,8 @@ class Recorder:
         lines = [line for line in read_lines(self.folder.path / "eval.jsonl") if line.get("held_out") == self.held_out]
         return min((line.get("lowest_reward", 0.0) for line in lines), default=0.0)
 
-    def evaluation_record(self, group: Group) -> dict[str, Any]:
-        return evaluation_record(group, self.folder.write_image)
+    def keep_evaluated(self, records: list[dict[str, Any]], group: Group) -> None:
+        records.append(evaluation_record(group, self.folder.write_image))
 
     def is_best(self, step: int) -> bool:
         metric = self.config.checkpoint.best

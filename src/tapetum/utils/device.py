@@ -1,11 +1,11 @@
 """Choosing a device, and moving small arrays to it."""
 
+import asyncio
 import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from tapetum.types import Array
 
 GIB = 2**30
 CAPTURE_LOCK = threading.Lock()  # held while a CUDA graph is captured
-_LAUNCHING = threading.Lock()
 _ALIGNMENT = 256  # bytes, as in the GPU's own allocations
 ASSUMED_GPU = 80 * 10**9  # for estimates, where this machine has none
-_SPARE_OFF_CUDA = 4 * GIB  # fixed, so that a run is batched the same way whatever else the machine does
 
 
 def pick_device(name: str = "auto", key: str = "device") -> torch.device:
@@ -36,57 +34,34 @@ def selected(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def same_gpu() -> Callable[[], None]:
-    """For a new thread to call first. It would otherwise pin memory through GPU 0, and leave a context there."""
-    return partial(torch.cuda.set_device, torch.cuda.current_device()) if torch.cuda.is_initialized() else lambda: None
-
-
-def beside_gpu() -> Callable[[], None]:
-    """The same for threads that prepare images side by side. Each would otherwise start a worker on every core."""
-    select_gpu = same_gpu()
-    usual = torch.get_num_threads()
-
-    def start() -> None:
-        select_gpu()
-        if torch.cuda.is_initialized():
-            torch.get_num_threads()  # a thread's first call would undo the next line
-            torch.set_num_threads(1)
-            # That also set the default for later threads, which only another thread can restore.
-            threading.Thread(target=torch.set_num_threads, args=[usual]).start()
-
-    return start
-
-
-@contextmanager
-def launching(device: torch.device) -> Iterator[None]:
-    """Around a run of kernel launches. Each gives up the interpreter, and busy threads are slow to return it."""
-    with _LAUNCHING if device.type == "cuda" else nullcontext():
-        yield
-
-
-def let_launches_pass() -> None:
-    """For threads whose work can as well be done once the GPU has something to do."""
-    with _LAUNCHING:
-        return
-
-
 def default_dtype(device: torch.device) -> str:
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
     return "bfloat16" if has_bfloat16 else "float32"
 
 
-def capacity(device: torch.device) -> int:
-    """A GPU's memory in bytes."""
-    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else ASSUMED_GPU
+class Room(NamedTuple):
+    """A device's memory in bytes. Off a GPU it is fixed, so that batches never depend on other programs."""
 
+    on_gpu: bool
+    capacity: int
+    free: int  # of that, what this process may still take, less a margin
 
-def spare_memory(device: torch.device) -> int:
-    """Bytes left for caches and activations."""
-    if device.type != "cuda":
-        return _SPARE_OFF_CUDA
-    free, total = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(free + cached - total // 20, GIB // 4)
+    @classmethod
+    def of(cls, device: torch.device) -> "Room":
+        if device.type != "cuda":
+            return cls(False, 4 * GIB, 4 * GIB)
+        free, total = torch.cuda.mem_get_info(device)
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return cls(True, total, max(free + cached - total // 20, GIB // 4))
+
+    @classmethod
+    def of_gpu(cls, capacity: int) -> "Room":
+        """An empty GPU that is not on this machine."""
+        return cls(True, capacity, capacity * 19 // 20 - GIB // 2)
+
+    def holds(self, size: int) -> bool:
+        """An allocator cannot use the last twentieth."""
+        return size <= self.capacity * 19 // 20
 
 
 def upload(values: Array | Tensor, device: torch.device) -> Tensor:
@@ -125,10 +100,19 @@ class Mirrored:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """Copy to the host without waiting. The values are there once a later `milestone` is."""
+    """Copy to the host without waiting. The values are there once a later `Event` has been reached."""
     return tensor.to("cpu", non_blocking=tensor.is_cuda)
 
 
-def milestone(device: torch.device) -> Callable[[], None]:
-    """Gives a function that waits for the work queued so far, and not for any that follows."""
-    return torch.cuda.current_stream(device).record_event().synchronize if device.type == "cuda" else lambda: None
+class Event:
+    """Marks the work that has been queued on a device so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    async def reached(self) -> None:
+        """Other coroutines run meanwhile. This is how the host's work overlaps the device's."""
+        if self._event is None:
+            await asyncio.sleep(0)
+        elif not self._event.query():
+            await asyncio.to_thread(self._event.synchronize)

@@ -2,8 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Iterable
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -20,6 +22,19 @@ class EventLoopThread:
 
     def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         return self.start(coroutine).result()
+
+    def call(self, function: Callable[[], object]) -> None:
+        """Has the thread call it, and does not wait."""
+        self._loop.call_soon_threadsafe(function)
+
+    @contextmanager
+    def holding(self, lock: asyncio.Lock) -> Iterator[None]:
+        """Holds one of the loop's locks from another thread."""
+        self.run(lock.acquire())
+        try:
+            yield
+        finally:
+            self.call(lock.release)
 
     def cancel_all(self) -> None:
         """Returns once every coroutine has unwound."""
@@ -49,3 +64,18 @@ async def gather(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Resu
         for task in tasks:
             task.cancel()
         raise
+
+
+async def in_order(coroutines: Iterable[Coroutine[Any, Any, Result]], ahead: int) -> AsyncIterator[Result]:
+    """Yields their results, with at most `ahead` of them started before they are wanted."""
+    started: deque[asyncio.Future[Result]] = deque()
+    try:
+        for coroutine in coroutines:
+            started.append(asyncio.ensure_future(coroutine))
+            if len(started) > ahead:
+                yield await started.popleft()
+        while started:
+            yield await started.popleft()
+    finally:
+        for task in started:
+            task.cancel()

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import sys
-import threading
 
 from tapetum.errors import printable
 
@@ -29,18 +28,15 @@ class WarnOnce:
     def __init__(self, limit: int = 50) -> None:
         self._limit = limit
         self._seen: set[str] = set()
-        self._lock = threading.Lock()
 
     def about_error(self, message: str) -> None:
         """Errors that differ only in the values that they quote are one kind."""
         self(re.sub(r"'[^']*'|(?<!line )\b\d+", "", message), message)
 
     def __call__(self, kind: str, message: str) -> None:
-        with self._lock:
-            if kind in self._seen or len(self._seen) >= self._limit:
-                return
+        if kind not in self._seen and len(self._seen) < self._limit:
             self._seen.add(kind)
-        logging.getLogger("tapetum").warning("%s", printable(message))
+            logging.getLogger("tapetum").warning("%s", printable(message))
 
 
 def show_log() -> None:

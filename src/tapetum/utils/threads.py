@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import TypeVar
 
@@ -29,17 +28,6 @@ def together(actions: Sequence[Callable[[], object]], timeout: float | None) -> 
     for future in done:
         future.result()
     return not waiting
-
-
-def in_order(futures: Iterable[Future[Result]], ahead: int) -> Iterator[Result]:
-    """Their results, with at most `ahead` of them started before they are wanted."""
-    waiting: deque[Future[Result]] = deque()
-    for future in futures:
-        waiting.append(future)
-        if len(waiting) > ahead:
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()
 
 
 def share_the_cores() -> None:

@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 
 # By kind and rows, for bf16 weights of a model that is at most 2,048 wide.
 _NARROW_TILES = {
-    "plain": {
+    "whole": {
         16: Tile(16, 64, 256, 4, 4, 1, 16),
         32: Tile(32, 64, 256, 4, 4, 1, 8),
         64: Tile(32, 64, 256, 4, 4, 1, 8),

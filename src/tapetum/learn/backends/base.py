@@ -1,21 +1,21 @@
 """The back end seam."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from tapetum.config.schema import Config
-from tapetum.learn.objective import FrozenName
-from tapetum.learn.packing import MicroBatch, PackedGroup
+from tapetum.learn.packing import MicroBatch
 from tapetum.learn.stage import BaseStage, Scored, ScoringModel, StageInput
+from tapetum.memory.plan import MemoryPlan
 from tapetum.model.base import TrainableModel
-from tapetum.model.load import ModelLoader
+from tapetum.model.loader import ModelLoader
 from tapetum.run.checkpoints import Checkpoint
-from tapetum.types import Array
+from tapetum.types import Array, Sample
 from tapetum.utils.device import CAPTURE_LOCK
 
 Finish = Callable[[MicroBatch, Scored], Tensor | None]  # gives the loss, where there is to be a backward pass
@@ -27,14 +27,17 @@ class Backend(ABC):
     policy: ScoringModel
     reports = True  # of the ranks that run one micro-batch together, only one counts its tokens and its loss
 
-    def __init__(self, model: TrainableModel, loader: ModelLoader, config: Config, device: torch.device) -> None:
+    def __init__(
+        self, model: TrainableModel, loader: ModelLoader, config: Config, memory: MemoryPlan, device: torch.device
+    ) -> None:
         self.model = model
         self.loader = loader
         self.config = config
+        self.memory = memory
         self.device = device
 
     @abstractmethod
-    def pack(self, groups: list[PackedGroup]) -> list[MicroBatch]:
+    def pack(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """This rank's micro-batches."""
 
     def run(self, model: ScoringModel, batches: list[MicroBatch], temperature: float, finish: Finish) -> None:
@@ -47,6 +50,10 @@ class Backend(ABC):
 
     @abstractmethod
     def _run(self, stage: BaseStage, inputs: list[StageInput], finish: Finish) -> None: ...
+
+    def updating(self) -> AbstractContextManager[object]:
+        """Around a step's updates."""
+        return nullcontext()
 
     def shrink(self) -> bool:
         """After running out of memory: drop the gradients, and pack less from now on. False if it cannot."""
@@ -62,16 +69,14 @@ class Backend(ABC):
     @abstractmethod
     def _step(self, lr: float) -> float: ...
 
-    def frozen_model(self, name: FrozenName) -> ScoringModel:
+    def frozen_model(self) -> ScoringModel:
         """The model as it is before training, so before a checkpoint is restored. It shares what stays frozen."""
         if self.loader.pretrained.adapter is not None:
             self.policy.stage.model.keep_lora_start()
         stage = self.policy.stage if self.model.has_lora else self._load_frozen_stage()
         features = self.policy.features
         if features is not None and features.trained:
-            features = self.loader.load_frozen_tower(self.device)
-            assert features is not None
-            features.budget = 0  # each of its images is asked for once
+            features = self.loader.load_frozen_tower(self.device)  # with no cache: each image is asked for once
         return ScoringModel(stage, features, replay=False, lora=False)
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,24 +14,24 @@ from torch import Tensor
 from tapetum.config.schema import Config
 from tapetum.kernels import adamw
 from tapetum.learn.backends.base import Backend
-from tapetum.learn.budget import Budget, choose_budget
-from tapetum.learn.packing import MicroBatch, PackedGroup, pack, split
+from tapetum.learn.packing import MicroBatch, Siblings, by_prompt, split, tokens_in
 from tapetum.learn.stage import BaseStage, ScoringModel, Stage
+from tapetum.memory.plan import MemoryPlan
 from tapetum.model.export import write_shards
-from tapetum.model.features import FeatureCache
 from tapetum.model.flops import decoder_flops
-from tapetum.model.load import ModelLoader
-from tapetum.model.names import name_table
+from tapetum.model.loader import ModelLoader
+from tapetum.model.native.trees import Tree
+from tapetum.model.vision.features import FeatureCache
 from tapetum.parallel.collectives import TokenSplit
 from tapetum.parallel.partition import local_model
 from tapetum.parallel.sharding import Piece, ShardingPlan
 from tapetum.run.checkpoints import Checkpoint, piece_name
-from tapetum.types import Array
-from tapetum.utils.device import GIB, spare_memory
+from tapetum.types import Array, Sample
+from tapetum.utils.device import GIB, Room
 from tapetum.utils.regions import Box
 
-# All ranks call it together with all the groups. It gives pixels to those in its second argument.
-FetchPixels = Callable[[list[PackedGroup], list[PackedGroup]], None]
+# All ranks call it together, with all the samples and with their own. It gives the latter, with their pixels.
+FetchPixels = Callable[[Sequence[Sample], list[Sample]], list[Sample]]
 State = tuple[str, Box, dict[str, Tensor]]  # for a box of a rank's tensor: "weights", and the optimizer's by kind
 Tensors = Mapping[str, Tensor]  # what a rank holds of each parameter
 
@@ -44,14 +44,20 @@ class DistributedBackend(Backend):
     gathered_bytes = 0  # taken during an update, besides activations
 
     def __init__(
-        self, plan: ShardingPlan, loader: ModelLoader, config: Config, device: torch.device, fetch_pixels: FetchPixels
+        self,
+        plan: ShardingPlan,
+        loader: ModelLoader,
+        config: Config,
+        memory: MemoryPlan,
+        device: torch.device,
+        fetch_pixels: FetchPixels,
     ) -> None:
-        super().__init__(plan.model, loader, config, device)
+        super().__init__(plan.model, loader, config, memory, device)
         self.plan = plan
         self.layout = plan.layout
         self.rank = dist.get_rank()
         self.place = self.layout.place(self.rank)
-        self.reports = self.place.stage == self.layout.pipeline - 1 and self.rank % self.layout.ways == 0
+        self.reports = self.place.stage == self.layout.pipeline - 1 and self.rank % self.layout.degree == 0
         self.holders = plan.holders()
         self._fetch_pixels = fetch_pixels
         self._names: dict[Tensor, str] = {weight: name for name, weight in plan.parameters.items()}
@@ -64,7 +70,7 @@ class DistributedBackend(Backend):
         """With `frozen_tower`, that of a sampler on the same device serves here too."""
         features = stage.model.features
         if stage.first and features is None:
-            features = frozen_tower or self.loader.load_frozen_tower(self.device)
+            features = frozen_tower or self.loader.load_frozen_tower(self.device, self.memory.features)
         return ScoringModel(stage, features, self.config.model.routing_replay, lora=True)
 
     @abstractmethod
@@ -83,42 +89,41 @@ class DistributedBackend(Backend):
         dist.all_reduce(total)
         return total.cpu().numpy()
 
-    def spare_memory(self) -> int:
+    def free_bytes(self) -> int:
         """The least on any rank, so that all of them pack alike."""
-        least = torch.tensor(max(spare_memory(self.device) - self.gathered_bytes, GIB // 4), device=self.device)
+        least = torch.tensor(max(Room.of(self.device).free - self.gathered_bytes, GIB // 4), device=self.device)
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return int(least)
 
-    def pack(self, groups: list[PackedGroup]) -> list[MicroBatch]:
+    def pack(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """Every rank works out the micro-batches of all, and keeps its own."""
-        if not groups:
+        if not samples:
             return []
         layout = self.layout
-        budget = choose_budget(self.model.spec, self.config, self.device, self.spare_memory(), layout.ways)
-        trees = [part for packed in groups for part in split(packed, budget.limit)]
-        target = budget.target
+        limits = self.memory.activations.limits(self.free_bytes())
+        trees = [part for siblings in by_prompt(samples) for part in split(siblings, limits.limit)]
         if layout.pipeline > 1:  # short rows keep a pipeline full, where there are few trees
-            target = min(target, math.ceil(sum(map(len, trees)) / layout.data / (2 * layout.pipeline - 1)))
-        by_rank = [self._pack_share(share, replace(budget, target=target)) for share in self._balance(trees)]
+            per_row = math.ceil(sum(map(tokens_in, trees)) / layout.data / (2 * layout.pipeline - 1))
+            limits = replace(limits, target=min(limits.target, per_row))
+        by_rank = [self.policy.stage.pack(share, limits) for share in self._balance(trees)]
         count = max(layout.pipeline, *map(len, by_rank))
         for batches in by_rank:
             batches.sort(key=len, reverse=True)
-            batches += [MicroBatch() for _ in range(count - len(batches))]
+            batches += [MicroBatch()] * (count - len(batches))
         own = by_rank[self.place.data]
+        embedded = [sample for batch in own for sample in batch.samples] if self.place.stage == 0 else []
+        fetched = {sample.number: sample for sample in self._fetch_pixels(samples, embedded)}
+        result = []
         for batch, *together in zip(own, *by_rank, strict=True):  # recomputing repeats collectives, so all do or none
-            batch.recompute = max(map(len, together)) > budget.kept
-            batch.roomy = max(map(len, together)) <= budget.roomy
-        embedded = [packed for batch in own for packed in batch.groups] if self.place.stage == 0 else []
-        self._fetch_pixels(trees, embedded)
-        return own
+            groups = [[fetched.get(sample.number, sample) for sample in siblings] for siblings in batch.groups]
+            longest = max(map(len, together))
+            result.append(MicroBatch(groups, float(longest > limits.kept), longest <= limits.kept_logits))
+        return result
 
-    def _pack_share(self, trees: list[PackedGroup], budget: Budget) -> list[MicroBatch]:
-        return pack(trees, budget.target, budget.limit)
-
-    def _balance(self, trees: list[PackedGroup]) -> list[list[PackedGroup]]:
+    def _balance(self, trees: list[Siblings]) -> list[list[Siblings]]:
         """The costliest tree goes first, to the data-parallel rank with the least so far."""
-        costs = [decoder_flops(self.model.spec, [packed.tree], 1, 1) for packed in trees]
-        shares: list[list[PackedGroup]] = [[] for _ in range(self.layout.data)]
+        costs = [decoder_flops(self.model.spec, [Tree.of(siblings)], 1, 1) for siblings in trees]
+        shares: list[list[Siblings]] = [[] for _ in range(self.layout.data)]
         loads = np.zeros(self.layout.data)
         for index in np.argsort(np.negative(costs), kind="stable"):
             lightest = loads.argmin()
@@ -129,7 +134,7 @@ class DistributedBackend(Backend):
     @torch.no_grad()
     def load(self, tensors: Tensors, plan: ShardingPlan) -> None:
         """Checkpoint files are mapped, so a rank reads only its own share of them."""
-        for entry in name_table(self.model).values():
+        for entry in self.model.name_table().values():
             name = self._names[entry.parameter]
             stored = Box.of(entry.view.shape, entry.rows.start if entry.rows else 0)
             for piece in plan.pieces(name, self.rank) if name in tensors else ():

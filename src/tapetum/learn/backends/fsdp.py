@@ -15,15 +15,14 @@ from tapetum.learn.backends.distributed import DistributedBackend, FetchPixels, 
 from tapetum.learn.backends.pipeline import run_pipelined
 from tapetum.learn.optimizer import Optimizer, norm_of
 from tapetum.learn.stage import BaseStage, Scored, Stage, StageInput
+from tapetum.memory.plan import MemoryPlan
 from tapetum.model.base import TrainableModel
-from tapetum.model.features import FeatureCache
-from tapetum.model.load import ModelLoader
+from tapetum.model.loader import ModelLoader
+from tapetum.model.vision.features import FeatureCache
 from tapetum.parallel.fsdp import Meshes, local, shard, units
 from tapetum.parallel.layout import Layout
-from tapetum.parallel.memory import gathered_bytes, keeps_gathered
 from tapetum.parallel.partition import local_names
 from tapetum.parallel.sharding import ShardingPlan, plan_for
-from tapetum.utils.device import capacity
 from tapetum.utils.regions import Box
 
 
@@ -33,16 +32,18 @@ class FsdpBackend(DistributedBackend):
         layout: Layout,
         loader: ModelLoader,
         config: Config,
+        memory: MemoryPlan,
         device: torch.device,
         fetch_pixels: FetchPixels,
         frozen_tower: FeatureCache | None,
     ) -> None:
-        super().__init__(plan_for(self._skeleton(loader), layout, sharded=True), loader, config, device, fetch_pixels)
+        super().__init__(
+            plan_for(self._skeleton(loader), layout, sharded=True), loader, config, memory, device, fetch_pixels
+        )
         self.meshes = Meshes(layout, device)
-        room = capacity(device) if device.type == "cuda" and not loader.frozen else 0
-        self._gathered = keeps_gathered(self.plan, room)
+        self._gathered = memory.keeps_gathered
         if device.type == "cuda":
-            self.gathered_bytes = gathered_bytes(self.plan, self.place.stage, self._gathered)
+            self.gathered_bytes = self.plan.gathered_bytes(self.place.stage, self._gathered)
         self.stage, self.tensors = self._build(self.plan, self._gathered)
         self.policy = self._policy(self.stage, frozen_tower)
         self._trained = {n: held for n, held in self.tensors.items() if self.plan.parameters[n].requires_grad}

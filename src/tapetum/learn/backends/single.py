@@ -1,61 +1,72 @@
 """The back end for one device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from tapetum.config.schema import Config
 from tapetum.learn.backends.base import Backend, Finish
-from tapetum.learn.budget import Budget, choose_budget
 from tapetum.learn.optimizer import Optimizer
-from tapetum.learn.packing import MicroBatch, PackedGroup, image_share, pack
-from tapetum.learn.plain import PlainStage, pack_padded
+from tapetum.learn.packing import MicroBatch, Siblings, by_prompt, image_share
 from tapetum.learn.stage import BaseStage, ScoringModel, Stage, StageInput
+from tapetum.memory.activations import TokenLimits
+from tapetum.memory.plan import MemoryPlan
 from tapetum.model.base import TrainableModel
-from tapetum.model.decoder import Model
 from tapetum.model.export import write_shards
-from tapetum.model.load import ModelLoader
-from tapetum.model.plain import PlainModel
+from tapetum.model.loader import ModelLoader
+from tapetum.model.vision.offload import offload_tower
 from tapetum.run.checkpoints import Checkpoint
-from tapetum.utils.device import spare_memory
+from tapetum.types import Sample
+from tapetum.utils.device import Room
 
 _MOST_HALVINGS = 6
-
-
-def _whole_stage(model: TrainableModel) -> BaseStage:
-    if isinstance(model, PlainModel):
-        return PlainStage(model)
-    assert isinstance(model, Model)
-    return Stage(model)
 
 
 class SingleDeviceBackend(Backend):
     """Updates `model` in place, so an engine that reads the same tensors needs no copy."""
 
-    def __init__(self, model: TrainableModel, loader: ModelLoader, config: Config) -> None:
-        super().__init__(model, loader, config, model.device)
-        self.policy = ScoringModel(_whole_stage(model), model.features, config.model.routing_replay, lora=True)
+    def __init__(
+        self,
+        model: TrainableModel,
+        loader: ModelLoader,
+        config: Config,
+        memory: MemoryPlan,
+        make_stage: Callable[[Any], BaseStage],
+    ) -> None:
+        super().__init__(model, loader, config, memory, model.device)
+        self.policy = ScoringModel(make_stage(model), model.features, config.model.routing_replay, lora=True)
         self.optimizer = Optimizer(model.trained_weights(), config.optim)
-        self._halvings = 0  # of the budget
+        self._make_stage = make_stage
+        self._halvings = 0  # of the token limits
+        if memory.offloads_tower and (tower := model.offloadable_tower) is not None:
+            offload_tower(tower, self.device)
+        if memory.frees_gradients:
+            self.optimizer.release_grads()
 
-    def pack(self, groups: list[PackedGroup]) -> list[MicroBatch]:
-        spare = spare_memory(self.device)
-        if isinstance(self.model, PlainModel):
-            return pack_padded(groups, self._budget(spare, 1.0), self.model.shares_prompts)
-        budget = self._budget(spare, image_share(groups))
-        batches = pack(groups, budget.target, budget.limit)
-        trains_tower = self.model.trains_tower
-        for batch in batches:
-            tokens = len(batch)
-            own = self._budget(spare, image_share(batch.groups)) if trains_tower else budget
-            batch.recompute = tokens > own.kept
-            batch.kept_share = own.kept_share(tokens)
-            batch.roomy = tokens <= own.roomy
-        return batches
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        self.optimizer.restore_grads()
+        yield
+        if self.memory.frees_gradients:
+            self.optimizer.release_grads()
 
-    def _budget(self, spare: int, images: float) -> Budget:
-        return choose_budget(self.model.spec, self.config, self.device, spare, images=images).halved(self._halvings)
+    def pack(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+        free = Room.of(self.device).free
+
+        def limits(groups: Sequence[Siblings]) -> TokenLimits:
+            return self.memory.activations.limits(free, image_share(groups)).halved(self._halvings)
+
+        stage = self.policy.stage
+        groups = by_prompt(samples)
+        batches = stage.pack(groups, limits(groups))
+        if not self.model.trains_tower or not isinstance(stage, Stage):
+            return batches
+        # A row with more than its share of the images has to recompute more.
+        own = [(batch, limits(batch.groups)) for batch in batches]
+        return [MicroBatch(b.groups, most.recomputed_share(len(b)), len(b) <= most.kept_logits) for b, most in own]
 
     def shrink(self) -> bool:
         self.optimizer.grads.zero_()
@@ -72,7 +83,7 @@ class SingleDeviceBackend(Backend):
         return self.optimizer.step(lr)
 
     def _load_frozen_stage(self) -> BaseStage:
-        return _whole_stage(self.loader.load_frozen_text(self.device))
+        return self._make_stage(self.loader.load_frozen_text(self.device))
 
     def gather(self, name: str) -> Tensor:
         return self.model.get_parameter(name).detach()

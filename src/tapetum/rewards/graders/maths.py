@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from tapetum.rewards.graders.answers import after_thinking, marked_answer, unstyled
-from tapetum.rewards.graders.notation import plain_characters, to_latex
+from tapetum.rewards.graders.notation import ordinary_characters, to_latex
 from tapetum.rewards.graders.units import is_unit_or_magnitude, split_unit
 
 _LONGEST = 2000  # characters in an answer, or at the end of a response that marks none
@@ -28,11 +28,11 @@ _EXPRESSION = re.compile(
 
 def is_equal(response: str, truth: str) -> bool:
     marked = marked_answer(truth)
-    expected = _tidy(plain_characters(truth if marked is None else marked))
+    expected = _tidy(ordinary_characters(truth if marked is None else marked))
     if marked is not None and _is_prose(expected):
-        expected = _stated(plain_characters(marked)) or expected
+        expected = _stated(ordinary_characters(marked)) or expected
     marked = marked_answer(response)
-    text = plain_characters((after_thinking(response) if marked is None else marked)[-_LONGEST:])
+    text = ordinary_characters((after_thinking(response) if marked is None else marked)[-_LONGEST:])
     if _same(_tidy(text), expected):
         return True
     # Only a sentence is searched for its answer. In anything else, that would pass a part for the whole.

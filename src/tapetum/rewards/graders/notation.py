@@ -29,7 +29,7 @@ def _narrow(text: str) -> str:
     return unicodedata.normalize("NFKC", text)
 
 
-def plain_characters(text: str) -> str:
+def ordinary_characters(text: str) -> str:
     """Full-width forms and other scripts' digits as ASCII. Powers and fractions keep their meaning."""
     text = _SUPERSCRIPTS.sub(lambda match: f"^{{{_narrow(match[0])}}}", text)
     text = _SUBSCRIPTS.sub(lambda match: f"_{{{_narrow(match[0])}}}", text)
@@ -54,7 +54,7 @@ def _operand(text: str, start: int) -> tuple[str, int]:
 
 
 def to_latex(text: str) -> str:
-    """For text that has been through `plain_characters`."""
+    """For text that has been through `ordinary_characters`."""
     if text.casefold() in _NUMBER_WORDS:
         return str(_NUMBER_WORDS[text.casefold()])
     text = text.replace("**", "^").replace("<=", r"\le ").replace(">=", r"\ge ")

@@ -1,6 +1,4 @@
-"""Sampling memory: pages of keys and values, and a slot of delta-net state for each sequence."""
-
-import math
+"""The tensors that hold the pages of keys and values, and a slot of delta-net state for each sequence."""
 
 import numpy as np
 import torch
@@ -8,38 +6,9 @@ from torch import Tensor
 
 from tapetum.kernels.delta_rule import pending_shape
 from tapetum.kernels.types import FP8, PAGE, KeysValues
-from tapetum.model.spec import Spec
+from tapetum.memory.cache import kv_dtype
+from tapetum.model.architecture.spec import Spec
 from tapetum.types import Array
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
-
-
-def kv_dtype(spec: Spec, dtype: torch.dtype, precision: str | None) -> torch.dtype:
-    """Keys without a norm can have channels in the hundreds, whose rounding in FP8 would drown the others."""
-    return FP8 if precision == "fp8" and spec.family.qk_norm else dtype
-
-
-def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
-    """`dtype` is that of the keys and values."""
-    per_head = spec.head_size * dtype.itemsize + (4 if dtype == FP8 else 0)
-    return max(1, len(spec.attention_layers)) * 2 * spec.kv_heads * PAGE * per_head
-
-
-def state_bytes(spec: Spec, dtype: torch.dtype) -> int:
-    if (delta := spec.delta) is None:
-        return 0
-    state = 4 * delta.value_heads * delta.key_size * delta.value_size
-    return len(spec.delta_layers) * (state + (delta.width - 1) * delta.channels * dtype.itemsize)
-
-
-def slot_bytes(spec: Spec, dtype: torch.dtype) -> int:
-    """A sequence's states, with the writes that wait beside them."""
-    if (delta := spec.delta) is None:
-        return 0
-    pending = 4 * math.prod(pending_shape(delta.value_heads, delta.key_size, delta.value_size))
-    return state_bytes(spec, dtype) + len(spec.delta_layers) * pending
 
 
 def places(pages: list[int], tokens: int) -> Array:
@@ -48,19 +17,14 @@ def places(pages: list[int], tokens: int) -> Array:
 
 
 class Cache:
-    """A tensor for each layer. Page 0 and slot 0 are never handed out: rows that only pad a batch write there."""
+    """A tensor for each layer, with a page 0 and a slot 0 that the scheduler does not count."""
 
     def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device, precision: str | None) -> None:
         stored = kv_dtype(spec, dtype, precision)
-        self.page_bytes = page_bytes(spec, stored)
-        self.pages = 0
-        self.slots = 0
-        self.free_pages: list[int] = []
-        self.free_slots: list[int] = []
         self.kv: list[KeysValues] = []
         self.windows: list[Tensor] = []
         self.states: list[Tensor] = []
-        self.pending: list[Tensor] = []  # all zero between bursts
+        self.pending: list[Tensor] = []  # all zero between decode calls
         with device:
             for _ in spec.attention_layers:
                 data = torch.empty(2, spec.kv_heads, PAGE, spec.head_size, dtype=stored)
@@ -75,10 +39,10 @@ class Cache:
 
     def resize(self, pages: int, slots: int) -> None:
         """What is in use stays, and has to fit. One layer at a time exists twice."""
-        kept = (min(pages, self.pages) + 1) * PAGE
 
         def resized(old: Tensor) -> Tensor:
             new = old.new_empty(*old.shape[:2], (pages + 1) * PAGE, old.shape[3])
+            kept = min(old.shape[2], new.shape[2])
             new[:, :, :kept] = old[:, :, :kept]
             return new
 
@@ -88,16 +52,3 @@ class Cache:
             for layer, old in enumerate(tensors):
                 tensors[layer] = old.new_zeros(slots + 1, *old.shape[1:])
                 tensors[layer][: len(old)] = old[: slots + 1]
-        self.free_pages = [*range(pages, self.pages, -1), *(page for page in self.free_pages if page <= pages)]
-        self.free_slots = [*range(slots, self.slots, -1), *(slot for slot in self.free_slots if slot <= slots)]
-        self.pages = pages
-        self.slots = slots
-
-    def grow(self, pages: list[int], tokens: int) -> None:
-        """Extend a sequence's pages until they hold `tokens`."""
-        while len(pages) * PAGE < tokens:
-            pages.append(self.free_pages.pop())
-
-    def release(self, pages: list[int]) -> None:
-        self.free_pages += pages
-        pages.clear()

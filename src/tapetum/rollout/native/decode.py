@@ -1,5 +1,6 @@
-"""Decoding in bursts: the host lays out a batch, and the device then runs several tokens without being waited for."""
+"""Multi-step decoding: the host lays out a batch, and the device then runs several tokens without being waited for."""
 
+from collections import deque
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,17 +16,20 @@ from tapetum.kernels.paged import advance, capacity, paged_attention, split_kv, 
 from tapetum.kernels.rotary import rotate_and_store
 from tapetum.kernels.softmax import draw, project_and_draw
 from tapetum.kernels.types import DeltaInputs, Reads, Rows, Scale
-from tapetum.model.decoder import Model
-from tapetum.rollout.engine import OnIdle
+from tapetum.model.native.decoder import Model
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.dedup import DistinctRows
+from tapetum.rollout.native.scheduler import MOST_STEPS
 from tapetum.rollout.native.sequence import Distribution, Sequence, SequenceGroup, by_group
-from tapetum.utils.device import CAPTURE_LOCK, GIB, Mirrored, download, milestone, upload
+from tapetum.utils.device import CAPTURE_LOCK, GIB, Event, Mirrored, download, upload
 
-GPU_BURST = 256
-CPU_BURST = 1  # nothing is gained by running ahead
 _CAPTURE_ROOM = 2 * GIB
-_LEAD = 15  # tokens queued on the device before other threads may compete for the interpreter
+_CPU_STEPS = 1  # nothing is gained by running ahead
+_QUEUED_STEPS = 48  # on the device. A longer queue could block the host, which has other coroutines to run
+
+
+def most_steps(device: torch.device) -> int:
+    return MOST_STEPS if device.type == "cuda" else _CPU_STEPS
 
 
 class _Shape(NamedTuple):
@@ -37,9 +41,9 @@ class _Shape(NamedTuple):
 
 
 class _Batch:
-    """Fixed buffers for a number of rows, and the `Core` that decodes them."""
+    """Fixed buffers for a number of rows, and the `AttentionBackend` that decodes them."""
 
-    def __init__(self, model: Model, cache: Cache, shape: _Shape, span: int, burst: int, is_stop: Tensor) -> None:
+    def __init__(self, model: Model, cache: Cache, shape: _Shape, span: int, steps: int, is_stop: Tensor) -> None:
         self.model = model
         self.cache = cache
         self.rows = rows = shape.rows
@@ -56,7 +60,7 @@ class _Batch:
             lengths=((2 * rows,), torch.int32),
             pieces=((capacity(rows, spec.kv_heads), 6), torch.int32),
             counts=((rows,), torch.int32),
-            uniforms=((burst, rows), torch.float32),
+            uniforms=((steps, rows), torch.float32),
         )
         inputs = self.inputs.tensors
         self.done_steps = inputs["done_steps"]
@@ -64,10 +68,10 @@ class _Batch:
         self.state = Rows(*inputs["state"])
         self.reads = Reads(inputs["tables"], inputs["lengths"], inputs["pieces"], inputs["counts"], shape.tile)
         with model.device:
-            self.logprobs = torch.zeros((burst, rows))
-            self.ids = torch.zeros((burst, rows), dtype=torch.int64)
+            self.logprobs = torch.zeros((steps, rows))
+            self.ids = torch.zeros((steps, rows), dtype=torch.int64)
             active = spec.experts.active if spec.experts else 0
-            self.routes = torch.zeros((burst, rows, len(spec.expert_layers), active), dtype=torch.int16)
+            self.routes = torch.zeros((steps, rows, len(spec.expert_layers), active), dtype=torch.int16)
 
     def load(self, groups: dict[SequenceGroup, list[Sequence]], steps: int) -> None:
         host = self.inputs.cleared()
@@ -129,7 +133,11 @@ class _Batch:
         cache = self.cache
         return delta_step(inputs, cache.states[index], cache.pending[index], self.state.slots, self.done_steps)
 
-    def settle(self) -> None:
+    @torch.inference_mode()
+    def launch(self, steps: int) -> None:
+        """Queues that many tokens, and then the delta nets' writes."""
+        for _ in range(steps):
+            (self.graph.replay if self.graph else self.step)()
         for states, pending in zip(self.cache.states, self.cache.pending, strict=True):
             settle(states, pending, self.loaded_slots)
 
@@ -160,35 +168,35 @@ class Decoder:
         self.span = span
         self.stops = stops
         weight = model.embedding.weight
-        self.burst = GPU_BURST if weight.is_cuda else CPU_BURST
+        self.most_steps = most_steps(model.device)
         self.graphed = weight.is_cuda and use_triton(weight) and (not model.spec.experts or has_grouped_kernel(weight))
         self._is_stop = upload(np.isin(np.arange(model.spec.vocab), list(stops)), model.device)
         self._batches: dict[_Shape, _Batch] = {}
         self._pool: Any = torch.cuda.graph_pool_handle() if self.graphed else None
 
-    @torch.inference_mode()
-    def run(self, sequences: list[Sequence], steps: int, version: int, on_idle: OnIdle) -> None:
+    async def run(self, sequences: list[Sequence], steps: int, version: int) -> None:
         """`steps` tokens for sequences of one distribution. What one draws after its end is thrown away."""
         groups = by_group(sequences)
         sequences = [sequence for own in groups.values() for sequence in own]
         shape = self._shape(sequences)
-        batch = self._batch(shape)
-        batch.load(groups, steps)
-        if self.burst == 1:
+        with torch.inference_mode():
+            batch = self._batch(shape)
+            batch.load(groups, steps)
+        if self.most_steps == 1:
             batch.distinct = DistinctRows.among(sequences, batch, self.model.device)
-        run_step = batch.graph.replay if batch.graph else batch.step
-        for step in range(steps):
-            run_step()
-            if step == steps - 1 or (step + 1) % SETTLE_EVERY == 0:
-                batch.settle()
-            if step == min(steps - 1, _LEAD):
-                on_idle()
-        drawn = download(batch.ids[:steps]), download(batch.logprobs[:steps])
-        routes = download(batch.routes[:steps]).numpy() if self.model.spec.experts else None
-        wait = milestone(self.model.device)
-        if self.graphed:  # the next graph is captured while the device is busy
-            self._batch(shape._replace(rows=_next_smaller(shape.rows)))
-        wait()
+        queued: deque[Event] = deque()
+        for done in range(0, steps, SETTLE_EVERY):
+            if len(queued) * SETTLE_EVERY == _QUEUED_STEPS:
+                await queued.popleft().reached()
+            batch.launch(min(SETTLE_EVERY, steps - done))
+            queued.append(Event(self.model.device))
+        with torch.inference_mode():
+            drawn = download(batch.ids[:steps]), download(batch.logprobs[:steps])
+            routes = download(batch.routes[:steps]).numpy() if self.model.spec.experts else None
+            downloaded = Event(self.model.device)
+            if self.graphed:  # the next graph is captured while the device is busy
+                self._batch(shape._replace(rows=_next_smaller(shape.rows)))
+        await downloaded.reached()
         ids, logprobs = (values.numpy().T[: len(sequences)].tolist() for values in drawn)
         for row, sequence in enumerate(sequences):
             taken = sequence.append(ids[row], logprobs[row], version, self.stops)
@@ -204,7 +212,7 @@ class Decoder:
     def _batch(self, shape: _Shape) -> _Batch:
         if shape in self._batches:
             return self._batches[shape]
-        batch = _Batch(self.model, self.cache, shape, self.span, self.burst, self._is_stop)
+        batch = _Batch(self.model, self.cache, shape, self.span, self.most_steps, self._is_stop)
         if self.graphed:
             batch.graph = self._capture(batch)
             self._batches[shape] = batch

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from tapetum.kernels.types import DeltaInputs, Scale
-from tapetum.model.mixers import Core
+from tapetum.model.native.mixers import AttentionBackend
 from tapetum.rollout.native.sequence import Sequence
 from tapetum.utils.device import upload
 
@@ -13,15 +13,15 @@ _LONGEST = 16  # later, hardly any still agree
 
 
 class DistinctRows:
-    """A `Core` for the distinct rows alone. Every row still fills its own cache, through the `core` of them all."""
+    """Runs the distinct rows alone. Every row still fills its own cache, through the `backend` of them all."""
 
-    def __init__(self, core: Core, first: Tensor, spread: Tensor) -> None:
-        self.core = core
+    def __init__(self, backend: AttentionBackend, first: Tensor, spread: Tensor) -> None:
+        self.backend = backend
         self.first = first
         self.spread = spread
 
     @classmethod
-    def among(cls, sequences: list[Sequence], core: Core, device: torch.device) -> "DistinctRows | None":
+    def among(cls, sequences: list[Sequence], backend: AttentionBackend, device: torch.device) -> "DistinctRows | None":
         """None where no two agree."""
         kinds: dict[object, int] = {}
         spread = []
@@ -32,11 +32,11 @@ class DistinctRows:
         if len(kinds) == len(spread):
             return None
         first = np.unique(spread, return_index=True)[1]
-        return cls(core, upload(first, device), upload(np.array(spread), device))
+        return cls(backend, upload(first, device), upload(np.array(spread), device))
 
     @classmethod
     def of_extensions(
-        cls, sequences: list[Sequence], lengths: list[int], core: Core, device: torch.device
+        cls, sequences: list[Sequence], lengths: list[int], backend: AttentionBackend, device: torch.device
     ) -> "DistinctRows | None":
         """For a row that holds `lengths` new tokens of each sequence."""
         starts = np.cumsum(lengths) - lengths
@@ -48,14 +48,14 @@ class DistinctRows:
             return None
         tokens = np.concatenate([source + np.arange(length) for source, length in zip(sources, lengths, strict=True)])
         first, spread = np.unique(tokens, return_inverse=True)
-        return cls(core, upload(first, device), upload(spread, device))
+        return cls(backend, upload(first, device), upload(spread, device))
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
-        return self.core.attend(index, q[self.spread], k[self.spread], v[self.spread], scales)[self.first]
+        return self.backend.attend(index, q[self.spread], k[self.spread], v[self.spread], scales)[self.first]
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
-        return self.core.convolve(index, x[self.spread], weight)[self.first]
+        return self.backend.convolve(index, x[self.spread], weight)[self.first]
 
     def recur(self, index: int, inputs: DeltaInputs) -> Tensor:
         q, k, v, a, b = (part[self.spread] for part in inputs[:5])
-        return self.core.recur(index, DeltaInputs(q, k, v, a, b, inputs.log_rate, inputs.a_bias))[self.first]
+        return self.backend.recur(index, DeltaInputs(q, k, v, a, b, inputs.log_rate, inputs.a_bias))[self.first]

@@ -1,7 +1,5 @@
 """Run many tokens at once into the cache, and draw each sequence's next token."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,18 +11,17 @@ from tapetum.kernels.forest import Runs
 from tapetum.kernels.rotary import load, rotate_and_store, store
 from tapetum.kernels.softmax import draw
 from tapetum.kernels.types import DeltaInputs, Scale
-from tapetum.model.decoder import Decoded, Model
-from tapetum.model.trees import Tree, TreeRow
-from tapetum.rollout.engine import nothing
+from tapetum.model.native.decoder import Decoded, Model
+from tapetum.model.native.trees import Tree, TreeRow
 from tapetum.rollout.native.cache import Cache, places
 from tapetum.rollout.native.dedup import DistinctRows
 from tapetum.rollout.native.sequence import Sequence, by_group
 from tapetum.types import Array
-from tapetum.utils.device import download, milestone, upload
+from tapetum.utils.device import Event, download, upload
 
 
 class PrefillRow(TreeRow):
-    """The `Core` for sequences that are not in the cache. A preempted one runs as a branch, and so goes on exactly."""
+    """Attends for sequences that are not in the cache. A preempted one runs as a branch, and so goes on exactly."""
 
     def __init__(self, model: Model, cache: Cache, sequences: list[Sequence]) -> None:
         self.groups = by_group(sequences)
@@ -78,7 +75,7 @@ class PrefillRow(TreeRow):
 
 
 class ExtendRow(TreeRow):
-    """The `Core` for new tokens of sequences that are in the cache. Each is a tree that has only a trunk."""
+    """Attends for new tokens of sequences that are in the cache. Each is a tree that has only a trunk."""
 
     def __init__(self, model: Model, cache: Cache, sequences: list[Sequence]) -> None:
         super().__init__([Tree(sequence.uncached(), []) for sequence in sequences], model.rotary, model.device)
@@ -97,7 +94,7 @@ class ExtendRow(TreeRow):
         self._slots = upload(np.array([sequence.slot for sequence in sequences]), model.device)
         if delta := model.spec.delta:
             self._link_windows(delta.width - 1)
-        self.await_half: Callable[[], None] = nothing  # of its layers
+        self.halfway: Event | None = None  # through its layers
         self.distinct = None
         if model.device.type == "cpu":
             self.distinct = DistinctRows.of_extensions(sequences, self.forest.prompt_lengths, self, model.device)
@@ -116,7 +113,7 @@ class ExtendRow(TreeRow):
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         if index == len(self.cache.kv) // 2:
-            self.await_half = milestone(q.device)
+            self.halfway = Event(q.device)
         q = rotate_and_store(q, k, v, scales, self.cos, self.sin, self.cache.kv[index], self._written)
         keys, values = load(self.cache.kv[index], self._read, q.dtype)
         return cached_attention(q, keys, values, self._runs)
@@ -168,10 +165,10 @@ class Draws:
             own = logits[upload(tip_of[alike], model.device)]
             ids, logprobs = draw(own, model.head.banned, uniforms, *distribution)
             self._drawn.append((sequences, download(ids), download(logprobs)))
-        self._wait = milestone(model.device)
+        self._drawn_all = Event(model.device)
 
-    def take(self, stops: frozenset[int]) -> None:
-        self._wait()
+    async def take(self, stops: frozenset[int]) -> None:
+        await self._drawn_all.reached()
         if self._routes is not None:
             self.row.record_routes(self._routes.numpy().copy())  # out of pinned memory
         for sequences, ids, logprobs in self._drawn:

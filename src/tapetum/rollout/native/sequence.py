@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapetum.rollout.engine import Decode, Request, SequenceId, Turn, stop_string_end
-from tapetum.types import Array, Segment
+from tapetum.rollout.engine import Detokenize, Request, SequenceId, Turn, stop_string_end
+from tapetum.types import Array, Routes, Segment
 
 
 class Distribution(NamedTuple):
@@ -57,7 +57,7 @@ class Sequence:
             ids = ids[: next(place for place, token in enumerate(ids) if token in stops) + 1]
             self.stopped = True
         if self.group.stop_strings:
-            end = stop_string_end(self.ids + ids, len(self.ids), self.group.stop_strings, self.group.decode)
+            end = stop_string_end(self.ids + ids, len(self.ids), self.group.stop_strings, self.group.detokenize)
             if end is not None:
                 self.overran = end < len(self.ids) + len(ids)
                 ids = ids[: end - len(self.ids)]
@@ -71,7 +71,7 @@ class Sequence:
         for segment in (Segment.text(self.ids), observation):
             self.history.append(segment)
             self.history_tokens += len(segment)
-            self.history_key += (segment.ids.tobytes(), *(item.key for item in segment.media))
+            self.history_key += segment.content
             self.turn_position += segment.next_position
         self._start_turn(limit)
 
@@ -85,22 +85,21 @@ class Sequence:
         return Segment(new.ids, new.positions + self.turn_position - new.next_position, new.media)
 
     def turn(self) -> Turn:
-        prompt_routes = self.group.routes
-        routes = None if prompt_routes is None else np.concatenate([prompt_routes[:0], *self.routes])
-        segment = Segment.sampled(self.ids, self.logprobs, self.versions)
-        return Turn(self.id, segment, not self.stopped, routes, prompt_routes)
+        prompt = self.group.routes
+        routes = None if prompt is None else Routes(prompt, np.concatenate([prompt[:0], *self.routes]))
+        return Turn(self.id, Segment.sampled(self.ids, self.logprobs, self.versions), not self.stopped, routes)
 
 
 class SequenceGroup:
     """A prompt with its sequences. It is in the cache for as long as one of them is."""
 
-    def __init__(self, request: Request, decode: Decode) -> None:
+    def __init__(self, request: Request, detokenize: Detokenize) -> None:
         params = request.params
         self.id = request.id
-        self.prompt = request.problem.prompt
+        self.prompt = request.prompt
         self.multi_turn = request.multi_turn
         self.stop_strings = params.stop
-        self.decode = decode
+        self.detokenize = detokenize
         self.size = len(request.max_tokens)
         self.distribution = Distribution(params.temperature, params.top_k, params.top_p)
         self.pages: list[int] = []

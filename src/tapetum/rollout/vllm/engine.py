@@ -1,20 +1,21 @@
 """The vLLM engine: requests over several servers, with faults retried."""
 
+import asyncio
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from tapetum.rollout.engine import POLL_SECONDS, Engine, OnIdle, Request, SequenceId, Turn, nothing
+from tapetum.rollout.engine import POLL_SECONDS, Engine, Request, SequenceId, Turn
 from tapetum.rollout.vllm.pool import ServerLost
 from tapetum.rollout.vllm.server import Fault, Refused, Server
 from tapetum.rollout.vllm.transport import on_each
 from tapetum.rollout.vllm.weights import ServedWeights
-from tapetum.types import Group, Segment
+from tapetum.types import Segment
 
 log = logging.getLogger("tapetum")
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ class VllmEngine(Engine):
         self.settings = self.pool.config.rollout.vllm
         self._threads = ThreadPoolExecutor(_MOST_IN_FLIGHT * len(self.pool.servers), "tapetum-vllm")
         self._waiting: deque[_Call] = deque()
-        self._in_flight: dict[Future[Group], tuple[_Call, Server]] = {}
+        self._in_flight: dict[asyncio.Future[list[Turn]], tuple[_Call, Server]] = {}
         self._paused: dict[SequenceId, tuple[Request, Segment]] = {}  # the last call, and what it sampled
 
     @property
@@ -50,22 +51,23 @@ class VllmEngine(Engine):
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
         request, sampled = self._paused.pop(sequence)
-        problem = replace(request.problem, prompt=Segment.join([request.problem.prompt, sampled, observation]))
-        self._waiting.append(_Call(replace(request, problem=problem, limits=[max_new_tokens]), [sequence]))
+        prompt = Segment.join([request.prompt, sampled, observation])
+        self._waiting.append(_Call(replace(request, prompt=prompt, limits=[max_new_tokens]), [sequence]))
 
     def release(self, sequence: SequenceId) -> None:
         del self._paused[sequence]
 
-    def step(self, on_idle: OnIdle = nothing) -> list[Turn]:
+    async def step(self) -> list[Turn]:
         self._dispatch()
-        on_idle()
+        if not self._in_flight:
+            return []
         turns = []
-        for future in wait(self._in_flight, POLL_SECONDS, FIRST_COMPLETED).done:
+        for future in (await asyncio.wait(self._in_flight, timeout=POLL_SECONDS, return_when=FIRST_COMPLETED))[0]:
             call, _ = self._in_flight.pop(future)
-            for sequence, episode in zip(call.sequences, future.result().episodes, strict=True):
-                turns.append(Turn(sequence, episode.segments[0], episode.truncated))
+            for sequence, turn in zip(call.sequences, future.result(), strict=True):
+                turns.append(turn._replace(sequence=sequence))
                 if call.request.multi_turn:
-                    self._paused[sequence] = call.request, episode.segments[0]
+                    self._paused[sequence] = call.request, turn.segment
         return turns
 
     def _dispatch(self) -> None:
@@ -85,7 +87,8 @@ class VllmEngine(Engine):
         while self._waiting and (free := [s for s in self.pool.servers if has_room(s, self._waiting[0])]):
             server = min(free, key=lambda server: sequences[server])
             call = self._waiting.popleft()
-            future = self._threads.submit(self._retried, server, partial(self.weights.sample, server, call.request))
+            sample = partial(self.weights.sample, server, call.request)
+            future = asyncio.wrap_future(self._threads.submit(self._retried, server, sample))
             self._in_flight[future] = call, server
             calls[server] += 1
             sequences[server] += len(call.sequences)
@@ -108,7 +111,7 @@ class VllmEngine(Engine):
         )
 
     @contextmanager
-    def resting(self) -> Iterator[None]:
+    def during_update(self) -> Iterator[None]:
         with self.weights.lock:
             if self.pool.sleeps:
                 with suppress(Fault):  # `refresh` finds it again

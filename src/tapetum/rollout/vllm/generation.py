@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tapetum.errors import UserError
-from tapetum.model.pretrained import Pretrained
-from tapetum.rollout.engine import Request, stop_string_end
+from tapetum.model.files.pretrained import Pretrained
+from tapetum.rollout.engine import Request, SequenceId, Turn, stop_string_end
 from tapetum.rollout.vllm.media import features
 from tapetum.rollout.vllm.server import Fault, Refused, Server
-from tapetum.types import Episode, Group, Segment
+from tapetum.types import Segment
 
 MAX_BANNED = 1024  # vLLM's limit on biased ids
 
@@ -22,8 +22,8 @@ def generate_group(
     request: Request,
     version: Callable[[str], int],
     adapter: str | None,
-) -> Group:
-    prompt = request.problem.prompt
+) -> list[Turn]:
+    prompt = request.prompt
     limits = request.max_tokens
     params = request.params
     _require_room(server, request, max(limits))
@@ -61,38 +61,44 @@ def generate_group(
         if prompt.unprocessed is not None:
             cause = "It processes the images otherwise than transformers does with model.processor."
         raise UserError(
-            f"The vLLM server at {server.url} changed the {len(prompt)} prompt tokens of row {request.problem.row} "
+            f"The vLLM server at {server.url} changed the {len(prompt)} prompt tokens of {_described(request).lower()} "
             f"into {len(reply['prompt_token_ids'])} others. {cause}"
         )
     choices = zip(sorted(reply["choices"], key=lambda choice: choice["index"]), limits, strict=True)
-    episodes = []
-    for choice, limit in choices:
-        end = stop_string_end(choice["token_ids"][:limit], 0, params.stop, pretrained.spell) if params.stop else None
-        episodes.append(_episode(choice, end or limit, pretrained.stops, version, adapter))
-        episodes[-1].truncated &= end is None
-    return Group(request.problem, episodes)
+    turns = []
+    for number, (choice, limit) in enumerate(choices):
+        end = (
+            stop_string_end(choice["token_ids"][:limit], 0, params.stop, pretrained.detokenize) if params.stop else None
+        )
+        segment = _segment(choice, end or limit, version, adapter)
+        turns.append(
+            Turn(SequenceId(request.id, number), segment, end is None and segment.ids[-1] not in pretrained.stops)
+        )
+    return turns
+
+
+def _described(request: Request) -> str:
+    return "A prompt" if request.prompt.origin is None else f"Row {request.prompt.origin.row}"
 
 
 def _require_room(server: Server, request: Request, limit: int) -> None:
     """vLLM would cut the completions short without a word."""
-    prompt = request.problem.prompt
+    prompt = request.prompt
     media = server.setting("model_config.multimodal_config") or {}
     if (needed := len(prompt) + limit) > (room := server.setting("model_config.max_model_len")):
         raise UserError(
-            f"Row {request.problem.row} and its completion need {needed} tokens, and the vLLM server at {server.url} "
+            f"{_described(request)} and its completion need {needed} tokens, and the vLLM server at {server.url} "
             f"takes {room}. Raise its --max-model-len, or lower data.max_prompt_tokens or rollout.max_new_tokens."
         )
     counts = [(media.get("limit_per_prompt", {}).get(kind) or {}).get("count") for kind in ("image", "video")]
     if prompt.media and (media.get("language_model_only") or counts == [0, 0]):
         raise UserError(
-            f"Row {request.problem.row} has media, and the vLLM server at {server.url} runs without its vision tower. "
+            f"{_described(request)} has media, and the vLLM server at {server.url} runs without its vision tower. "
             "Start it with --no-language-model-only and a --limit-mm-per-prompt above 0."
         )
 
 
-def _episode(
-    choice: dict[str, Any], limit: int, stops: frozenset[int], version: Callable[[str], int], adapter: str | None
-) -> Episode:
+def _segment(choice: dict[str, Any], limit: int, version: Callable[[str], int], adapter: str | None) -> Segment:
     if choice["finish_reason"] not in ("stop", "length"):
         raise Fault(f"a completion ended with {choice['finish_reason']}")
     ids = choice["token_ids"][:limit]
@@ -102,4 +108,4 @@ def _episode(
         versions[span["start"] :] = version(span["version"])
     if adapter:
         versions[:] = version(adapter)
-    return Episode([Segment.sampled(ids, logprobs, versions)], truncated=ids[-1] not in stops)
+    return Segment.sampled(ids, logprobs, versions)

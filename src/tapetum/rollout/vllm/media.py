@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.model.spec import Spec
+from tapetum.model.architecture.spec import Spec
 from tapetum.types import Media, Segment
 
 _RAW_BYTES = 3  # vLLM's msgpack extension type

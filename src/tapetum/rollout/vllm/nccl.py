@@ -1,11 +1,10 @@
 """vLLM's NCCL weight transfer, as the sender. Its group is a bare NCCL communicator, not torch.distributed's."""
 
 import base64
-import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache, partial
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,25 +17,6 @@ from tapetum.rollout.vllm.transport import Tensors, on_each
 from tapetum.utils.network import LOOPBACK, local_only
 from tapetum.utils.threads import together
 
-_DATA_TYPES = {torch.float32: 7, torch.bfloat16: 9}  # ncclDataType_t
-_SUM = 0
-
-
-class _UniqueId(ctypes.Structure):
-    _fields_ = [("internal", ctypes.c_byte * 128)]
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL("libnccl.so.2")  # the one that torch has loaded
-    library.ncclGetErrorString.restype = ctypes.c_char_p
-    return library
-
-
-def _nccl(function: str, *arguments: Any) -> None:
-    if status := getattr(_library(), function)(*arguments):
-        raise Fault(f"{function}: {_library().ncclGetErrorString(status).decode()}")
-
 
 class Communicator:
     """Rank 0 of a group. It works on its own stream, so a peer that has died does not block the learner's."""
@@ -44,36 +24,44 @@ class Communicator:
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":
             raise UserError("rollout.vllm.transport=nccl needs the learner on a CUDA GPU. Use transport=disk.")
+        try:
+            import nccl.core
+        except ImportError as error:
+            raise UserError(
+                "rollout.vllm.transport=nccl needs NVIDIA's nccl4py: install the extra named nccl"
+            ) from error
         self.device = device
-        self._id = _UniqueId()
-        self._handle = ctypes.c_void_p()
+        self._nccl = nccl.core
+        self._id = nccl.core.get_unique_id()
+        self._group: Any = None
         self._stream = torch.cuda.Stream(device)
-        _nccl("ncclGetUniqueId", ctypes.byref(self._id))
         self.unique_id = bytes(self._id)
 
     def join(self, ranks: int) -> None:
-        with torch.cuda.device(self.device):
-            _nccl("ncclCommInitRank", ctypes.byref(self._handle), ranks, self._id, 0)
-            self._run("ncclAllReduce", [torch.zeros(1, device=self.device)], _SUM)  # vLLM's ranks warm up with this
+        with self._working() as stream:
+            self._group = self._nccl.Communicator.init(ranks, 0, self._id)
+            zero = torch.zeros(1, device=self.device)
+            self._group.allreduce(zero, zero, self._nccl.SUM, stream=stream)  # vLLM's ranks warm up with this
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        with torch.cuda.device(self.device):
-            self._run("ncclBroadcast", tensors, 0)
+        with self._working() as stream:
+            for tensor in tensors:
+                self._group.broadcast(tensor, tensor, 0, stream=stream)
 
-    def _run(self, function: str, tensors: Sequence[Tensor], root_or_operation: int) -> None:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        for tensor in tensors:
-            data = ctypes.c_void_p(tensor.data_ptr())
-            count = ctypes.c_size_t(tensor.numel())
-            stream = ctypes.c_void_p(self._stream.cuda_stream)
-            _nccl(function, data, data, count, _DATA_TYPES[tensor.dtype], root_or_operation, self._handle, stream)
-        self._stream.synchronize()
+    @contextmanager
+    def _working(self) -> Iterator[int]:
+        with torch.cuda.device(self.device):
+            self._stream.wait_stream(torch.cuda.current_stream())
+            try:
+                yield self._stream.cuda_stream
+            except Exception as error:  # nccl4py has kinds of its own, in its bindings
+                raise Fault(f"NCCL: {error}") from error
+            self._stream.synchronize()
 
     def abort(self) -> None:
-        if self._handle:
-            handle = self._handle
-            self._handle = ctypes.c_void_p()
-            together([partial(_library().ncclCommAbort, handle)], 5)  # it may wait for a peer
+        if group := self._group:
+            self._group = None
+            together([group.abort], 5)  # it may wait for a peer
 
 
 def _together(actions: Sequence[Callable[[], object]], timeout: float) -> None:

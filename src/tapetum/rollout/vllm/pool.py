@@ -11,11 +11,11 @@ import torch
 from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
 from tapetum.errors import UserError
-from tapetum.model.pretrained import Pretrained
+from tapetum.model.files.pretrained import Pretrained
 from tapetum.rollout.vllm.generation import MAX_BANNED
 from tapetum.rollout.vllm.process import Process, find_command, serve_arguments
 from tapetum.rollout.vllm.server import Fault, Server
-from tapetum.utils.device import spare_memory
+from tapetum.utils.device import Room
 from tapetum.utils.network import LOOPBACK
 
 log = logging.getLogger("tapetum")
@@ -67,7 +67,7 @@ class ServerPool:
         device = self.device
         arguments = serve_arguments(self.config, self.pretrained, datasets, self.sleeps and device.type == "cuda")
         if self._shared:
-            share = spare_memory(device) / torch.cuda.mem_get_info(device)[1] * (0.85 if self.sleeps else 0.5)
+            share = (room := Room.of(device)).free / room.capacity * (0.85 if self.sleeps else 0.5)
             arguments += ["--gpu-memory-utilization", f"{share:.3f}"]
         for number, first in enumerate(range(0, len(self._gpus), vllm.tensor), numbered_from):
             gpus = self._gpus[first : first + vllm.tensor] if device.type == "cuda" else None

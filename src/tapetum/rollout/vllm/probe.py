@@ -1,27 +1,40 @@
 """After a sync, a few tokens from each server are scored by the learner too."""
 
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
-from tapetum.rollout.engine import Request, SamplingParams
-from tapetum.rollout.trained import TrainedWeights
+from tapetum.model.base import TrainableModel
+from tapetum.rollout.engine import Request, SamplingParams, Turn
 from tapetum.rollout.vllm.server import Server
-from tapetum.types import Group, Problem, Segment
+from tapetum.types import Sample, Segment, Window
 
-Sample = Callable[[Request], Group]
+Generate = Callable[[Request], list[Turn]]
 _FLOAT32_GAP = 1e-3
 _ROUNDED_GAP = 0.25
+
+
+class TrainedWeights(Protocol):
+    """What an engine in another process needs of the learner."""
+
+    version: int
+    model: TrainableModel
+
+    def value(self, parameter: Tensor) -> Tensor: ...
+
+    def gap(self, samples: Sequence[Sample]) -> float: ...
+
+    def free_memory(self) -> None: ...
 
 
 class Probe:
     """Always the same prompt, so that a cache which outlived the old weights shows as well."""
 
-    def __init__(self, learner: TrainedWeights, example: Problem, config: Config, banned: list[int]) -> None:
+    def __init__(self, learner: TrainedWeights, example: Segment, config: Config, banned: list[int]) -> None:
         self.learner = learner
         self.example = example
         self.config = config
@@ -30,11 +43,9 @@ class Probe:
         self.params = SamplingParams(min(4, rollout.group), min(8, rollout.max_new_tokens), rollout.temperature)
         self._proved: set[Server] = set()
 
-    def prove(self, samplers: Mapping[Server, Sample]) -> None:
-        with ThreadPoolExecutor(len(samplers)) as pool:
-            groups = list(pool.map(lambda sample: sample(Request(self.example, (), self.params)), samplers.values()))
-        for (server, sample), group in zip(samplers.items(), groups, strict=True):
-            if not (gap := self.learner.gap([group])) <= (bound := self._bound(server)):
+    def prove(self, samplers: Mapping[Server, Generate]) -> None:
+        for server, sample in samplers.items():
+            if not (gap := self._gap(sample, self.example)) <= (bound := self._bound(server)):
                 raise UserError(
                     f"With the weights of step {self.learner.version}, the vLLM server at {server.url} and the trainer "
                     f"differ by {gap:.3g} in log-probability, and rollout.vllm.max_gap is {bound:g}. "
@@ -42,17 +53,20 @@ class Probe:
                 )
             self._proved.add(server)
 
+    def _gap(self, sample: Generate, prompt: Segment) -> float:
+        turns = sample(Request(prompt, (), self.params))
+        return self.learner.gap([Sample.of(Window(prompt, (turn.segment,))) for turn in turns])
+
     def _bound(self, server: Server) -> float:
         config = self.config
         exact = config.model.dtype == "float32" and "float32" in str(server.setting("model_config.dtype"))
         # On a GPU, vLLM's kernels may multiply float32 at lower precision.
         return config.rollout.vllm.max_gap or (_FLOAT32_GAP if exact and not server.on_gpu else _ROUNDED_GAP)
 
-    def _cause(self, server: Server, sample: Sample, bound: float) -> str:
-        if self.example.prompt.media:
-            ids = self.example.prompt.ids[~np.isin(self.example.prompt.ids, self.banned)]
-            text = Request(replace(self.example, prompt=Segment.text(ids)), (), self.params)
-            if self.learner.gap([sample(text)]) <= bound:
+    def _cause(self, server: Server, sample: Generate, bound: float) -> str:
+        if self.example.media:
+            text = Segment.text(self.example.ids[~np.isin(self.example.ids, self.banned)])
+            if self._gap(sample, text) <= bound:
                 return "they agree on text alone, so its vision tower, image cache or pixel normalisation differs."
         if not self.learner.version:
             return f"it serves {server.name}, which is another model than model.path."

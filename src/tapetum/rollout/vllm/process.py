@@ -13,9 +13,10 @@ from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.digest import VETTED_ROWS
 from tapetum.errors import RowError, UserError
-from tapetum.model.pretrained import Pretrained
+from tapetum.model.files.pretrained import Pretrained
 from tapetum.rollout.vllm.server import lora_capacity
 from tapetum.utils.network import LOOPBACK, free_port, local_only
+from tapetum.workers.child import start_child
 
 _MOST_SEQUENCES = 256
 
@@ -134,11 +135,8 @@ class Process:
                 return
             self._stop()
             self.log.parent.mkdir(parents=True, exist_ok=True)
-            watched = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py")), *self._command]
             with self.log.open("ab") as log:
-                self._child = subprocess.Popen(
-                    watched, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._environment, process_group=0
-                )
+                self._child = start_child(self._command, self._environment, log, grace=10)
 
     def last_words(self) -> str:
         lines = self.log.read_bytes()[-20_000:].decode(errors="replace").splitlines()
@@ -146,7 +144,7 @@ class Process:
 
     def _stop(self) -> None:
         if self._child is not None:
-            self._child.communicate()  # closes its stdin
+            self._child.communicate()
             self._child = None
 
     def stop(self, for_good: bool = False) -> None:

@@ -7,16 +7,15 @@ from functools import partial
 from pathlib import Path
 
 from tapetum.errors import UserError
-from tapetum.model.export import export_adapter, published_tensors, trained_tensors
-from tapetum.rollout.engine import Request
-from tapetum.rollout.trained import TrainedWeights
+from tapetum.model.export import export_adapter
+from tapetum.rollout.engine import Request, Turn
 from tapetum.rollout.vllm.generation import generate_group
 from tapetum.rollout.vllm.nccl import NcclTransport
 from tapetum.rollout.vllm.pool import ServerPool
-from tapetum.rollout.vllm.probe import Probe
+from tapetum.rollout.vllm.probe import Probe, TrainedWeights
 from tapetum.rollout.vllm.server import UNTOUCHED, Server
 from tapetum.rollout.vllm.transport import Adapters, DiskTransport, Labels, Transport, on_each
-from tapetum.types import Group, Problem
+from tapetum.types import Segment
 
 
 class ServedWeights:
@@ -33,7 +32,7 @@ class ServedWeights:
             raise UserError(f"rollout.url: a server holds the trained weights {label!r}, not model.path's. Restart it.")
         return 0
 
-    def sample(self, server: Server, request: Request) -> Group:
+    def sample(self, server: Server, request: Request) -> list[Turn]:
         self.version(server.label)  # so a server that was restarted gets no work before it has the weights
         return generate_group(server, self.pretrained, request, self.version, self.adapter.get(server))
 
@@ -50,7 +49,7 @@ class ServedWeights:
 class SyncedWeights(ServedWeights):
     """The learner's weights. Each sync is proved on `example`. `folder` is this object's own, for weight files."""
 
-    def __init__(self, pool: ServerPool, learner: TrainedWeights, example: Problem, folder: Path) -> None:
+    def __init__(self, pool: ServerPool, learner: TrainedWeights, example: Segment, folder: Path) -> None:
         super().__init__(pool)
         self.learner = learner
         self.folder = folder
@@ -89,9 +88,9 @@ class SyncedWeights(ServedWeights):
         # Another run may have trained what this one leaves frozen, and an adapter may have changed it.
         if foreign or (adapter is not None and adapter.fixed and UNTOUCHED in before):
             value = None if self.adapters else learner.value
-            self.transport.send(published_tensors(learner.model, self.pretrained.source, value, carried=False), servers)
+            self.transport.send(learner.model.published_tensors(self.pretrained.source, value, carried=False), servers)
         elif (learner.version or adapter is not None) and not self.adapters:
-            self.transport.send(trained_tensors(learner.model, self.pretrained.source, learner.value), servers)
+            self.transport.send(learner.model.trained_tensors(self.pretrained.source, learner.value), servers)
         for server in servers:
             if server in asleep:
                 server.call("/wake_up")

@@ -1,1 +1,1 @@
-"""The Megatron-Core back end. Nothing outside this folder imports Megatron."""
+"""The Megatron-AttentionBackend back end. Nothing outside this folder imports Megatron."""

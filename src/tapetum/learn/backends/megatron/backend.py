@@ -19,8 +19,9 @@ from tapetum.learn.backends.distributed import DistributedBackend, FetchPixels, 
 from tapetum.learn.backends.megatron.model import Chunk, transformer_config
 from tapetum.learn.optimizer import clipping
 from tapetum.learn.stage import BaseStage, Stage, StageInput
-from tapetum.model.features import FeatureCache
-from tapetum.model.load import ModelLoader
+from tapetum.memory.plan import MemoryPlan
+from tapetum.model.loader import ModelLoader
+from tapetum.model.vision.features import FeatureCache
 from tapetum.parallel.collectives import TokenSplit
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.partition import local_names
@@ -44,7 +45,7 @@ def _start_groups(layout: Layout) -> TokenSplit:
         distributed_timeout_minutes=TIMEOUT.seconds // 60,
     )
     return TokenSplit(
-        parallel_state.get_tensor_and_context_parallel_group() if layout.ways > 1 else None,
+        parallel_state.get_tensor_and_context_parallel_group() if layout.degree > 1 else None,
         parallel_state.get_context_parallel_group() if layout.context > 1 else None,
     )
 
@@ -55,11 +56,14 @@ class MegatronBackend(DistributedBackend):
         layout: Layout,
         loader: ModelLoader,
         config: Config,
+        memory: MemoryPlan,
         device: torch.device,
         fetch_pixels: FetchPixels,
         frozen_tower: FeatureCache | None,
     ) -> None:
-        super().__init__(ShardingPlan(loader.skeleton(), layout, sharded=False), loader, config, device, fetch_pixels)
+        super().__init__(
+            ShardingPlan(loader.skeleton(), layout, sharded=False), loader, config, memory, device, fetch_pixels
+        )
         self.split = _start_groups(layout)
         self.settings = transformer_config(self.plan, device)
         self.chunk = self._build(self.plan)

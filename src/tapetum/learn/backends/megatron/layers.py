@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from tapetum.kernels.norm import add_to_stream
 from tapetum.kernels.swiglu import swiglu
-from tapetum.model.decoder import Layer
-from tapetum.model.experts import Experts, route, run_padded
-from tapetum.model.layers import Linear
-from tapetum.model.mixers import Core
+from tapetum.model.native.decoder import Layer
+from tapetum.model.native.experts import Experts, route, run_padded
+from tapetum.model.native.layers import Linear
+from tapetum.model.native.mixers import AttentionBackend
 
 
 class ParallelLinear(nn.Module):
@@ -133,7 +133,12 @@ class MegatronLayer(nn.Module):
         self.layer = TransformerLayer(config, spec, index + 1, add_layer_offset=False)
 
     def forward(
-        self, x: Tensor, stream: Tensor | None, core: Core, replay: Tensor | None, rows: Tensor | None = None
+        self,
+        x: Tensor,
+        stream: Tensor | None,
+        core: AttentionBackend,
+        replay: Tensor | None,
+        rows: Tensor | None = None,
     ) -> tuple[Tensor, None, Tensor | None]:
         if router := getattr(self.layer.mlp, "router", None):
             router.replay = replay

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tapetum.learn.backends.base import Finish
 from tapetum.learn.backends.megatron.layers import MegatronLayer, ParallelLinear
 from tapetum.learn.stage import Scored, Stage, StageInput
-from tapetum.model.layers import Linear
+from tapetum.model.native.layers import Linear
 from tapetum.parallel.partition import allocate
 from tapetum.parallel.sharding import ShardingPlan
 

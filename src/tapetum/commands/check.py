@@ -1,0 +1,228 @@
+"""`tapetum check`: vet the config, every row and the reward, without loading weights."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+
+from tapetum.config.load import completed
+from tapetum.config.schema import Config
+from tapetum.data.cells import find
+from tapetum.data.dataset import PromptDataset
+from tapetum.data.messages import read_turns
+from tapetum.data.tables import open_table
+from tapetum.errors import PromptTooLong, RowError, UserError, brief, valid_text
+from tapetum.memory.forecast import forecast
+from tapetum.rewards.conventions import Answer
+from tapetum.rewards.scorer import Scorer
+from tapetum.rollout.engine import SequenceId, Turn
+from tapetum.rollout.episode import LiveEpisode
+from tapetum.rollout.player import open_group
+from tapetum.rollout.vllm.pool import ServerPool, require_supported
+from tapetum.trainer.build import vet_training
+from tapetum.trainer.callbacks import Callbacks
+from tapetum.trainer.devices import require_ranks
+from tapetum.trainer.parts import Parts
+from tapetum.trainer.resolve import resolve_training
+from tapetum.types import Problem, Segment, Transcript
+from tapetum.utils.device import ASSUMED_GPU, GIB, Room
+from tapetum.utils.event_loop import in_order
+
+Show = Callable[[str], None]
+
+
+def _looks_supervised(config: Config) -> bool:
+    """It has nothing to score with, and its first row has a reply."""
+    sources = config.data.sources("data.train")
+    if not sources or config.multi_turn or config.teacher.path or any(config.rewards("data.train").values()):
+        return False
+    data = config.data.reading(sources[0])
+    with suppress(RowError):
+        row, _ = open_table(sources[0].path, "data.train").read(0)
+        turns = read_turns(find(row, "prompt", data) or "")
+        replied = isinstance(turns, list) and any(turn["role"] == "assistant" for turn in turns)
+        return replied or find(row, "response", data) is not None or "sft" in config.model_fields_set
+    return False
+
+
+def check(given: Config, show: Show) -> None:
+    if _looks_supervised(given):
+        given = completed(given, {"method": "sft"})
+    with ExitStack() as cleanup:
+        parts = Parts(config := resolve_training(given), cleanup)
+        only_held_out = config.data.train is None and config.data.eval is not None and parts.method.on_policy
+        if not only_held_out:
+            parts.method.vet()
+        scorer = parts.open_scorer()
+        Callbacks(config)
+        vet_training(parts)
+        _ = parts.environments
+        parts.wait_for_user_code()
+        spec = parts.loader.spec
+        show(f"model: {parts.pretrained.name} ({spec.config.model_type}), {config.model.dtype} on {parts.device}")
+        ranks = parts.layout.ranks if parts.layout else 1
+        if config.rollout.engine == "vllm":
+            require_supported(config, parts.pretrained)
+        if not only_held_out:
+            parts.teacher_rows()
+        lengths: list[int] = []
+        bad = []
+        for dataset in [parts.dataset("data.eval", False)] if only_held_out else parts.datasets():
+            before = len(lengths)
+            for number in range(len(dataset.sets)):
+                bad += parts.thread.run(_check_rows(parts, dataset, number, scorer, show, lengths))
+            if len(dataset.sets) > 1:
+                show(f"\n{dataset.key}, all sets: {len(dataset)} rows, {len(lengths) - before} usable")
+    show(f"\n{config.steps} steps at a learning rate of {config.optim.lr:g}")
+    if config.epochs:
+        show(f"epochs={config.epochs:g} is {config.steps} steps")
+    if bad:
+        raise UserError("\n".join([f"{len(bad)} row(s) cannot be used:", *bad]))
+    if note := parts.method.note():
+        show(f"\n{note}")
+    try:
+        if parts.layout is not None:
+            require_ranks(config, parts.device, parts.memory, ranks)
+        if config.rollout.engine == "vllm":
+            ServerPool(config, parts.pretrained, parts.device, ranks if parts.device.type == "cuda" else 0)
+    except UserError as error:  # the config may be meant for another machine
+        show(f"\nOn this machine alone it could not start. {error}")
+    if parts.device.type != "cuda":
+        parts = Parts(completed(config, {"model.dtype": given.model.dtype or "bfloat16"}), ExitStack())
+    show(f"\n{describe_memory(parts, lengths)}")
+    show("No faults found.")
+
+
+def expected_memory(parts: Parts, room: Room, lengths: list[int]) -> dict[str, int]:
+    """Bytes by use, for rows of these lengths whose completions run to their limit."""
+    config, method = parts.config, parts.method
+    sampled = config.rollout.group * (config.rollout.max_episode_tokens or config.longest_episode) * method.on_policy
+    model = parts.loader.skeleton(from_config=True)
+    return forecast(parts.plan_memory(room), config, model, parts.layout, method.rows_per_step, lengths, sampled)
+
+
+def describe_memory(parts: Parts, lengths: list[int], room: Room | None = None) -> str:
+    on_gpu = parts.device.type == "cuda"
+    room = room or (Room.of(parts.device) if on_gpu else Room.of_gpu(ASSUMED_GPU))
+    sizes = expected_memory(parts, room, lengths)
+    total = sum(sizes.values())
+    uses = ", ".join(f"{use} {size / GIB:.1f}" for use, size in sizes.items())
+    lines = [
+        f"{parts.layout or 'one process'}: about {total / GIB:.1f} GiB of a GPU's {room.capacity / GIB:.0f} ({uses})"
+    ]
+    if (plan := parts.plan_memory(room)).cache:
+        kept = f"{plan.cache_in_update / GIB:.1f} during an update"
+        lines.append(f"The sampler's cache may hold {plan.cache / GIB:.1f} GiB, and {kept}.")
+    if not on_gpu:
+        lines.append(f"That is for a GPU in {parts.config.model.dtype}; this machine has none.")
+    if not room.holds(total):
+        lines.append(f"That does not fit. {_advice(parts, room, lengths)}")
+    return "\n".join(lines)
+
+
+def _advice(parts: Parts, room: Room, lengths: list[int]) -> str:
+    lora = {} if parts.config.model.lora.enabled else {"model.lora.rank": 16}
+    choices: list[dict[str, Any]] = [{"optim.offload": True}, lora, {**lora, "model.quantize": "int4"}]
+    fitting = []
+    for keys in filter(None, choices):
+        with suppress(UserError):  # this run cannot have them
+            total = sum(expected_memory(Parts(completed(parts.config, keys), ExitStack()), room, lengths).values())
+            words = " ".join(f"{key}={str(value).lower()}" for key, value in keys.items())
+            fitting += [f"{words} ({total / GIB:.1f} GiB)"] if room.holds(total) else []
+    if fitting:
+        return f"It would with {', or '.join(fitting)}."
+    return "Use more ranks, rollout.engine=vllm on other GPUs, or a smaller model."
+
+
+async def _check_rows(
+    parts: Parts, dataset: PromptDataset, number: int, scorer: Scorer, show: Show, all_lengths: list[int]
+) -> list[str]:
+    lengths = []
+    bad = []
+    overlong = 0
+    first = None
+    rows = dataset.sets[number]
+    async for built in in_order(map(dataset.build, range(*dataset.starts[number : number + 2])), 16):
+        if isinstance(built, Problem):
+            first = first or built
+            lengths.append(len(built.prompt) + sum(map(len, built.replies)))
+        elif isinstance(built, PromptTooLong):
+            overlong += 1
+            show(f"dropped: {built}")
+        else:
+            bad.append(str(built))
+    show(f"\n{rows.label}: {len(rows)} rows, {len(lengths)} usable, {overlong} too long, {len(bad)} bad")
+    all_lengths += lengths
+    if first is None:
+        return bad or [f"every row of {rows.label} is longer than {dataset.builder.limit_name}"]
+    if not bad:
+        rows.vet()
+    figures = zip(("shortest", "median", "95%", "longest"), np.percentile(lengths, [0, 50, 95, 100]), strict=True)
+    show(f"{'row' if first.replies else 'prompt'} tokens: " + ", ".join(f"{name} {x:.0f}" for name, x in figures))
+    for reply in first.replies:
+        show(f"row {first.task.set_row} as the model sees it, with what is trained on between [[ and ]]:")
+        texts = [(_shown(parts, segment), segment.is_sampled) for segment in reply.segments]
+        show(first.text + "".join(f"[[{text}]]" if trained else text for text, trained in texts))
+    if not first.replies:
+        await _check_reward(parts, first, dataset.where(first.row), scorer, show)
+    return bad
+
+
+def _shown(parts: Parts, segment: Segment) -> str:
+    """A run of placeholders appears once."""
+    return re.sub(r"(<[^<>]+>)\1+", r"\1", parts.pretrained.detokenize(segment.ids.tolist()))
+
+
+async def _check_reward(parts: Parts, problem: Problem, where: str, scorer: Scorer, show: Show) -> None:
+    task = problem.task
+    response = valid_text(f"\\boxed{{{task.answer}}}")
+    transcript = None
+    if parts.environments is None:
+        show(f"row {task.set_row} as the model sees it, before its placeholders are expanded:\n{problem.text}")
+        if not parts.config.rewards(task.key).get(task.set_name):
+            return
+    elif failure := (transcript := await _play_scripted(parts, problem, response, scorer, show)).failure:
+        raise UserError(f"{failure.error} ({where})")
+    texts = [response] + [f"Another response, number {number}." for number in range(1, parts.config.rollout.group)]
+    ids = parts.pretrained.tokenizer(texts, add_special_tokens=False)["input_ids"]
+    verdict, *_ = await scorer.score(
+        task, [Answer(text, own, transcript) for text, own in zip(texts, ids, strict=True)]
+    )
+    if verdict.error and not verdict.error.endswith("returned None"):
+        raise UserError(f"reward: it fails on {where}. {verdict.error}")
+    show(f"reward for the response {brief(response)}: {verdict.score}")
+
+
+async def _play_scripted(parts: Parts, problem: Problem, response: str, scorer: Scorer, show: Show) -> Transcript:
+    """One turn, which calls the first tool if there is one, and then the response."""
+    assert parts.environments is not None
+    script = [response]
+    if schemas := parts.environments.tool_schemas:
+        script.insert(0, f"</think><tool_call>{json.dumps(_example_call(schemas[0]['function']))}</tool_call>")
+    async with parts.environments.pool.worker() as worker:
+        live = LiveEpisode(worker, parts.preprocess, parts.config.rollout, scorer.wants_environments)
+        (opening,) = await open_group([live], problem, (0,), parts.environments)
+        show(f"row {problem.row} as the model sees it, before its placeholders are expanded:\n{opening.problem.text}")
+        for text in script:
+            ids = parts.pretrained.tokenizer(text, add_special_tokens=False)["input_ids"]
+            show(f"scripted turn: {brief(text, 300)}")
+            if not await live.respond(Turn(SequenceId(0, 0), Segment.sampled(ids, [0] * len(ids), 0), truncated=False)):
+                show(f"the episode ends, with a reward of its own of {live.transcript.reward}")
+                return live.transcript
+            show(f"the model then sees: {brief(_shown(parts, live.history.segments[-1]), 2000)}")
+        with live.failing_alone(excused=False):
+            await live.finish()
+    return live.transcript
+
+
+def _example_call(function: dict[str, Any]) -> dict[str, Any]:
+    examples = {"integer": 1, "number": 1, "boolean": True, "array": [0, 0, 100, 100], "object": {}}
+    parameters = function.get("parameters") or {}
+    arguments = {}
+    for name in parameters.get("required", ()):
+        described = parameters["properties"][name]
+        arguments[name] = (described.get("enum") or [examples.get(str(described.get("type")), "text")])[0]
+    return {"name": function["name"], "arguments": arguments}

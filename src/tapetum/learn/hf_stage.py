@@ -1,0 +1,90 @@
+"""Training a model that transformers runs: padded rows in place of packed trees."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapetum.learn.packing import MicroBatch, Siblings, tokens_in
+from tapetum.learn.stage import BaseStage, Scored, StageInput, touching_tower
+from tapetum.memory.activations import TokenLimits
+from tapetum.model.hf.model import HfModel, pad
+from tapetum.types import Segment
+from tapetum.utils.device import upload
+
+_PROMPT_SHARE = 6  # a branch's copy of a shared prompt's keys takes about this much less than running it
+
+
+def _shared_size(siblings: Siblings) -> int:
+    prompt = len(siblings[0].prompt)
+    return prompt + len(siblings) * (max(map(len, siblings)) + prompt // _PROMPT_SHARE)
+
+
+class HfStage(BaseStage):
+    """Without `share_prompts`, every layer is called once for a micro-batch, as FSDP2 needs."""
+
+    model: HfModel
+
+    def __init__(self, model: HfModel, share_prompts: bool = True) -> None:
+        super().__init__()
+        self.model = model
+        self.share_prompts = share_prompts and model.shares_prompts
+
+    def pack(self, groups: Sequence[Siblings], limits: TokenLimits) -> list[MicroBatch]:
+        """A micro-batch is either branches of one prompt, or whole rows of about one length, each a tree of its own."""
+        batches = []
+        rows = []
+        for siblings in groups:
+            parts: list[Siblings] = [[]]
+            for sample in sorted(siblings, key=len):
+                if not self.share_prompts or sample.tokens.media:
+                    rows.append([sample])
+                elif _shared_size([*parts[-1], sample]) <= min(limits.kept, limits.limit):
+                    parts[-1].append(sample)
+                else:
+                    parts.append([sample])
+            batches += [MicroBatch([part]) for part in parts if len(part) > 1]
+            rows += [part for part in parts if len(part) == 1]
+        rows.sort(key=tokens_in, reverse=True)
+        while rows:
+            taken = rows[: max(1, limits.target // tokens_in(rows[0]))]
+            del rows[: len(taken)]
+            batches.append(MicroBatch(taken, float(len(taken) * tokens_in(taken[0]) > limits.kept)))
+        return batches
+
+    def forward(self, inputs: StageInput, incoming: None = None) -> Scored:
+        model = self.model
+        samples = inputs.batch.samples
+        shared = len(samples) > len(inputs.batch.groups)
+        hidden = self._after_shared_prompt(inputs) if shared else self._whole_rows(inputs)
+        ids = np.concatenate([sample.targets for sample in samples] or [np.array([model.padding_id])])
+        hidden = touching_tower(hidden, inputs.model.features)
+        logprobs, entropy = model.score(hidden, upload(ids, model.device), inputs.temperature)
+        count = len(ids) if samples else 0
+        return Scored(logprobs[:count], entropy[:count], None)
+
+    def _whole_rows(self, inputs: StageInput) -> Tensor:
+        """The hidden states that predict the sampled tokens. Filler runs one token, to keep ranks in step."""
+        batch = inputs.batch
+        rows = [Segment.join([tree.prompt, *tree.branches]) for tree in batch.trees]
+        recompute = batch.recomputed_share > 0 and torch.is_grad_enabled()
+        filler = [Segment.text([self.model.padding_id])]
+        hidden, _ = self.model.read(rows or filler, inputs.model.features, keep=False, recompute=recompute)
+        places = [
+            number * hidden.shape[1] + len(row) - len(sample.tokens) + np.flatnonzero(sample.mask)
+            for number, (row, sample) in enumerate(zip(rows, batch.samples, strict=True))
+        ]
+        return hidden.flatten(0, 1)[upload(np.concatenate(places or [np.array([0])]), hidden.device)]
+
+    def _after_shared_prompt(self, inputs: StageInput) -> Tensor:
+        """The prompt runs once, and gradients reach it through its cached keys and values."""
+        model = self.model
+        (tree,) = inputs.batch.trees
+        prompt, context = model.read([tree.prompt], inputs.model.features, keep=True)
+        hidden = prompt[:, -1:].expand(len(tree.branches), -1, -1)
+        ids = upload(pad([branch.ids for branch in tree.branches], model.padding_id), model.device)
+        if ids.shape[1]:
+            hidden = torch.cat([hidden, model.extend(ids, context.select(ids.new_zeros(len(ids))))[0]], 1)
+        mask = pad([sample.mask for sample in inputs.batch.samples], 0)
+        return hidden.flatten(0, 1)[upload(np.flatnonzero(mask), model.device)]

@@ -1,0 +1,1 @@
+"""What may hold a device's memory, and when."""

@@ -1,0 +1,1 @@
+"""A published model's files: weights, adapter, tokenizer and processor."""

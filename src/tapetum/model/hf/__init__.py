@@ -1,0 +1,1 @@
+"""A model that Hugging Face's transformers runs, behind the same interfaces as our decoder."""

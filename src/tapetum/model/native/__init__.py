@@ -1,0 +1,1 @@
+"""Our own decoder, which is the fast path."""

@@ -1,0 +1,1 @@
+"""Vision towers, and the cache of their features."""

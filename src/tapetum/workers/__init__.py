@@ -1,0 +1,1 @@
+"""Child processes: starting and ending them, and a pool of workers that run calls."""
