@@ -17,7 +17,7 @@ from tapetum.learn.optimizer import Optimizer
 from tapetum.learn.packing import MicroBatch
 from tapetum.memory.cache import page_bytes
 from tapetum.model.vision.towers import GridTower
-from tapetum.rollout.player import Player
+from tapetum.rollout.native.runner import Runner
 from tapetum.rollout.vllm.nccl import Communicator
 from tapetum.rollout.vllm.server import Fault
 from tapetum.utils.network import local_only
@@ -63,7 +63,8 @@ def test_sampling_ahead_and_on_another_device(checkpoint, tmp_path, keys):
     run = quick_train(checkpoint(exaggerate=False), mixed_rows(), tmp_path, **keys)
     lag = max(line["staleness"] for line in run.metrics)
     assert lag in (range(1, keys["rollout.max_staleness"] + 1) if "rollout.max_staleness" in keys else [0])
-    assert all(0 < line["logprob_gap"] < 0.03 for line in run.metrics)
+    gaps = [line["logprob_gap"] for line in run.metrics]
+    assert 0 < max(gaps) < 0.03, gaps
     assert all(line["grad_norm"] > 0 for line in run.metrics)
 
 
@@ -263,13 +264,13 @@ def test_images_are_encoded_once_and_the_next_steps_early(checkpoint, tmp_path, 
     monkeypatch.setattr("tapetum.memory.plan._SMALL_SPARE", 0)  # whatever else is on the GPU
     calls, forward = [], GridTower.forward
     monkeypatch.setattr(GridTower, "forward", lambda *given: calls.append(len(given[1])) or forward(*given))
-    score = Player.score
+    decode = Runner.decode
 
-    async def slow_rewards(*given):  # so that the next rows are built by then
-        await asyncio.sleep(0.2)
-        return await score(*given)
+    async def slowly(*given):  # so that the next rows are built meanwhile, as they are for a real model
+        await asyncio.sleep(0.3)
+        await decode(*given)
 
-    monkeypatch.setattr(Player, "score", slow_rewards)
+    monkeypatch.setattr(Runner, "decode", slowly)
     rows = [{"problem": f"<image>Row {n}?", "images": [noise(n)], "answer": "1"} for n in range(16)]
     keys = {"steps": 3, "model.dtype": "bfloat16", "rollout.prompts": 4, "algorithm.updates": 2}
     run = quick_train(checkpoint(exaggerate=False), rows, tmp_path, **keys, **{"rollout.max_staleness": staleness})

@@ -34,7 +34,7 @@ from tapetum.model.vision.features import FeatureCache
 from tapetum.model.vision.towers import build_tower
 from tapetum.parallel.fsdp import Meshes
 from tapetum.trainer.parts import Parts
-from tapetum.trainer.resolve import resolve
+from tapetum.trainer.resolve import resolve_training
 from tapetum.types import Media, Minibatch, Sample, Segment, Window, text_positions
 from tapetum.utils.device import ASSUMED_GPU, Room
 from tools.make_checkpoint import make_without_weights
@@ -149,7 +149,7 @@ def fake_step(size, recipe, keys):
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             make_without_weights("qwen3_vl_moe", folder, size, depth)
             fixed = {"model.path": folder, "model.dtype": "bfloat16", "device": "cpu", "algorithm.updates": 1}
-            return Parts(resolve(load_config(recipe, keys | fixed)), cleanup)
+            return Parts(resolve_training(load_config(recipe, keys | fixed)), cleanup)
 
         parts = parts_at(None)
         layout = parts.layout

@@ -215,7 +215,7 @@ def assert_matches_one_process(model, size, layout, folder, prepare=nothing, dev
 def follow_the_single_learner(model, keys, folder):
     """On each rank: the gradient to bf16's precision, then a checkpoint that restores every bit."""
     keys = {**keys, "optim.betas": (0.0, 0.9), "optim.tokens_per_microbatch": BUDGET}
-    parts = assemble(model, mixed_rows(), **keys)
+    parts = assemble(model, mixed_rows(), **{key: value for key, value in keys.items() if "parallel" not in key})
     single, engine = parts.learner_and_engine(parts.model())
     groups, sharded = sample(parts, engine, LIMITS), learner_on_ranks(model, keys)
     torch.distributed.broadcast_object_list(groups)

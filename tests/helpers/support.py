@@ -18,14 +18,14 @@ from safetensors.torch import load_file
 import tapetum
 from tapetum.algorithm.advantages import custom_advantage, with_advantages
 from tapetum.algorithm.selection import counted, minibatch, minibatches
-from tapetum.config.load import completed, load_config
+from tapetum.config.load import load_config
 from tapetum.learn.stage import ScoringModel, Stage, StageInput
 from tapetum.methods.distillation import teacher_samples, with_teacher_logprobs
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.run.export import write_model
 from tapetum.trainer import parts as trainer_parts
-from tapetum.trainer.resolve import resolve
+from tapetum.trainer.resolve import resolve_training
 from tapetum.types import Episode, Group, Sample, Verdict, Window
 
 ROOT = Path(__file__).parents[2]
@@ -78,8 +78,7 @@ class Parts(trainer_parts.Parts):
     """The pieces of a run, with shortcuts."""
 
     def __init__(self, config, world=None):
-        filled = {"model.dtype": resolve(config).model.dtype, "model.lora": dict(resolve(config).model.lora)}
-        super().__init__(completed(config, filled), ExitStack(), world)
+        super().__init__(resolve_training(config), ExitStack(), world)
         self.spec = self.loader.spec
         self.skeleton = self.loader.skeleton
         self.model = self.load

@@ -21,7 +21,7 @@ def test_episodes_are_sampled_and_trained_on_two_ranks(checkpoint, tmp_path):
     with ExitStack() as cleanup:
         trainer = open_trainer(load_config(None, {**keys, "parallel.processes": 2}), cleanup)
         groups = assert_turns_match_transformers(parts, engine := trainer.player.sampler.engine)
-        assert 0 < engine.local.engine.scheduler.slots < sum(len(group.episodes) for group in groups)
+        assert 0 < engine.local.scheduler.slots < sum(len(group.episodes) for group in groups)
         metrics = OnGroups(trainer.learner, parts).update(groups, 0.0)
     expected = parts.learner_and_engine(parts.model())[0].update(groups, 0.0)
     assert metrics["logprob_gap"] < 1e-5 and np.isfinite(metrics["grad_norm"])

@@ -78,9 +78,9 @@ def test_one_process_then_two_ranks_then_one_again(checkpoint, tmp_path):
     tapetum.export(tmp_path / "moved", tmp_path / "exported/final")
     torch.testing.assert_close(final_weights(tmp_path / "exported"), final_weights(tmp_path / "moved"), rtol=0, atol=0)
     assert not [p for p in psutil.Process().children() if "launch" in str(p.cmdline())]
-    for run in ("moved", "plain"):
+    for run in ("moved", "one"):
         quick_train(model, rows, tmp_path / run, reward, **keys, steps=4)
-    assert_same_run(tmp_path / "moved", tmp_path / "plain")
+    assert_same_run(tmp_path / "moved", tmp_path / "one")
 
 
 @slow
@@ -120,7 +120,9 @@ def test_killed_stopped_and_resumed_on_other_layouts(checkpoint, tmp_path, backe
         return subprocess.Popen([*TRAIN, *words], stderr=subprocess.PIPE, text=True, env=environment)
 
     def other_rank(first):
-        (child,) = [p for p in psutil.Process(first.pid).children() if "tapetum.launch.rank" in p.cmdline()]
+        (child,) = [
+            p for p in psutil.Process(first.pid).children(recursive=True) if "tapetum.launch.rank" in p.cmdline()
+        ]
         assert {c.laddr.ip for c in child.net_connections() + psutil.Process(first.pid).net_connections()} == {
             "127.0.0.1"
         }
@@ -137,8 +139,8 @@ def test_killed_stopped_and_resumed_on_other_layouts(checkpoint, tmp_path, backe
     (tmp_path / "gate").unlink()
     resumed = start(pipeline=2)
     assert "Resuming" in resumed.communicate()[1] and resumed.returncode == 0
-    quick_train(model, rows, tmp_path / "plain", **keys)
-    assert_same_run(run, tmp_path / "plain")
+    quick_train(model, rows, tmp_path / "one", **keys)
+    assert_same_run(run, tmp_path / "one")
     tapetum.export(run, tmp_path / "exported/final")
     torch.testing.assert_close(final_weights(tmp_path / "exported"), final_weights(run), rtol=0, atol=0)
     if backend == "torch":

@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from support import final_weights, image_rows_file, quick_train, relative_error
+import torch
+from support import exhaustive, final_weights, image_rows_file, mixed_rows, quick_train, relative_error
 
 CHOICES = {
     "advantage": ["grpo", "dr_grpo", "rloo", lambda rewards: rewards - rewards.min()],
@@ -52,3 +53,16 @@ def test_two_ranks_match_one_process(checkpoint, tmp_path, keys):
     assert any(line["grad_norm"] for line in one.metrics)
     ours = final_weights(two.path)
     assert all(relative_error(ours[name], weight) < 1e-4 for name, weight in final_weights(one.path).items())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kinds", [("tensor",), exhaustive(("context",)), exhaustive(("expert", "pipeline"))], ids=str)
+def test_layouts_started_by_the_launcher_give_one_processs_run(checkpoint, tmp_path, kinds):
+    keys = {"optim.eps": 1e-3, "rollout.prompts": 4, "device": "cpu"}
+    layout = {"parallel.processes": 2 ** len(kinds), **{f"parallel.{kind}": 2 for kind in kinds}}
+    one = quick_train(checkpoint("qwen3_vl_moe"), mixed_rows(), tmp_path / "one", **keys)
+    several = quick_train(checkpoint("qwen3_vl_moe"), mixed_rows(), tmp_path / "several", **keys, **layout)
+    assert [line["grad_norm"] for line in several.metrics] == pytest.approx(
+        [line["grad_norm"] for line in one.metrics], rel=1e-3
+    )
+    torch.testing.assert_close(final_weights(several.path), final_weights(one.path), rtol=0, atol=1e-5)

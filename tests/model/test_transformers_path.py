@@ -184,7 +184,7 @@ def test_a_run_keeps_to_its_path_and_check_names_it(checkpoint, tmp_path, capsys
     model = with_config(checkpoint("qwen2"), tmp_path / "gelu", hidden_act="gelu")
     file = write_lines(tmp_path / "rows.jsonl", rows)
     assert main(["check", f"model.path={model}", f"data.train={file}", "reward=math", "parallel.processes=2"]) == 0
-    assert "does not have the activation 'gelu'" in capsys.readouterr().err
+    assert "does not have the activation 'gelu'" in capsys.readouterr().out
 
 
 REMOTE = """

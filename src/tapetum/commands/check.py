@@ -63,6 +63,8 @@ def check(given: Config, show: Show) -> None:
         parts.wait_for_user_code()
         spec = parts.loader.spec
         show(f"model: {parts.pretrained.name} ({spec.config.model_type}), {config.model.dtype} on {parts.device}")
+        if spec.not_native:
+            show(f"transformers runs it, which is slower: the native path does not have {spec.not_native}.")
         ranks = parts.layout.ranks if parts.layout else 1
         if config.rollout.engine == "vllm":
             require_supported(config, parts.pretrained)

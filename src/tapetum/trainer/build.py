@@ -44,8 +44,6 @@ def vet_training(parts: Parts) -> None:
         require_fp8(parts.sampling_device)
     if config.model.quantize and not config.model.lora.enabled:
         raise UserError("model.quantize freezes the base, so it needs model.lora.rank or model.lora.path")
-    if lacking := parts.loader.spec.not_native:
-        log.info("transformers runs this model, which is slower: the native path does not have %s.", lacking)
 
 
 def build_trainer(parts: Parts, start_ranks: StartRanks) -> Trainer:
@@ -54,6 +52,8 @@ def build_trainer(parts: Parts, start_ranks: StartRanks) -> Trainer:
     scorer = parts.open_scorer()
     callbacks = Callbacks(config)
     vet_training(parts)
+    if lacking := parts.loader.spec.not_native:
+        log.info("transformers runs this model, which is slower: the native path does not have %s.", lacking)
     layout = parts.layout
     local_ranks = parts.world.local_size if parts.world else layout.ranks if layout else 1
     if layout is not None:

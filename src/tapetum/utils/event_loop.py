@@ -1,6 +1,7 @@
 """An event loop on a thread of its own, for code in other threads to run coroutines on."""
 
 import asyncio
+import logging
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
@@ -14,6 +15,8 @@ Result = TypeVar("Result")
 class EventLoopThread:
     def __init__(self, name: str = "tapetum-sampler") -> None:
         self._loop = asyncio.new_event_loop()
+        # One cause often fails many futures. It is raised from the first, and asyncio would print it for the others.
+        self._loop.set_exception_handler(lambda _, context: logging.getLogger("tapetum").debug("%s", context))
         self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
