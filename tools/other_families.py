@@ -7,8 +7,8 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 TILED = ["smolvlm", "internvl", "llava_onevision"]
-PLAIN = [name for name in ("gemma3", "gemma4", "glm4v", "mistral3", "qwen4") if name in tf.CONFIG_MAPPING]
-PLAIN_TEXT = ["gemma2", "granite"]  # with capped attention, and scaled logits
+HF_VISION = [name for name in ("gemma3", "gemma4", "glm4v", "mistral3", "qwen4") if name in tf.CONFIG_MAPPING]
+HF_TEXT = ["gemma2", "granite"]  # with capped attention, and scaled logits
 TEXT = dict(
     hidden_size=128, intermediate_size=192, num_hidden_layers=4, vocab_size=320, num_attention_heads=4,
     num_key_value_heads=2, head_dim=32, max_position_embeddings=4096,

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its plain version: on a GPU, or on a CPU in Triton's interpreter."""
+"""Each Triton kernel against its eager version: on a GPU, or on a CPU in Triton's interpreter."""
 
 import importlib.util
 import os
@@ -47,11 +47,11 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def assert_agree(fast, plain, inputs, bf16_bound=1e-2):
-    """Outputs and gradients. The plain version runs in float32 on the same values."""
+def assert_agree(fast, eager, inputs, bf16_bound=1e-2):
+    """Outputs and gradients. The eager version runs in float32 on the same values."""
     bound = bf16_bound if inputs[0].dtype == torch.bfloat16 else 2e-5
     results = []
-    for function, leaves in ((fast, inputs), (plain, [x.float() for x in inputs])):
+    for function, leaves in ((fast, inputs), (eager, [x.float() for x in inputs])):
         leaves = [x.detach().requires_grad_() for x in leaves]
         outputs = function(*leaves)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
@@ -409,10 +409,10 @@ def test_hoppers_attention(causal, least_piece, monkeypatch):
     monkeypatch.setattr("tapetum.kernels.forest._LEAST_PIECE", least_piece)
     trees = Forest([70, 2, 3], [[140, 0, 1], [0], [2]], DEVICE)
     runs = trees.runs if causal else Runs.apart(trees.segments.bounds, DEVICE)
-    plain = attention.plain_tree_attention if causal else attention.plain_block_attention
+    eager = attention.eager_tree_attention if causal else attention.eager_block_attention
     assert_agree(
         lambda x: RunAttention.apply(*x.split([4, 2, 2], 1), runs),
-        lambda x: plain(*x.split([4, 2, 2], 1), trees if causal else runs),
+        lambda x: eager(*x.split([4, 2, 2], 1), trees if causal else runs),
         [randn(trees.tokens, 8, 64)],
     )
 
@@ -423,7 +423,7 @@ def test_hoppers_attention(causal, least_piece, monkeypatch):
 def test_tree_attention(size, shape):
     branches = {"single tokens": [[1], [1]], "no branches": [[0], []], "long branches": [[70], [900, 1500, 3]]}
     trees = forest(7) if shape == "mixed" else Forest([9, 300], branches[shape], DEVICE)
-    versions = attention.tree_attention, attention.plain_tree_attention
+    versions = attention.tree_attention, attention.eager_tree_attention
     qkv = randn(trees.tokens, 12, size, dtype=torch.bfloat16)
     assert_agree(*(lambda x, f=f: f(*x.split([8, 2, 2], 1), trees) for f in versions), [qkv])
 
@@ -445,7 +445,7 @@ def test_attention_over_cached_tokens(size):
 @pytest.mark.parametrize("size", [64, 72])
 def test_block_attention(size):
     runs = Runs.apart(torch.tensor([0, 16, 300, 304]), DEVICE)
-    versions = attention.block_attention, attention.plain_block_attention
+    versions = attention.block_attention, attention.eager_block_attention
     assert_agree(
         *(lambda x, f=f: f(*x.chunk(3, 1), runs) for f in versions), [randn(304, 12, size, dtype=torch.bfloat16)]
     )
@@ -482,7 +482,7 @@ def test_products_sum_in_float32():
 def test_delta_rule_through_forked_states():
     trees = forest(3)
 
-    def run(*tensors):  # float32 takes the plain version
+    def run(*tensors):  # float32 takes the eager version
         return delta_rule.tree_delta_rule(delta_inputs(*tensors), trees)[0]
 
     assert_agree(run, run, delta_tensors(trees.tokens, torch.bfloat16), bf16_bound=2e-2)

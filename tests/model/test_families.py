@@ -1,4 +1,4 @@
-"""Families beyond Qwen's, on the native path and on the plain one, against transformers run one sample at a time."""
+"""Families beyond Qwen's, on the native path and on transformers', against transformers run one sample at a time."""
 
 from dataclasses import replace
 
@@ -20,14 +20,14 @@ from support import (
 )
 
 from tapetum.model.hf.model import HfModel
-from tools.other_families import PLAIN, PLAIN_TEXT, TILED
+from tools.other_families import HF_TEXT, HF_VISION, TILED
 
 TEMPERATURE = 0.7
 
 
 def rows_for(family):
     """No image, one and two; and a clip, where the family takes one."""
-    if family in PLAIN_TEXT:
+    if family in HF_TEXT:
         return mixed_rows("qwen2")
     clip = [{"problem": "See <video>", "videos": [[noise(10 + frame, (64, 64)) for frame in range(4)]]}]
     return mixed_rows(video=False) + (clip if family not in ("gemma3", "mistral3") else [])
@@ -52,9 +52,9 @@ def assert_exact(folder, rows, **keys):
     return model
 
 
-@pytest.mark.parametrize("family", [*TILED, *PLAIN, *PLAIN_TEXT])
+@pytest.mark.parametrize("family", [*TILED, *HF_VISION, *HF_TEXT])
 def test_logprobs_and_gradients_equal_transformers(checkpoint, family):
-    model = assert_exact(checkpoint(family), rows_for(family), **{"model.train_vision": family not in PLAIN_TEXT})
+    model = assert_exact(checkpoint(family), rows_for(family), **{"model.train_vision": family not in HF_TEXT})
     assert isinstance(model, HfModel) == (family not in TILED)
 
 
@@ -70,18 +70,16 @@ def test_the_two_paths_agree(checkpoint, family):
         table = model.name_table().items()
         grads = {parts.spec.family.module_name(name): e.parameter.grad[e.rows or slice(None)] for name, e in table}
         results.append(([episode for group in groups for episode in group.episodes], grads))
-    (native, native_grads), (plain, plain_grads) = results
-    for ours, theirs in zip(plain, native, strict=True):
+    (native, native_grads), (hf, hf_grads) = results
+    for ours, theirs in zip(hf, native, strict=True):
         assert ours.ids.tolist() == theirs.ids.tolist() and ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
     errors = {
-        name: relative_error(plain_grads[name], grad)
-        for name, grad in native_grads.items()
-        if "k_proj.bias" not in name
+        name: relative_error(hf_grads[name], grad) for name, grad in native_grads.items() if "k_proj.bias" not in name
     }
-    assert plain_grads.keys() == native_grads.keys() and max(errors.values()) < 1e-3
+    assert hf_grads.keys() == native_grads.keys() and max(errors.values()) < 1e-3
 
 
-@pytest.mark.parametrize("family", [*TILED, *PLAIN])
+@pytest.mark.parametrize("family", [*TILED, *HF_VISION])
 def test_a_lora_run_exports_what_it_trained_under_the_published_names(checkpoint, tmp_path, family):
     import peft
 

@@ -38,13 +38,13 @@ def test_a_small_cache_changes_no_token(checkpoint, monkeypatch, family):
     monkeypatch.setattr("tapetum.rollout.native.scheduler._HEADROOM", 1)  # so that short completions run out of pages
     parts = assemble(checkpoint(family), mixed_rows()[:2], **{"rollout.temperature": 0.05})
     model, limits = parts.model(), (70, 68, 5)
-    roomy, tight = parts.engine(model, 2**28), parts.engine(model, 4 * page_bytes(model.spec, model.dtype))
-    roomy.stops = tight.stops = frozenset()
-    tight.scheduler.limits = tight.scheduler.limits._replace(sequences=3, slot_bytes=0)  # all goes to pages
-    expected, groups = sample(parts, roomy, limits), sample(parts, tight, limits)
-    assert tight.scheduler.preemptions and not roomy.scheduler.preemptions
+    roomy, small = parts.engine(model, 2**28), parts.engine(model, 4 * page_bytes(model.spec, model.dtype))
+    roomy.stops = small.stops = frozenset()
+    small.scheduler.limits = small.scheduler.limits._replace(sequences=3, slot_bytes=0)  # all goes to pages
+    expected, groups = sample(parts, roomy, limits), sample(parts, small, limits)
+    assert small.scheduler.preemptions and not roomy.scheduler.preemptions
     assert tokens(groups) == tokens(expected)
-    cache = tight.scheduler
+    cache = small.scheduler
     assert sorted(cache.free_pages) == list(range(1, cache.pages + 1)) and cache.pages <= 4
     for ours, theirs in zip(groups, expected, strict=True):
         for one, other in zip(ours.episodes, theirs.episodes, strict=True):
@@ -56,18 +56,18 @@ def test_a_small_cache_changes_no_token(checkpoint, monkeypatch, family):
 def test_a_small_card_gives_its_cache_up_for_each_update(checkpoint, family):
     parts = assemble(checkpoint(family), mixed_rows())
     model = parts.model()
-    roomy, tight = parts.engine(model), parts.engine(model, 2**30, kept=0)
+    roomy, small = parts.engine(model), parts.engine(model, 2**30, kept=0)
 
     def held(engine):
         return sum(
             tensor.nbytes for tensor in [*(layer.data for layer in engine.runner.cache.kv), *engine.runner.cache.states]
         )
 
-    empty = held(tight)
+    empty = held(small)
     for seed in range(3):
-        assert tokens(sample(parts, tight, seed=seed)) == tokens(sample(parts, roomy, seed=seed))
-        with tight.during_update(), roomy.during_update():
-            assert held(tight) == empty < held(roomy) / 10 and tight.runner.decoder is None
+        assert tokens(sample(parts, small, seed=seed)) == tokens(sample(parts, roomy, seed=seed))
+        with small.during_update(), roomy.during_update():
+            assert held(small) == empty < held(roomy) / 10 and small.runner.decoder is None
 
 
 def test_a_cache_that_outgrows_its_share_is_given_up_for_each_update(checkpoint):
@@ -123,13 +123,13 @@ def test_a_large_batch_is_topped_up_by_many_at_once(checkpoint, monkeypatch, sho
     parts = assemble(checkpoint(), [{"problem": f"Question {n}"} for n in range(45)])
     model, launched = parts.model(), []
     roomy = parts.engine(model, 2**30)
-    tight = parts.engine(model, 2**30 if short_of == "slots" else 96 * page_bytes(model.spec, model.dtype))
-    tight.scheduler.limits = tight.scheduler.limits._replace(sequences=64 if short_of == "slots" else 1024)
-    roomy.stops = tight.stops = frozenset()
-    launch = tight.runner.prefill
-    monkeypatch.setattr(tight.runner, "prefill", lambda own, *more: launched.append(len(own)) or launch(own, *more))
+    small = parts.engine(model, 2**30 if short_of == "slots" else 96 * page_bytes(model.spec, model.dtype))
+    small.scheduler.limits = small.scheduler.limits._replace(sequences=64 if short_of == "slots" else 1024)
+    roomy.stops = small.stops = frozenset()
+    launch = small.runner.prefill
+    monkeypatch.setattr(small.runner, "prefill", lambda own, *more: launched.append(len(own)) or launch(own, *more))
     sampled = []
-    for engine in (roomy, tight):  # a group ends at every token
+    for engine in (roomy, small):  # a group ends at every token
         requests = [request_for(one, (0, one.row), SamplingParams(2, 2 + one.row)) for one in build_problems(parts)]
         sampled.append(tokens([group for _, group in sorted(generate(engine, requests), key=lambda pair: pair[0])]))
     assert launched == [64, 8, 8, 8, 2]

@@ -40,11 +40,11 @@ def test_preemption_between_and_inside_turns_changes_nothing(checkpoint, monkeyp
     parts = assemble(checkpoint(family), mixed_rows()[:3], **{"rollout.temperature": 0.05})
     model = parts.model()
     roomy = parts.engine(model)
-    tight = parts.engine(model, pages * page_bytes(model.spec, model.dtype))
-    expected, groups = (play(parts, engine, limits=(30, 7, 25))[0] for engine in (roomy, tight))
-    assert tight.scheduler.preemptions and not roomy.scheduler.preemptions
+    small = parts.engine(model, pages * page_bytes(model.spec, model.dtype))
+    expected, groups = (play(parts, engine, limits=(30, 7, 25))[0] for engine in (roomy, small))
+    assert small.scheduler.preemptions and not roomy.scheduler.preemptions
     assert tokens(groups) == tokens(expected)
-    assert_all_memory_is_free(tight)
+    assert_all_memory_is_free(small)
     for ours, theirs in zip(groups, expected, strict=True):
         for one, other in zip(ours.episodes, theirs.episodes, strict=True):
             assert np.abs(one.logprobs - other.logprobs).max() < 1e-3

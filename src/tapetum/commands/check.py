@@ -157,7 +157,7 @@ async def _check_rows(
         else:
             bad.append(str(built))
     show(f"\n{rows.label}: {len(rows)} rows, {len(lengths)} usable, {overlong} too long, {len(bad)} bad")
-    all_lengths += lengths
+    all_lengths.extend(lengths)
     if first is None:
         return bad or [f"every row of {rows.label} is longer than {dataset.builder.limit_name}"]
     if not bad:

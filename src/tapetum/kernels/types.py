@@ -1,4 +1,4 @@
-"""The arguments that an operation's plain and fused versions share."""
+"""The arguments that an operation's eager and fused versions share."""
 
 from typing import NamedTuple
 

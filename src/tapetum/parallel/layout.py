@@ -87,11 +87,11 @@ def _rank_faults(layout: Layout, config: Config) -> dict[str, object]:
 
 
 def _model_faults(layout: Layout, spec: Spec) -> dict[str, object]:
-    ways = layout.degree
+    degree = layout.degree
     tensor = layout.tensor
     delta = spec.delta
     experts = spec.experts
-    both = f"parallel.tensor x parallel.context = {ways}"
+    both = f"parallel.tensor x parallel.context = {degree}"
     faults: dict[str, object] = {
         f"parallel.pipeline={layout.pipeline} is more than the model's {spec.layers} layers": (
             layout.pipeline > spec.layers
@@ -102,12 +102,12 @@ def _model_faults(layout: Layout, spec: Spec) -> dict[str, object]:
         ),
     }
     split = {"attention heads": spec.heads, "delta-net value heads": delta.value_heads if delta else 0}
-    faults |= {f"{both} does not divide the {count} {what}": count % ways for what, count in split.items()}
+    faults |= {f"{both} does not divide the {count} {what}": count % degree for what, count in split.items()}
     for what, count in {
         "key-value heads": spec.kv_heads,
         "delta-net key heads": delta.key_heads if delta else 0,
     }.items():
-        uneven = any(count % degree and degree % count for degree in (tensor, ways))
+        uneven = any(count % degree and degree % count for degree in (tensor, degree))
         faults[f"{both} and parallel.tensor must each divide the {count} {what}, or be a multiple of them"] = uneven
     widths = [spec.mlp_width] if len(spec.expert_layers) < spec.layers else []
     if experts:

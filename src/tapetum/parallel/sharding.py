@@ -39,11 +39,11 @@ class Piece(NamedTuple):
         return Piece(Box(start, shared.shape), shared)
 
 
-def spans(segments: Segments, index: int, ways: int) -> list[tuple[int, int]]:
+def spans(segments: Segments, index: int, degree: int) -> list[tuple[int, int]]:
     """The start and size of one rank's share of each segment. With fewer heads than ranks, neighbours hold the same."""
     ends = accumulate(size for size, _ in segments)
     return [
-        (end - size + index * heads // ways * (size // heads), size // min(heads, ways))
+        (end - size + index * heads // degree * (size // heads), size // min(heads, degree))
         for (size, heads), end in zip(segments, ends, strict=True)
     ]
 
@@ -86,11 +86,11 @@ def shard_axis(shape: tuple[int, ...], shards: int) -> int:
 
 
 @cache
-def _pieces(shape: tuple[int, ...], cut: Cut | None, index: int, ways: int, shard: int, shards: int) -> list[Piece]:
+def _pieces(shape: tuple[int, ...], cut: Cut | None, index: int, degree: int, shard: int, shards: int) -> list[Piece]:
     whole = Box.of(shape)
     pieces = []
     taken = 0
-    axis, shares = (cut.axis, spans(cut.segments, index, ways)) if cut and ways > 1 else (0, [(0, shape[0])])
+    axis, shares = (cut.axis, spans(cut.segments, index, degree)) if cut and degree > 1 else (0, [(0, shape[0])])
     for start, size in shares:
         pieces.append(Piece(whole.along(axis, start, size), whole.along(axis, taken, size)))
         taken += size
@@ -133,14 +133,14 @@ class ShardingPlan:
         return [name for name, part, index in paths if (int(index) in layers if part == "layers" else held[part])]
 
     def _share(self, name: str, rank: int) -> tuple[int, int, int, int]:
-        """Its index and the number of ways in the cut, and the same in FSDP2's sharding."""
+        """Gives its index and the degree of the cut, and the same for FSDP2's sharding."""
         layout = self.layout
         within = rank % self.layout.stage_ranks
         unit = self.units[name]
-        ways = layout.expert if unit == "experts" else layout.tensor if name in self.cuts else 1
+        degree = layout.expert if unit == "experts" else layout.tensor if name in self.cuts else 1
         if unit == "small" or not self.sharded:
-            return within % ways, ways, 0, 1
-        return within % ways, ways, within // ways, layout.stage_ranks // ways
+            return within % degree, degree, 0, 1
+        return within % degree, degree, within // degree, layout.stage_ranks // degree
 
     def frozen(self) -> "ShardingPlan":
         """For a reference model."""
@@ -160,9 +160,9 @@ class ShardingPlan:
         """What a rank computes with, once FSDP2 has gathered it."""
         shape = list(self.parameters[name].shape)
         cut = self.cuts.get(name)
-        ways = self._share(name, 0)[1]
+        degree = self._share(name, 0)[1]
         if cut is not None:
-            shape[cut.axis] = sum(size for _, size in spans(cut.segments, 0, ways))
+            shape[cut.axis] = sum(size for _, size in spans(cut.segments, 0, degree))
         return tuple(shape)
 
     def pieces(self, name: str, rank: int) -> list[Piece]:

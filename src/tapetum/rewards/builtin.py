@@ -19,10 +19,10 @@ def math(solution_str: str, ground_truth: Any) -> float:
 def exact_match(solution_str: str, ground_truth: Any) -> float:
     """1 if the final answer is the row's, apart from letter case, spacing and a closing full stop."""
 
-    def plain(text: str) -> str:
+    def normalised(text: str) -> str:
         return " ".join(final_answer(text).casefold().removesuffix(".").removesuffix("。").split())
 
-    return float(plain(solution_str) in map(plain, accepted_answers(ground_truth)))
+    return float(normalised(solution_str) in map(normalised, accepted_answers(ground_truth)))
 
 
 def multiple_choice(solution_str: str, ground_truth: Any) -> float:

@@ -9,7 +9,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import cloudpickle
 import psutil
@@ -21,7 +21,6 @@ from tapetum.workers.server import HEADER, tensor_bytes
 
 Service = TypeVar("Service", covariant=True)
 Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
 _LOAD_SECONDS = 600  # a user's file may load a model
 _SOCKET_BUFFER = 2**21  # so that an image goes in few pieces
 

@@ -1,7 +1,8 @@
 """Attention over a packed row on Hopper, whose tensor cores PyTorch's FlashAttention-2 leaves half idle.
 
 Every run of tokens may see one other span in full, so that a tree takes a single pass. Tiles are read without masks:
-what lies past a run's end is another run's, and gets no weight.
+what lies past a run's end is another run's, and gets no weight. The backward pass is two kernels, since one with
+atomic sums for the queries is slower.
 """
 
 import math

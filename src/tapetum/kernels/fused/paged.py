@@ -1,3 +1,5 @@
+"""Decode attention over pages. Hopper's warp-group products would make the eight-bit cache slower to read."""
+
 import torch
 import triton
 import triton.language as tl

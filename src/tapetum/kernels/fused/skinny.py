@@ -2,6 +2,7 @@
 bits as they are stored, and absorb the bias, the LoRA and the SwiGLU.
 
 Weights are the left operand, which the tensor cores take from registers, and whose tile may be the only large one.
+Fetching further weights into L2 ahead of their kernel is slower, and loading tiles by TMA gains next to nothing.
 """
 
 from typing import NamedTuple

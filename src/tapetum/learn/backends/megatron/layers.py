@@ -136,12 +136,12 @@ class MegatronLayer(nn.Module):
         self,
         x: Tensor,
         stream: Tensor | None,
-        core: AttentionBackend,
+        attention: AttentionBackend,
         replay: Tensor | None,
         rows: Tensor | None = None,
     ) -> tuple[Tensor, None, Tensor | None]:
         if router := getattr(self.layer.mlp, "router", None):
             router.replay = replay
-        out, _ = self.layer(add_to_stream(x, stream).float().unsqueeze(1), attention_mask=core)
+        out, _ = self.layer(add_to_stream(x, stream).float().unsqueeze(1), attention_mask=attention)
         out = out.squeeze(1)
         return out if rows is None else out.index_select(0, rows), None, router.preferred if router else None
