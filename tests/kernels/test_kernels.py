@@ -72,7 +72,7 @@ def forest(scale=1):
 @pytest.mark.parametrize(("width", "offset"), [(96, 1.0), (2048, 0.0)])
 def test_add_rms_norm(dtype, width, offset):
     x, stream, weight = randn(37, width, dtype=dtype), randn(37, width), randn(width, dtype=dtype)
-    versions = norm.add_rms_norm, norm.plain_add_rms_norm
+    versions = norm.add_rms_norm, norm.eager_add_rms_norm
     assert_agree(
         *(lambda x, s, w, f=f: f(x, s, norm.Scale(w, 1e-6, offset), x.dtype) for f in versions), [x, stream, weight]
     )
@@ -101,7 +101,7 @@ def angles(tokens, size):
 @pytest.mark.parametrize(("size", "rotated"), [(72, 72), (256, 64)])
 def test_norm_rotate(dtype, size, rotated):
     x, weight, turns = randn(9, 3, 2, size, dtype=dtype), randn(size, dtype=dtype), angles(9, rotated)
-    versions = rotary.norm_rotate, rotary.plain_norm_rotate
+    versions = rotary.norm_rotate, rotary.eager_norm_rotate
     assert_agree(*(lambda x, w, f=f: f(x[:, :, 0], norm.Scale(w, 1e-6, 1.0), *turns) for f in versions), [x, weight])
     assert_agree(*(lambda x, f=f: f(x[:, :, 1], None, *turns) for f in versions), [x])
 
@@ -193,8 +193,8 @@ def test_fp8_products(rows):
 @dtypes
 def test_swiglu(dtype):
     both, other = randn(5, 2400, dtype=dtype), randn(5, 100, dtype=dtype)
-    assert_agree(swiglu.swiglu, swiglu.plain_swiglu, [both])
-    assert_agree(*(lambda a, b, f=f: f(a[:, 8:108], b) for f in (swiglu.swiglu, swiglu.plain_swiglu)), [both, other])
+    assert_agree(swiglu.swiglu, swiglu.eager_swiglu, [both])
+    assert_agree(*(lambda a, b, f=f: f(a[:, 8:108], b) for f in (swiglu.swiglu, swiglu.eager_swiglu)), [both, other])
 
 
 def logits_and_bans(rows):
@@ -218,13 +218,13 @@ def test_draw():
     logits, banned = logits_and_bans(24)
     uniforms = torch.rand(24, device=DEVICE)
     exact = (logits.double() / 1.3).masked_fill(banned, -torch.inf).log_softmax(-1)
-    for draw in (softmax.draw, softmax.plain_draw):  # on a boundary they may differ, so each is held to the definition
+    for draw in (softmax.draw, softmax.eager_draw):  # on a boundary they may differ, so each is held to the definition
         tokens, logprobs = draw(logits, banned, uniforms, 1.3)
         own, upper = exact[range(24), tokens], exact.exp().cumsum(-1)[range(24), tokens]
         torch.testing.assert_close(logprobs.double(), own, atol=2e-5, rtol=1e-5)
         assert ((upper - own.exp() - 1e-5 < uniforms) & (uniforms < upper + 1e-5)).all()
     for edge in (0.0, 1 - 2**-24):
-        for draw in (softmax.draw, softmax.plain_draw):
+        for draw in (softmax.draw, softmax.eager_draw):
             assert not banned[draw(logits[:4], banned, torch.full((4,), edge, device=DEVICE), 1.3)[0]].any()
 
 
@@ -250,7 +250,7 @@ def test_draw_without_logits(dtype, rows):
 def test_advance():
     tables, frequencies = 1 + torch.randperm(30, device=DEVICE).view(10, 3).int(), torch.rand(48, device=DEVICE)
     is_stop, results = torch.tensor([False, True], device=DEVICE), []
-    for advance in (paged.advance, paged.plain_advance):
+    for advance in (paged.advance, paged.eager_advance):
         lengths = torch.tensor([0, 63, 128, 70, 70, 9, 9, 9, 9, 9], dtype=torch.int32, device=DEVICE)
         rows = [[0, 0, 0, 1, 0], [0, 700, 200_000, 5, 5], [1, 2, 3, 4, 5], [1, 9, 9, 9, 0]]  # the last two have ended
         rows = torch.tensor(rows, device=DEVICE)
@@ -287,7 +287,7 @@ def test_paged_attention(dtype, heads, kv_heads, size, in_fp8):
 def test_convolution(dtype):
     trees = forest()
     x, weight = randn(trees.tokens, 200, dtype=dtype), randn(160, 1, 4, dtype=dtype)
-    versions = convolution.tree_convolution, convolution.plain_tree_convolution
+    versions = convolution.tree_convolution, convolution.eager_tree_convolution
     assert_agree(*(lambda x, w, f=f: f(x[:, :160], w, trees.parents) for f in versions), [x, weight])
     states, slots = randn(5, 3, 160, dtype=dtype), torch.tensor([4, 1], device=DEVICE)
     expected = states.clone()
@@ -342,7 +342,7 @@ def test_a_master_weight_survives_splitting():
 @fused
 def test_adamw_step():
     start, grads, moved = randn(50, 70, dtype=torch.bfloat16) / 32, randn(3, 50, 70), []
-    for update in (adamw.adamw_step, adamw.plain_adamw_step):
+    for update in (adamw.adamw_step, adamw.eager_adamw_step):
         weight, remainder, moments = (
             start.clone(),
             torch.zeros_like(start, dtype=torch.int16),
@@ -457,7 +457,7 @@ def test_grouped_linear():
     inputs = [randn(141, 128, dtype=torch.bfloat16), randn(6, 64, 128, dtype=torch.bfloat16)]
     torch.full((2**22,), torch.nan, device=DEVICE).split(2**10)  # so that an unwritten gradient shows
     assert_agree(
-        *(lambda x, w, f=f: f(x, w, ends) for f in (matmul.grouped_linear, matmul.plain_grouped_linear)), inputs
+        *(lambda x, w, f=f: f(x, w, ends) for f in (matmul.grouped_linear, matmul.eager_grouped_linear)), inputs
     )
 
 
