@@ -1,6 +1,7 @@
 """Files in the shapes that people bring, from `cases/`, each run from its own folder. `expected` is model-labelled."""
 
 import json
+import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ROOT, assemble, build_problems, quick_train
+from templates import as_trained, wearing
 
+import tapetum
 from tapetum.cli import main
 from tapetum.data.images import load_image
+from tapetum.run.folder import read_lines
 
 
 @pytest.fixture
@@ -31,6 +35,10 @@ def scores(capsys, *words, file="responses.jsonl"):
         ("math-plain-notation", "math"),
         ("choice-later-option", "multiple_choice"),
         ("box-several", "box_iou"),
+        ("gemma-box-order", "box_iou"),
+        ("math-ratio-zero", "math"),
+        ("math-unclosed-think", "math"),
+        ("reward-process-pool", "reward.py:compute_score"),
         ("verl-answer-shadows-ground-truth", "reward.py:compute_score"),
         ("readme-reward-on-chat-rows", "reward.py:correct"),
         ("easyr1-older-reward", "reward.py:compute_score"),
@@ -159,3 +167,90 @@ def test_a_thin_image_is_shrunk_before_it_is_padded(case):
 def test_a_broken_avif_is_skipped_and_counted(case, checkpoint, tmp_path):
     case("broken-avif")
     assert quick_train(checkpoint(), "train.jsonl", tmp_path).metrics[-1]["bad_rows"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "reward"),
+    [
+        *(("glm-box-answer", reward) for reward in ("math", "exact_match", "multiple_choice")),
+        *(("gemma4-thought-graded", reward) for reward in ("math", "exact_match")),
+    ],
+)
+def test_graders_know_each_familys_marks(case, capsys, name, reward):
+    case(name)
+    lines = scores(capsys, f"reward={reward}", file=f"{reward}.jsonl")
+    assert lines and [line["reward"] for line in lines] == [line["expected"] for line in lines]
+
+
+def test_gemmas_thought_is_learnt_and_not_graded(case, checkpoint, tmp_path, capsys):
+    case("gemma4-thought-graded")
+    keys = {"steps": 120, "optim.lr": 3e-3, "sft.rows": 1, "model.template_kwargs.enable_thinking": True}
+    run = tapetum.sft(wearing(checkpoint("gemma4"), "gemma4_v5"), "train.jsonl", output=tmp_path / "run", **keys)
+    assert (
+        tapetum.evaluate(run.path, "train.jsonl", "exact_match", output=tmp_path, **{"scoring.workers": 1})["reward"]
+        == 1
+    )
+    (line,) = scores(capsys, "reward=exact_match", file=str(tmp_path / "completions-1.jsonl"))
+    assert (line["response"], line["reward"]) == ("<|channel>thought\nIt has whiskers.\n<channel|>cat", 1)
+
+
+@pytest.mark.parametrize("keys", [{}, {"data.columns.prompt": "instruction"}], ids=str)
+def test_alpacas_input_follows_its_instruction(case, checkpoint, keys):
+    case("alpaca-input")
+    first, second = as_trained(checkpoint(), "train.json", **keys)
+    assert "user\nPut these words in alphabetical order.\npear, apple, fig<|im_end|>" in first
+    assert "user\nName a primary colour.<|im_end|>" in second
+
+
+def stock(item):
+    return f'<tool_call>\n{{"name": "stock", "arguments": {{"item": "{item}"}}}}\n</tool_call><|im_end|>'
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "template", "trained", "context"),
+    [
+        ("call-loss-false", "qwen3_vl", "qwen3_vl", [stock("bolts"), "Fourteen.<|im_end|>"], stock("blots")),
+        ("split-reply", "qwen3_vl", "qwen3_vl", ["42.<|im_end|>"], "assistant\nThe product is [["),
+        ("reasoning-key", "qwen3_5", "qwen3_5_think", ["7 times 13 makes 91.\n</think>\n\nNo.<|im_end|>"], "k>\n[["),
+        ("qwen38-double-think", "qwen3_5", "qwen3_8", ["3 times 17 makes 51.\n</think>\n\nNo.<|im_end|>"], "k>\n[["),
+        ("glm41-template", "glm4v", "text outside user turns", ["Red.<|user|>"], "<|system|>\nBe brief.<|user|>"),
+        ("typed-value-parts", "qwen3_vl", "qwen3_vl", ["Red.<|im_end|>"], "<|vision_end|>What colour is the square?"),
+        ("gemma4-sft", "gemma4", "gemma4_v10", ["Red.<turn|>"], "<|turn>model\n<|channel>thought\n<channel|>[["),
+        ("gemma4-sft", "llava_onevision", "a space after the role", ["Red.<|im_end|>"], "<|im_start|>assistant\n[["),
+        (
+            "thought-before-call", "qwen3_5", "qwen3_5_think",
+            [
+                "The store will know.\n</think>\n\n<tool_call>\n<function=stock>\n<parameter=item>\nbolts\n"
+                "</parameter>\n</function>\n</tool_call><|im_end|>",
+                "\n</think>\n\nFourteen.<|im_end|>",
+            ],
+            "<tool_response>\n14\n</tool_response>",
+        ),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)  # fmt: skip
+def test_what_is_trained_on(case, checkpoint, capsys, name, family, template, trained, context):
+    case(name)
+    assert main(["check", f"model.path={wearing(checkpoint(family), template)}", "data.train=train.jsonl"]) == 0
+    shown = capsys.readouterr().out.partition("between [[ and ]]:")[2]
+    assert re.findall(r"\[\[(.*?)\]\]", shown, re.S) == trained and context in shown
+
+
+@pytest.mark.parametrize(
+    ("name", "tool", "results"),
+    [("xml-two-functions", "stock", ["14 bolts left", "14 nuts left"]), ("xml-list-as-string", "count", ["2 items"])],
+)
+def test_calls_in_tags(case, checkpoint, tmp_path, name, tool, results):
+    case(name)
+    keys = {"data.response_prefix": Path("turn.txt").read_text(), "model.template_kwargs.enable_thinking": False}
+    keys |= {"tools": [f"tools.py:{tool}"], "steps": 1, "rollout.max_new_tokens": 1, "rollout.max_turns": 2}
+    quick_train(wearing(checkpoint("qwen3_5"), "qwen3_5_think"), "train.jsonl", tmp_path, **keys)
+    turns = read_lines(tmp_path / "rollouts/step-000001.jsonl")[0]["completions"][0]["turns"]
+    assert [turn["text"] for turn in turns if turn["role"] == "tool"] == results
+
+
+def test_verls_function_tools(case, checkpoint, capsys):
+    case("verl-function-tool")
+    assert check(checkpoint(), "data.train=train.jsonl", "tools=[tools.py:stock,tools.py:look_up_price]") == 0
+    shown = capsys.readouterr().out
+    assert '"name": "stock"' in shown and '"name": "price"' in shown and "14 text left" in shown

@@ -1,5 +1,6 @@
 """The errors that a user can act on."""
 
+import json
 import reprlib
 
 
@@ -32,6 +33,11 @@ def printable(text: str) -> str:
 def valid_text(value: object) -> str:
     """Its text, less any half of a surrogate pair, which UTF-8 cannot hold."""
     return str(value).encode(errors="replace").decode()
+
+
+def as_text(value: object) -> str:
+    """A value of a row as text. A dict or a list is JSON."""
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | tuple) else str(value)
 
 
 def brief(value: object, limit: int = 120) -> str:

@@ -150,6 +150,20 @@ class Task:
     set_name: str | None = None  # where that key has several sets, or a named one
     set_row: int | None = None  # the row's number within its set
 
+    @property
+    def lowered_columns(self) -> dict[str, Any]:
+        return {str(name).strip().lower(): value for name, value in self.columns.items()}
+
+    @property
+    def image_facts(self) -> dict[str, list[Any]]:
+        """What a reward function may ask for. A column of the same name goes before these."""
+        return {
+            "image_paths": [image.stored for image in self.images],
+            "image_sizes": [image.size for image in self.images],
+            "resized_sizes": [image.resized for image in self.images],
+            "box_extents": [image.extent for image in self.images],
+        }
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -162,6 +176,7 @@ class Problem:
     thumbnails: tuple[bytes, ...] = ()
     source: Any = None  # the row and its processed media, from which an episode renders its own prompt
     replies: "tuple[Episode, ...]" = ()  # those that the row itself holds, to be trained on
+    in_thought: bool = False  # the template has opened a thought, which a completion starts inside
 
 
 class Routes(NamedTuple):
@@ -202,6 +217,7 @@ class Transcript:
     opening_images: tuple[RowImage, ...] = ()
     messages: list[dict[str, Any]] = field(default_factory=list)  # after the prompt
     turns: list[dict[str, Any]] = field(default_factory=list)  # `role`, `text`, thumbnails as `images`, `reward`
+    answers: list[str] = field(default_factory=list)  # each sampled turn without its thought and its calls
     reward: float | None = None  # the sum of the environment's and the tools' own
     calls: int = 0
     call_errors: int = 0
@@ -209,6 +225,38 @@ class Transcript:
     failure: Verdict | None = None  # of the environment
     snapshot: Any = None  # of the environment at its end, for rewards that ask for it
     shown: list[Any] = field(default_factory=list)  # for a teacher: the prompt and each observation, unrendered
+
+
+class Answer(NamedTuple):
+    """A completion as a reward function sees it."""
+
+    text: str
+    ids: list[int] | None  # None where `tapetum score` has no tokenizer
+    transcript: Transcript | None = None  # of an episode of several turns, whose `text` is all that was sampled
+    opened: bool = False  # the prompt ended inside a thought
+
+    def prompt(self, task: Task) -> str | list[dict[str, Any]]:
+        """The row's prompt, with the text that its environment's `reset` added."""
+        added = self.transcript.opening if self.transcript else ""
+        if isinstance(task.prompt, str) or not added:
+            return "\n".join(filter(None, [task.prompt, added])) if isinstance(task.prompt, str) else task.prompt
+        *earlier, last = task.prompt
+        if last["role"] != "user":
+            return [*task.prompt, {"role": "user", "content": added}]
+        more = added if isinstance(last["content"], str) else [{"type": "text", "text": added}]
+        return [*earlier, {**last, "content": last["content"] + more}]
+
+    @property
+    def opening_images(self) -> tuple[RowImage, ...]:
+        return self.transcript.opening_images if self.transcript else ()
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return self.transcript.messages if self.transcript else [{"role": "assistant", "content": self.text}]
+
+    def conversation(self, task: Task) -> list[dict[str, Any]]:
+        prompt = self.prompt(task)
+        return [*(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]), *self.messages]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Other trainers' rows, options inside a row's media, and files that change or are passed over."""
 
+import asyncio
 import base64
 import json
 import random
@@ -173,7 +174,7 @@ def test_many_photos_are_opened_one_at_a_time_and_only_up_to_the_limit(checkpoin
     opened, load_image = [], processing.load_image
     monkeypatch.setattr(processing, "load_image", lambda *given: opened.append(1) or load_image(*given))
     row = {"problem": "?", "images": [encoded(Image.new("RGB", (640, 640)))] * 30}
-    built = assemble(checkpoint(), [row], **{"data.max_prompt_tokens": 1000}).problems("data.train").build(0)
+    built = asyncio.run(assemble(checkpoint(), [row], **{"data.max_prompt_tokens": 1000}).problems().build(0))
     assert isinstance(built, PromptTooLong) and "3 of its 30 images" in str(built) and len(opened) == 3
 
 
@@ -260,7 +261,7 @@ def test_any_json_gives_a_prompt_or_a_short_error_that_names_the_row(checkpoint,
     dataset = assemble(checkpoint(), path, **{"model.processor.max_pixels": 65536}).problems("data.train")
     tracemalloc.start()
     start = time.process_time()
-    built = [dataset.build(index) for index in range(len(dataset))]
+    built = [asyncio.run(dataset.build(index)) for index in range(len(dataset))]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert time.process_time() - start < 120 and peak < 2**28  # against an endless loop or a blow-up, not for speed

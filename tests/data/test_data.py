@@ -3,14 +3,17 @@
 import asyncio
 import base64
 import json
+import shutil
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import transformers as tf
 from support import assemble, build_problems, encoded, noise, take, write_lines
 
+import tapetum
 from tapetum.data import dataset
 from tapetum.data.loader import PromptLoader
 from tapetum.data.order import Cursor
@@ -56,6 +59,13 @@ def fingerprint(problem):
         ("a.csv", "\ufeff" + CSV.format(";").replace("7\n", "7\r\n").replace("r\n", "r\r\n")),
         ("a.csv", CSV.format(",").replace(",007\n", ", 007 \n  ")),
         ("a.tsv", "\n" + CSV.format("\t")),
+        ("a.csv", "Questions, second batch\nMade on Monday; do not edit\n\n" + CSV.format(",")),
+        ("a.csv", "Questions;;\n;;\n" + CSV.format(";").replace("r\n", "r;\n")),
+        ("a.csv", "\ufeffsep=|\r\n" + CSV.format("|")),
+        ("a.jsonl", json.dumps(ROWS)),
+        ("a.jsonl", json.dumps(ROWS, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("a.json", json.dumps({"version": 1, "data": ROWS})),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, text):
@@ -291,3 +301,44 @@ def test_a_change_in_a_late_row_changes_the_fingerprint(checkpoint, tmp_path, su
         return assemble(checkpoint(), path).problems("data.train").digest()
 
     assert digest("1") == digest("1") != digest("2")
+
+
+def test_notes_above_a_header_of_unusual_names(tmp_path):
+    (tmp_path / "a.csv").write_text("Batch 2\n\nq,kind\nWhy?,question\n")
+    assert read(tmp_path / "a.csv") == [{"q": "Why?", "kind": "question"}]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("internvl", {"crop_to_patches": False}),
+        ("internvl", {"max_patches": 2}),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 32}),
+    ],
+    ids=str,
+)
+def test_settings_that_a_processor_would_overrule_take_effect_and_are_exported(checkpoint, tmp_path, family, settings):
+    row = {"problem": "?", "images": [noise(0, (200, 64))], "response": "a"}
+    parts = assemble(checkpoint(family), [row], **{"model.processor": settings})
+    ((problem,), (usual,)) = build_problems(parts), build_problems(assemble(checkpoint(family), [row]))
+    processor = tf.AutoProcessor.from_pretrained(checkpoint(family))
+    expected = processor(text=[problem.text], images=[row["images"]], add_special_tokens=False, **settings)
+    assert problem.prompt.ids.tolist() == list(expected["input_ids"][0]) != usual.prompt.ids.tolist()
+    run = tapetum.sft(
+        checkpoint(family), [row], output=tmp_path, steps=1, **{"model.processor": settings, "sft.rows": 1}
+    )
+    assert build_problems(assemble(run.path / "final", [row]))[0].prompt.content == problem.prompt.content
+
+
+def test_settings_that_the_model_depends_on_are_refused(checkpoint):
+    with pytest.raises(UserError, match=r"model\.processor\.patch_size cannot be changed"):
+        assemble(checkpoint(), **{"model.processor.patch_size": 8})
+
+
+def test_frames_get_the_size_that_the_tower_takes(checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint("internvl"), tmp_path / "model")
+    processor = tf.AutoProcessor.from_pretrained(model)
+    processor.video_processor.size = {"height": 24, "width": 24}
+    processor.save_pretrained(model)
+    (problem,) = build_problems(assemble(model, [{"problem": "?", "videos": [[noise(0), noise(1)]]}]))
+    assert problem.prompt.media[0].pixels.shape[-2:] == (32, 32)

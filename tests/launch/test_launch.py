@@ -77,7 +77,7 @@ def test_one_process_then_two_ranks_then_one_again(checkpoint, tmp_path):
     assert json.loads((tmp_path / "moved/checkpoints/step-000003/state.json").read_text())["format"] == 2
     tapetum.export(tmp_path / "moved", tmp_path / "exported/final")
     torch.testing.assert_close(final_weights(tmp_path / "exported"), final_weights(tmp_path / "moved"), rtol=0, atol=0)
-    assert not [p for p in psutil.Process().children() if "launch" in str(p.cmdline())]
+    assert not [p for p in psutil.Process().children(recursive=True) if "tapetum.launch.rank" in str(p.cmdline())]
     for run in ("moved", "one"):
         quick_train(model, rows, tmp_path / run, reward, **keys, steps=4)
     assert_same_run(tmp_path / "moved", tmp_path / "one")

@@ -7,8 +7,7 @@ from support import verdicts as verdicts_of
 import tapetum
 from tapetum.cli import main
 from tapetum.config.load import load_config
-from tapetum.rewards.conventions import Answer
-from tapetum.types import Task
+from tapetum.types import Answer, Task
 
 CHAT = [{"role": "user", "content": "How many?"}]
 TASK = Task(CHAT, "3", {"prompt": CHAT, "data_source": "geo", "extra_info": {"index": 4}})

@@ -119,7 +119,7 @@ def test_any_text_gets_a_score(name):
         "A",
         "cm",
     ]
-    truth = {"multiple_choice": "A", "box_iou": [0, 0, 1, 1]}.get(name, "12")
+    truth = {"multiple_choice": "A", "box_iou": [0, 0, 1, 1], "json_fields": {"a": 1}}.get(name, "12")
     for _ in range(150):
         text = "".join(rng.choices(pieces, k=rng.randint(0, 12)))
         assert 0 <= BUILT_IN[name](*[text, truth][: 1 if name == "format" else 2]) <= 1

@@ -3,7 +3,7 @@
 import pytest
 from support import ROOT, assemble, build_problems, encoded, noise, quick_train, verdicts, write_lines
 
-from tapetum.rewards.conventions import Answer
+from tapetum.types import Answer
 
 SMALL = {"model.processor.max_pixels": 224 * 112, "scoring.workers": 1}
 

@@ -1,6 +1,7 @@
 """Reward functions of every convention, their failures, and the built-in ones."""
 
 import asyncio
+import json
 import os
 import threading
 import time
@@ -10,12 +11,15 @@ import psutil
 import pytest
 from support import encoded, noise
 from support import verdicts as verdicts_of
+from templates import wearing
 
+import tapetum
+from tapetum.cli import main
 from tapetum.config.load import load_config
 from tapetum.errors import UserError
 from tapetum.rewards.builtin import BUILT_IN
-from tapetum.rewards.conventions import Answer
-from tapetum.types import Task
+from tapetum.run.folder import read_lines
+from tapetum.types import Answer, Task
 
 TASK = Task("How many?", "3", {"problem": "How many?", "Level": 2, "data_source": "geo", "extra_info": {"index": 4}})
 
@@ -162,6 +166,19 @@ def test_what_cannot_be_loaded(tmp_path):
         ("exact_match", "  New   York. ", "new york", 1),
         ("exact_match", "<think>cat</think><answer>dog</answer>", ["cat", "Dog"], 1),
         ("exact_match", r"\boxed{\text{cat}}", "cats", 0),
+        ("exact_match", '```json\n{"b": null,"a": [1]}\n```', {"a": [1], "b": None}, 1),
+        ("exact_match", "{'a': True}", {"a": True}, 0),
+        (
+            "json_fields",
+            'So [1]: {"total": "12.50", "shop": " ACME", "spare": 1}',
+            {"total": 12.5, "shop": "Acme", "day": 3},
+            0.5,
+        ),
+        ("json_fields", '{"items": [{"n": 1}, {"n": 3}], "tip": null}', '{"items": [{"n": 1}, {"n": 2}]}', 0.5),
+        ("json_fields", '<think>{"a": 1}</think>{"a": 2}', {"a": 1}, 0),
+        ("json_fields", '{"code": 7, "paid": 1}', {"code": "007", "paid": True}, 0),
+        ("json_fields", '{"a": 1, "b": {"a": 1}', {"a": 1}, 0),
+        ("box_iou", '{"box_2d": [[0, 10, 5, 20]]}', [10, 0, 20, 5], 1),
         ("multiple_choice", "A car is shown, so the answer is (C).", "C", 1),
         ("multiple_choice", r"\boxed{b}", "(B)", 1),
         ("multiple_choice", "D. A red ball", "D", 1),
@@ -186,3 +203,23 @@ def test_format():
 
 def test_a_missing_answer_is_an_error_not_a_zero():
     assert "data.columns.answer" in score("exact_match", task=Task("", None, {}))[0].error
+
+
+def test_a_thought_that_the_prompt_opened_and_the_model_left_open_is_no_answer(checkpoint, tmp_path, capsys):
+    rows = [{"problem": "?", "answer": {"n": 7}}]
+    keys = {"data.response_prefix": '{"n": 7}', "rollout.max_new_tokens": 1, "scoring.workers": 1, "output": tmp_path}
+    for number, (template, reward) in enumerate((("qwen3_5_think", 0), ("qwen3_5_nothink", 1)), 1):
+        assert (
+            tapetum.evaluate(wearing(checkpoint("qwen3_5"), template), rows, "json_fields", **keys)["reward"] == reward
+        )
+        assert read_lines(file := tmp_path / f"completions-{number}.jsonl")[0]["answer"] == '{"n": 7}'
+        assert main(["score", str(file), "reward=json_fields", "scoring.workers=1"]) == 0
+        assert json.loads(capsys.readouterr().out)["reward"] == reward
+
+
+def test_a_file_may_start_threads_as_it_is_imported(tmp_path):
+    (tmp_path / "pooled.py").write_text(
+        "from concurrent.futures import ThreadPoolExecutor\nPOOL = ThreadPoolExecutor(1)\nPOOL.submit(int).result()\n"
+        "def f(solution_str):\n    return POOL.submit(len, solution_str).result(10)\n"
+    )
+    assert [verdict.score for verdict in score(f"{tmp_path}/pooled.py:f")] == [1, 2]

@@ -10,13 +10,11 @@ import numpy as np
 
 from tapetum.config.load import completed
 from tapetum.config.schema import Config
-from tapetum.data.cells import find
 from tapetum.data.dataset import PromptDataset
-from tapetum.data.messages import read_turns
 from tapetum.data.tables import open_table
-from tapetum.errors import PromptTooLong, RowError, UserError, brief, valid_text
+from tapetum.errors import PromptTooLong, RowError, UserError, as_text, brief, valid_text
+from tapetum.interop.rows import read_example
 from tapetum.memory.forecast import forecast
-from tapetum.rewards.conventions import Answer
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import SequenceId, Turn
 from tapetum.rollout.episode import LiveEpisode
@@ -27,7 +25,7 @@ from tapetum.trainer.callbacks import Callbacks
 from tapetum.trainer.devices import require_ranks
 from tapetum.trainer.parts import Parts
 from tapetum.trainer.resolve import resolve_training
-from tapetum.types import Problem, Segment, Transcript
+from tapetum.types import Answer, Problem, Segment, Transcript
 from tapetum.utils.device import ASSUMED_GPU, GIB, Room
 from tapetum.utils.event_loop import in_order
 
@@ -42,9 +40,8 @@ def _looks_supervised(config: Config) -> bool:
     data = config.data.reading(sources[0])
     with suppress(RowError):
         row, _ = open_table(sources[0].path, "data.train").read(0)
-        turns = read_turns(find(row, "prompt", data) or "")
-        replied = isinstance(turns, list) and any(turn["role"] == "assistant" for turn in turns)
-        return replied or find(row, "response", data) is not None or "sft" in config.model_fields_set
+        replied = any(turn["role"] == "assistant" for turn in read_example(row, data, replies=True).turns)
+        return replied or "sft" in config.model_fields_set
     return False
 
 
@@ -162,6 +159,7 @@ async def _check_rows(
         return bad or [f"every row of {rows.label} is longer than {dataset.builder.limit_name}"]
     if not bad:
         rows.vet()
+        show(rows.roles)
     figures = zip(("shortest", "median", "95%", "longest"), np.percentile(lengths, [0, 50, 95, 100]), strict=True)
     show(f"{'row' if first.replies else 'prompt'} tokens: " + ", ".join(f"{name} {x:.0f}" for name, x in figures))
     for reply in first.replies:
@@ -180,7 +178,7 @@ def _shown(parts: Parts, segment: Segment) -> str:
 
 async def _check_reward(parts: Parts, problem: Problem, where: str, scorer: Scorer, show: Show) -> None:
     task = problem.task
-    response = valid_text(f"\\boxed{{{task.answer}}}")
+    response = valid_text(f"\\boxed{{{as_text(task.answer)}}}")
     transcript = None
     if parts.environments is None:
         show(f"row {task.set_row} as the model sees it, before its placeholders are expanded:\n{problem.text}")

@@ -126,11 +126,16 @@ def _with_names(sources: list[DataSource]) -> list[DataSource]:
     return [source.model_copy(update={"name": name}) for source, name in zip(sources, names, strict=True)]
 
 
+def _names(value: Any) -> list[Any]:
+    return value.split(",") if isinstance(value, str) else listed(value)
+
+
 class DataConfig(Section):
     train: Rows = None
     eval: Rows = None
     media_root: Text | None = None
     columns: ColumnsConfig = ColumnsConfig()
+    ignore: Annotated[list[str], BeforeValidator(_names)] = []
     system_prompt: str | None = None
     template: Text | None = None
     response_prefix: str = ""

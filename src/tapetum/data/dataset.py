@@ -2,23 +2,31 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 
 from tapetum.config.data import DataSource
-from tapetum.data.cells import find
 from tapetum.data.digest import VETTED_ROWS, data_digest, digest_version
 from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.prompts import PromptBuilder
 from tapetum.data.replies import may_be_in_doubt, problem_with_replies
 from tapetum.data.rows import Row, RowReader
 from tapetum.data.tables import open_table
-from tapetum.errors import RowError, UserError
+from tapetum.errors import RowError, UserError, brief
 from tapetum.types import Episode, Origin, Problem, Segment
 
 _MOST_OPENED = 16
+
+
+def _described(roles: Mapping[str, Iterable[str]], columns: Iterable[str]) -> str:
+    used = {name.lower().partition(".")[0] for names in roles.values() for name in names}
+    parts = [f"{role} from {', '.join(names)}" for role, names in roles.items()]
+    if unused := [name for name in columns if name.strip().lower() not in used]:
+        parts.append(f"not shown to the model: {brief(', '.join(unused), 300)}")
+    return "; ".join(parts)
 
 
 class RowSet:
@@ -32,6 +40,7 @@ class RowSet:
         self.config = builder.config.reading(source)
         self.table = open_table(source.path, key)
         self.reader = RowReader(self.config, needs_prompt, replies)
+        self.roles = ""  # which columns fill which, once `vet` has seen the first rows
 
     def __len__(self) -> int:
         return len(self.table)
@@ -41,6 +50,8 @@ class RowSet:
 
     def vet(self) -> None:
         unseen = {role: name for role, name in self.config.columns if name}
+        roles: dict[str, dict[str, None]] = defaultdict(dict)
+        columns: dict[str, None] = {}
         if not self.reader.replies:
             unseen.pop("response", None)
         in_doubt = []
@@ -52,13 +63,17 @@ class RowSet:
                 raise UserError(f"{self.table.where(index)}: {error}") from None
             if self.reader.replies and may_be_in_doubt(row):
                 in_doubt.append(index)
-            unseen = {role: name for role, name in unseen.items() if find(row.task.columns, role, self.config) is None}
+            for role, names in row.roles.items():
+                unseen.pop(role, None)
+                roles[role] |= dict.fromkeys(names)
+            columns |= dict.fromkeys(map(str, row.task.columns))
         for index in in_doubt[:_MOST_OPENED]:
             with suppress(RowError):
                 problem_with_replies(self.builder, index, self.row(index))
         for role, name in unseen.items():
             if len(self) <= VETTED_ROWS or name.lower() not in {str(column).lower() for column in row.task.columns}:
                 raise UserError(f"data.columns.{role}: no row of {self.label} has a value under {name}")
+        self.roles = _described(roles, columns)
 
 
 class PromptDataset:

@@ -11,10 +11,10 @@ from typing import Any
 
 from tapetum.config.data import DataConfig
 from tapetum.config.syntax import load_yaml
-from tapetum.data.cells import cell_named
 from tapetum.data.rows import RowReader
 from tapetum.data.tables import Table
 from tapetum.errors import RowError
+from tapetum.interop.cells import cell_named
 
 VETTED_ROWS = 1000
 

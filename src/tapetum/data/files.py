@@ -14,18 +14,22 @@ from array import array
 from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet
 
-from tapetum.data.cells import parse_list
-from tapetum.errors import RowError, UserError
+from tapetum.errors import RowError, UserError, brief
+from tapetum.interop.cells import parse_list
+from tapetum.interop.rows import USUAL_NAMES
 from tapetum.types import ListText
 
 MAX_JSON_BYTES = 2**30
+_MOST_NOTES = 50  # lines above a CSV file's header
+_USUAL = {name for names in USUAL_NAMES.values() for name in names}
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "annotations", "questions")
 
 
 class Shard(Protocol):
@@ -93,25 +97,45 @@ def _rewritten(path: Path) -> UserError:
 
 
 def open_json(path: Path) -> Shard:
-    """An array of rows. `Dataset.to_json` writes lines under this suffix, so those are taken too."""
+    """An array of rows, or a row a line, whichever the suffix says. An object may wrap the array."""
     with path.open("rb") as file:
-        if not file.read(4096).removeprefix(BOM_UTF8).lstrip().startswith(b"["):
-            return JsonLines(path)
+        start = file.read(4096).removeprefix(BOM_UTF8).lstrip()
+    if not re.match(rb"\[\s*[{\]]|\{\s*\n", start) and not (path.suffix.lower() == ".json" and start[:1] == b"["):
+        lines = JsonLines(path)
+        if len(lines) != 1 or path.suffix.lower() != ".json":
+            return lines
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ValueError("a JSON array over 1 GiB would have to fit in memory; save it as JSONL or Parquet")
+    text = path.read_text("utf-8-sig")
+    values = []
+    place = 0
+    while start_of_next := re.compile(r"\S").search(text, place):  # as `jq` prints rows, each on several lines
+        value, place = json.JSONDecoder().raw_decode(text, start_of_next.start())
+        values.append(value)
     spool = _Spool()
-    spool.extend(json.loads(path.read_text("utf-8-sig")))
+    spool.extend(_unwrapped(values[0]) if len(values) == 1 else values)
     return spool
+
+
+def _unwrapped(value: Any) -> list[Any]:
+    if not isinstance(value, dict):
+        return value
+    wrapped = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)]
+    return wrapped[0] if len(wrapped) == 1 and not _known_columns(value) else [value]
+
+
+def _known_columns(names: Iterable[str]) -> int:
+    return len(_USUAL.intersection(name.strip().lower() for name in names))
 
 
 def open_csv(path: Path) -> Shard:
     """Every cell is text, so that an answer of 007 or 1.50 stays as written. Spaces around it are dropped."""
     csv.field_size_limit(MAX_JSON_BYTES)
     with path.open(encoding="utf-8-sig", newline="") as file:
-        header = next((line for line in file if line.strip()), "")
+        skipped, delimiter = _find_header(list(islice(file, _MOST_NOTES)))
         file.seek(0)
-        records = _csv_records(file, max(",;\t", key=header.count))
-        _, names = next(records, (0, []))
+        records = _csv_records(islice(file, skipped, None), delimiter, skipped + 1)
+        names = [name.strip() for name in next(records, (0, []))[1]]
         if repeated := {name for name in names if name and names.count(name) > 1}:
             raise ValueError(f"the column {repeated.pop()} appears twice")
         spool = _Spool()
@@ -121,7 +145,23 @@ def open_csv(path: Path) -> Shard:
     return spool
 
 
-def _csv_records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _find_header(lines: list[str]) -> tuple[int, str]:
+    """How many lines of titles and notes come before it, and its delimiter. Excel's `sep=` line may name that."""
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0]) if lines else None
+    candidates = []
+    widest = 0
+    for number, line in islice(enumerate(lines), bool(declared), None):
+        delimiter = declared[1] if declared else max(",;\t", key=line.count)
+        cells = [cell for cell in next(csv.reader([line.strip("\r\n")], delimiter=delimiter), []) if cell.strip()]
+        if (known := _known_columns(cells)) > 1:
+            return number, delimiter
+        if len(cells) > widest or (known and len(cells) == widest == 1):  # a note has fewer cells than the header
+            candidates.append((not known, len(cells) < 2, number, delimiter))
+            widest = len(cells)
+    return min(candidates, default=(0, ","))[-2:]
+
+
+def _csv_records(lines: Iterable[str], delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
     """Those that hold anything, each with the line that it starts on."""
     taken: list[str] = []
 
@@ -130,12 +170,13 @@ def _csv_records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, li
             taken.append(line)
             yield line
 
-    start = 1
     try:
-        for cells in csv.reader(noted(), delimiter=delimiter):
+        for cells in csv.reader(noted(), delimiter=delimiter, skipinitialspace=True):
             if len(taken) > 1:  # a quote that is left open swallows the rows after it
-                record = re.sub(f'" +(?=[{delimiter}\r\n])', '"', "".join(taken))
-                list(csv.reader(io.StringIO(record, newline=""), delimiter=delimiter, strict=True))
+                record = re.sub(f'" +(?=[{re.escape(delimiter)}\r\n])', '"', "".join(taken))
+                list(
+                    csv.reader(io.StringIO(record, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+                )
             if any(cell.strip() for cell in cells):
                 yield start, cells
             start += len(taken)
@@ -145,9 +186,10 @@ def _csv_records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, li
 
 
 def _csv_row(names: list[str], cells: list[str], line: int) -> dict[str, Any]:
-    if len(cells) != len(names):
-        raise ValueError(f"line {line}: Expected {len(names)} columns, got {len(cells)}")
-    return {name: _csv_cell(cell.strip()) for name, cell in zip(names, cells, strict=True) if name}
+    """A spreadsheet may pad a line with empty cells, or leave out those that have no name."""
+    if any(names[len(cells) :]) or any(cell.strip() for cell in cells[len(names) :]):
+        raise ValueError(f"line {line}: Expected {len(names)} columns, got {len(cells)}. The header has {brief(names)}")
+    return {name: _csv_cell(cell.strip()) for name, cell in zip(names, cells, strict=False) if name}
 
 
 def _csv_cell(text: str) -> str | None:
@@ -213,8 +255,8 @@ def _parse_json(value: Any, kind: Any) -> Any:
 # In a folder, the first of these kinds that is present counts.
 READERS: dict[str, Callable[[Path], Shard]] = {
     ".parquet": Parquet,
-    ".jsonl": JsonLines,
-    ".ndjson": JsonLines,
+    ".jsonl": open_json,
+    ".ndjson": open_json,
     ".json": open_json,
     ".csv": open_csv,
     ".tsv": open_csv,

@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from tapetum.data.pages import page_numbers
-from tapetum.data.references import describe, open_cell, unwrap
+from tapetum.data.references import describe, open_cell
 from tapetum.errors import RowError, brief
+from tapetum.interop.media import unwrap
 from tapetum.types import PickledImage
 
 MAX_ASPECT = 200  # Qwen's processors refuse more

@@ -19,6 +19,7 @@ from tapetum.data.references import KNOWN_OPTIONS, MediaRef
 from tapetum.data.video import Clip, load_video
 from tapetum.errors import RowError, UserError, brief
 from tapetum.model.files.pretrained import Pretrained
+from tapetum.model.files.vocabulary import call_settings
 from tapetum.types import Media, Size
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -45,6 +46,7 @@ class MediaProcessor:
         self.config = config
         self.dtype = pretrained.dtype
         self.keep_png = keep_png
+        self.call_settings = call_settings(pretrained.processor_settings) if self.spec.family.opaque else {}
         self._expansions: dict[object, tuple[str, int]] = {}  # of an image's placeholder, by its size
 
     def __call__(self, item: MediaRef, placeholder: str, several: bool = False) -> Processed:
@@ -87,6 +89,8 @@ class MediaProcessor:
         )
 
     def _process(self, inputs: dict[str, Any], placeholder: str) -> tuple[Any, list[int]]:
+        if self.call_settings and "images" in inputs:
+            inputs = {**inputs, "images_kwargs": {**self.call_settings, **inputs.get("images_kwargs", {})}}
         encoded = self.processor(
             text=[placeholder], **inputs, text_kwargs={"add_special_tokens": False}, return_tensors="pt"
         )

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapetum.chat.template import ChatTemplate
 from tapetum.config.data import DataConfig
-from tapetum.data.chat import ChatTemplate
 from tapetum.data.images import load_image
-from tapetum.data.objects import declared_objects
 from tapetum.data.positions import Grid, mrope_positions
 from tapetum.data.processing import MediaProcessor, Processed
 from tapetum.data.references import MediaRef, stored_form
 from tapetum.data.rows import Row
 from tapetum.errors import PromptTooLong, RowError, UserError
+from tapetum.interop.swift import Objects
 from tapetum.model.files.pretrained import Pretrained
 from tapetum.types import Array, Problem, RowImage, Segment, Unprocessed, text_positions
 
@@ -54,7 +54,7 @@ class PromptBuilder:
         self.spec = pretrained.spec
         self.config = config
         self.keep_images = keep_images
-        self.template = ChatTemplate(pretrained, pretrained.settings.template_kwargs, config.response_prefix)
+        self.template = ChatTemplate(pretrained.speaker, pretrained.settings.template_kwargs, config.response_prefix)
         self.process = MediaProcessor(pretrained, config, keep_png)
         self.limit = config.max_prompt_tokens
         self.limit_name = f"data.max_prompt_tokens={self.limit}"
@@ -70,6 +70,7 @@ class PromptBuilder:
 
     def vet(self, row: Row) -> None:
         """The faults that show without opening any media."""
+        self.template.with_variables(row.variables)
         texts = ["".join(part.get("text", "\0") for part in message["content"]) for message in row.messages]
         texts += [str({**message, "content": None}) for message in row.messages]
         for text in (*texts, str(row.tools)):
@@ -86,13 +87,13 @@ class PromptBuilder:
                 raise RowError(f"it has {item.kind}s, which a {self.spec.config.model_type} model cannot take")
             if item.kind == "video" and self.process.keep_png:
                 raise RowError("it has videos, whose frames vLLM would choose anew. Use rollout.engine=native")
-            if not self.template.takes_parts:
+            if not self.template.takes_parts("user"):
                 raise RowError(f"it has {item.kind}s, and this model's chat template takes no images, only text")
 
     def problem(self, index: int, row: Row) -> Problem:
         self.vet(row)
         limit = self.limit
-        text = self.template.render(row.messages, row.tools)
+        text = self.template.with_variables(row.variables).render(row.messages, row.tools)
         if len(text) > CHARACTERS_PER_TOKEN * limit:
             raise PromptTooLong(f"{len(text)} characters cannot fit {self.limit_name}")
         rendered = self.with_media(text, row.media, math.inf if self.keep_images else limit)
@@ -102,29 +103,37 @@ class PromptBuilder:
                 "model.processor.max_pixels would shrink them"
             )
         images = self.row_images(row.media, rendered.processed)
-        if (objects := declared_objects(row.task.columns, images)) is not None:
-            rendered = rendered._replace(texts=list(map(objects.fill, rendered.texts)))
+        if row.objects is not None:
+            rendered = rendered._replace(texts=list(map(Objects(row.objects, images).fill, rendered.texts)))
         prompt = self.tokenize(rendered, self.images_to_drop([rendered]))
         if len(prompt) > limit:
             raise PromptTooLong(f"its {len(prompt)} tokens are more than {self.limit_name}")
         thumbnails = tuple(item.thumbnail for item in rendered.processed)
         task = replace(row.task, images=images)
-        return Problem(index, prompt, task, text, thumbnails, source=(row, rendered.processed))
+        return Problem(
+            index,
+            prompt,
+            task,
+            text,
+            thumbnails,
+            (row, rendered.processed),
+            in_thought=self.template.ends_in_a_thought(text),
+        )
 
     def row_images(self, media: Sequence[MediaRef], processed: Sequence[Processed]) -> tuple[RowImage, ...]:
         images = []
         for reference, item in zip(media, processed, strict=True):
             if reference.kind == "image":
-                extent = item.seen_size if self.spec.family.boxes_in_pixels else (1000, 1000)
+                extent = item.seen_size if self.pretrained.format.boxes_in_pixels else (1000, 1000)
                 load = partial(
                     load_image, reference.cell, reference.folders, self.config.max_image_pixels, reference.page
                 )
                 images.append(RowImage(stored_form(reference), load, item.size, item.seen_size, extent))
         return tuple(images)
 
-    def continuation(self, messages: list[dict[str, Any]], last_token: int) -> str:
+    def continuation(self, messages: list[dict[str, Any]], variables: dict[str, Any], last_token: int) -> str:
         """The text from a sampled turn to the next one's opening."""
-        text = self.template.continuation(messages)
+        text = self.template.with_variables(variables).continuation(messages)
         if last_token in self.pretrained.stops:  # the model has ended its turn itself
             return text.removeprefix(self.pretrained.detokenize([last_token]))
         return text

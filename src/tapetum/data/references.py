@@ -12,20 +12,9 @@ from typing import IO, Any
 from urllib.parse import unquote
 from urllib.request import urlopen
 
-from PIL import Image
-
-from tapetum.data.cells import parse_list
 from tapetum.errors import RowError, brief
+from tapetum.interop.media import ENCODED_IMAGE, NO_OPTIONS, looks_like_media, unwrap
 
-STILL = re.compile(r"data:image/(?!gif).*|.*\.(png|jpe?g|jfif|webp|bmp|tiff?|avif|heic|ppm|pgm)", re.I | re.S)
-CLIP = re.compile(
-    r"data:video/.*|.*\.(mp4|m4v|mkv|mov|avi|webm|flv|wmv|mpe?g|m2?ts|3gp|ogv|h26[45]|hevc|y4m)", re.I | re.S
-)
-_ENCODED_IMAGE = re.compile(
-    r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk[0-3]|SUkqA|TU0AK|AAAA..Z0eXB)[\w+/\s-]{24,}={0,2}\s*", re.A
-)
-_IMAGE_BYTES = (b"\x89PNG", b"\xff\xd8\xff")
-_HOLDERS = ("bytes", "image", "video", "path", "url", "image_url", "video_url")  # as `datasets` and verl keep media
 _SIZES = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
 _FRAMES = {
     "total_pixels",
@@ -39,7 +28,6 @@ _FRAMES = {
     "raw_fps",
 }
 KNOWN_OPTIONS = {"image": _SIZES, "video": _SIZES | _FRAMES}
-_NO_OPTIONS = {*_HOLDERS, "type", "detail"}
 
 
 @dataclass(frozen=True)
@@ -49,15 +37,6 @@ class MediaRef:
     folders: tuple[Path, ...] = (Path(),)  # where a relative path is looked for
     options: dict[str, float] = field(default_factory=dict)
     page: int | None = None  # of a file that has several
-
-
-def unwrap(cell: Any) -> tuple[Any, dict[str, Any]]:
-    """The media itself, and whatever stands beside it."""
-    beside: dict[str, Any] = {}
-    while isinstance(cell, dict):
-        beside |= {key: value for key, value in cell.items() if key not in _NO_OPTIONS and value is not None}
-        cell = next((cell[key] for key in _HOLDERS if cell.get(key) is not None), None)
-    return cell, beside
 
 
 def read_options(kind: str, given: dict[str, Any]) -> tuple[dict[str, float], list[str]]:
@@ -73,40 +52,7 @@ def read_options(kind: str, given: dict[str, Any]) -> tuple[dict[str, float], li
             raise RowError(f"the {kind}'s {key} must be a positive number, not {brief(given[key])}")
     if {"fps", "nframes"} <= options.keys():
         raise RowError("a video takes fps or nframes, not both")
-    return options, [str(key) for key in given.keys() - options.keys() - _NO_OPTIONS]
-
-
-def as_list(cell: Any) -> list[Any]:
-    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):  # a list written into a CSV cell
-        text = cell
-        if (cell := parse_list(text)) is None and not re.search(r"""[][{}'"]""", text[1:-1]):
-            cell = [name.strip() for name in text[1:-1].split(",")]  # names without quotes
-        if not isinstance(cell, list):
-            raise RowError(f"cannot read {brief(text)} as a list")
-    items = cell if isinstance(cell, list | tuple) else [cell]
-    return [item for item in items if item is not None and not (isinstance(item, str) and not item)]
-
-
-def is_still(cell: Any) -> bool:
-    cell, _ = unwrap(cell)
-    if isinstance(cell, str | Path):
-        return bool(STILL.fullmatch(str(cell)) or _ENCODED_IMAGE.fullmatch(str(cell)))
-    return isinstance(cell, Image.Image) or (isinstance(cell, bytes) and cell.startswith(_IMAGE_BYTES))
-
-
-def is_clip(cell: Any) -> bool:
-    cell, _ = unwrap(cell)
-    return isinstance(cell, str | Path) and bool(CLIP.fullmatch(str(cell)))
-
-
-def looks_like_media(cell: Any) -> bool:
-    if isinstance(cell, list):
-        return any(map(looks_like_media, cell))
-    if isinstance(cell, dict):
-        return any(looks_like_media(cell.get(key)) for key in ("bytes", "path"))
-    return (
-        isinstance(cell, bytes) or is_still(cell) or is_clip(cell) or (isinstance(cell, str) and cell.endswith(".gif"))
-    )
+    return options, [str(key) for key in given.keys() - options.keys() - NO_OPTIONS]
 
 
 def locate(name: str | Path, folders: Sequence[Path]) -> Path:
@@ -127,7 +73,7 @@ def open_cell(cell: Any, folders: Sequence[Path], advice: str = "data.media_root
         return io.BytesIO(urlopen(text).read())
     if text.startswith(("http://", "https://")):
         raise ValueError("URLs are not fetched; download the file and give its path")
-    if _ENCODED_IMAGE.fullmatch(text) and not os.path.exists(text):
+    if ENCODED_IMAGE.fullmatch(text) and not os.path.exists(text):
         return io.BytesIO(base64.b64decode(text + "==", altchars=b"-_"))
     path = locate(text, folders)
     if not os.path.isfile(path):
@@ -160,7 +106,7 @@ def holds_media(cell: Any, folders: Sequence[Path]) -> bool:
         return False
     bare, _ = unwrap(cell)
     is_name = isinstance(bare, str | Path) and not re.match("data:|https?:", str(bare))
-    return not is_name or bool(_ENCODED_IMAGE.fullmatch(str(bare))) or os.path.exists(locate(bare, folders))
+    return not is_name or bool(ENCODED_IMAGE.fullmatch(str(bare))) or os.path.exists(locate(bare, folders))
 
 
 def same_media(one: Any, other: Any, folders: Sequence[Path]) -> bool:

@@ -3,21 +3,21 @@
 import math
 import re
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, groupby, takewhile
 
 import numpy as np
 
-from tapetum.data.chat import text_part
+from tapetum.chat.formats import is_y_first
+from tapetum.chat.messages import Message, joined_reply, text_of
+from tapetum.chat.template import QUESTION, RESULT
+from tapetum.chat.thoughts import leading_thought
 from tapetum.data.history import History
-from tapetum.data.messages import Message, text_of
-from tapetum.data.objects import declared_objects
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
 from tapetum.data.rows import Row
 from tapetum.errors import PromptTooLong, RowError, UserError
+from tapetum.interop.swift import Objects
 from tapetum.types import Episode, Problem, RowImage, Segment
 
-_QUESTION = {"role": "user", "content": [text_part("a")]}
-_OPENED_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?$")
 _BOX = re.compile(r"[\[(]\s*\d+(\.\d+)?\s*,\s*\d+(\.\d+)?[\s)]*,[\s(]*\d+(\.\d+)?\s*,\s*\d+(\.\d+)?\s*[\])]")
 
 
@@ -41,22 +41,21 @@ def _is_target(reply: Message) -> bool:
 
 def may_be_in_doubt(row: Row) -> bool:
     """Whether it has boxes or thoughts, which can conflict with the settings."""
-    replies = str([message for message in row.messages if message["role"] == "assistant"])
-    return bool(row.media and _BOX.search(replies)) or "</think>" in replies or "reasoning_content" in replies
+    replies = [message for message in row.messages if message["role"] == "assistant"]
+    thinks = any("reasoning_content" in reply or leading_thought(text_of(reply)) for reply in replies)
+    return thinks or bool(row.media and _BOX.search(str(replies)))
 
 
 def problem_with_replies(builder: PromptBuilder, index: int, row: Row) -> Problem:
-    return ReplyBuilder(builder)(index, row)
+    return ReplyBuilder(builder, row)(index, row)
 
 
 class ReplyBuilder:
     """Each reply is rendered as if it were the last, since templates drop the thinking of earlier ones."""
 
-    def __init__(self, builder: PromptBuilder) -> None:
+    def __init__(self, builder: PromptBuilder, row: Row) -> None:
         self.builder = builder
-        self.template = builder.template
-        stops = builder.tokenizer.convert_ids_to_tokens(sorted(builder.pretrained.stops))
-        self._stop = re.compile("|".join(re.escape(token) for token in stops if token))
+        self.template = builder.template.with_variables(row.variables)
 
     def __call__(self, index: int, row: Row) -> Problem:
         builder = self.builder
@@ -68,13 +67,7 @@ class ReplyBuilder:
             raise RowError("it has no reply to train on: no assistant message or response. See data.columns.response")
         if _media_count([messages[place] for place in places]):
             raise RowError("a reply holds an image or a clip, which a model cannot write")
-        texts = [self.template.render(messages[: places[0]], row.tools)]  # context and replies, in turn
-        for place, following in zip(places, [*places[1:], None], strict=True):
-            after = self.template.continuation([_QUESTION] if following is None else messages[place + 1 : following])
-            if (stop := self._stop.search(after)) is None:
-                raise RowError("the chat template ends a reply with none of the model's end tokens")
-            texts += [self._reply_text(messages[place]) + after[: stop.end()], after[stop.end() :]]
-        texts.pop()
+        texts = self._texts(row, places)
         if sum(map(len, texts)) > CHARACTERS_PER_TOKEN * limit:
             raise PromptTooLong(f"{sum(map(len, texts))} characters cannot fit {self.builder.limit_name}")
 
@@ -82,7 +75,8 @@ class ReplyBuilder:
         parts = self._with_media(texts, row, places, limit)
         processed = [item for part in parts for item in part.processed]
         images = builder.row_images(media, processed)
-        if (objects := declared_objects(row.task.columns, images)) is not None:
+        if row.objects is not None:
+            objects = Objects(row.objects, images)
             parts = [part._replace(texts=list(map(objects.fill, part.texts))) for part in parts]
         else:
             parts[1::2] = [Rendered([self._with_model_boxes(text, images)], []) for text in texts[1::2]]
@@ -92,14 +86,27 @@ class ReplyBuilder:
             if number:
                 between = parts[2 * number]
                 history.add_observation(between, builder.tokenize(between), history.rewritten(between))
-            reply = builder.tokenize(parts[2 * number + 1])
-            history.add_turn(Segment.written(self._checked(reply).ids) if _is_target(messages[place]) else reply)
+            before, written = texts[2 * number : 2 * number + 2]
+            for segment in self._segments(messages[place], before, written, parts[2 * number + 1]):
+                history.add_turn(segment)
             if len(history) > limit:
                 raise PromptTooLong(f"its {len(history)} tokens are more than {builder.limit_name}")
         text = "\n".join(part.texts[0] for part in parts[1::2])
         episode = Episode(tuple(history.segments), tuple(history.windows), text)
         thumbnails = tuple(item.thumbnail for item in processed)
         return Problem(index, prompt, replace(row.task, images=images), texts[0], thumbnails, replies=(episode,))
+
+    def _texts(self, row: Row, places: list[int]) -> list[str]:
+        """Context and replies, in turn. A reply has its end token."""
+        texts = [self.template.render(row.messages[: places[0]], row.tools)]
+        for place, following in zip(places, [*places[1:], None], strict=True):
+            reply = row.messages[place]
+            imagined = [RESULT if reply.get("tool_calls") else QUESTION]
+            after = self.template.continuation(imagined if following is None else row.messages[place + 1 : following])
+            if (end := self.template.turn_end.search(after)) is None:
+                raise RowError("the chat template ends a reply with none of the model's end tokens")
+            texts += [self.template.reply_text(reply, texts[-1]) + after[: end.end()], after[end.end() :]]
+        return texts[:-1]
 
     def _with_media(self, texts: list[str], row: Row, places: list[int], limit: int) -> list[Rendered]:
         parts = []
@@ -114,44 +121,25 @@ class ReplyBuilder:
                 raise PromptTooLong(f"its images take more than {self.builder.limit_name}")
         return parts
 
-    def _checked(self, reply: Segment) -> Segment:
-        if np.isin(reply.ids, self.builder.pretrained.banned).any():
+    def _segments(self, reply: Message, before: str, written: str, final: Rendered) -> list[Segment]:
+        """A reply's tokens, in runs that are trained on or not. `final` is `written` with its boxes filled in."""
+        ids = self.builder.tokenize(final).ids
+        trained = [_is_target(reply)] * len(ids)
+        if "pieces" in reply:
+            if final.texts != [written]:
+                raise RowError("a reply has boxes to rescale, and only a part of it is trained on")
+            trained = self._trained_tokens(reply["pieces"], before, written)
+        if np.isin(ids[trained], self.builder.pretrained.banned).any():
             raise RowError("a reply holds a token that the model may never write")
-        return reply
+        runs = groupby(zip(trained, ids.tolist(), strict=True), lambda pair: pair[0])
+        return [(Segment.written if own else Segment.text)([token for _, token in run]) for own, run in runs]
 
-    def _reply_text(self, reply: Message) -> str:
-        """What the model has to write after the opening that it is given."""
-        template = self.template
-        opened = template.render([_QUESTION])
-        whole = template.render([_QUESTION, reply], reply=False).removesuffix(template.closing)
-        written, closed, _ = text_of(reply).partition("</think>")
-        thought = (
-            (reply.get("reasoning_content") or (written if closed else "")).strip().removeprefix("<think>").strip()
-        )
-        if whole.startswith(opened):
-            text = whole.removeprefix(opened)
-        else:
-            text = self._after_other_opening(opened, whole, thought)
-        return text if thought in text else f"<think>\n{thought}\n</think>\n\n{text.lstrip()}"
-
-    def _after_other_opening(self, opened: str, whole: str, thought: str) -> str:
-        """The opening ends with a response prefix or a thinking tag, and the reply is rendered without it."""
-        tag = _OPENED_THOUGHT.search(opened)
-        header = opened[: tag.start()] if tag else opened.removesuffix(self.template.added_prefix)
-        header = header.rstrip(" ")
-        if not whole.startswith(header):
-            raise RowError("the chat template opens a reply otherwise than it renders one")
-        text = whole.removeprefix(header)
-        if tag is None:
-            return text.lstrip().removeprefix(self.template.added_prefix.strip())
-        answer = text.rpartition("</think>")[2].lstrip()
-        if tag[1] and thought:
-            raise UserError("A reply has a thought, and model.template_kwargs leaves the model no place to think.")
-        if tag[1]:
-            return answer
-        if thought and thought in text:
-            return text.lstrip().removeprefix("<think>").lstrip("\n" if opened.endswith("\n") else "")
-        return f"{thought}\n</think>\n\n{answer}"
+    def _trained_tokens(self, pieces: list[Message], before: str, written: str) -> list[bool]:
+        """A token belongs to the piece in which it ends."""
+        starts = (self.template.reply_text(joined_reply(pieces[:count]), before) for count in range(1, len(pieces)))
+        ends = np.maximum.accumulate([sum(takewhile(bool, map(str.__eq__, start, written))) for start in starts])
+        offsets = self.builder.tokenizer(written, add_special_tokens=False, return_offsets_mapping=True)
+        return [pieces[np.searchsorted(ends, end)].get("loss", True) for _, end in offsets["offset_mapping"]]
 
     def _with_model_boxes(self, reply: str, images: tuple[RowImage, ...]) -> str:
         """Boxes in the first image's own pixels are rescaled to the coordinates that the model writes."""
@@ -160,8 +148,8 @@ class ReplyBuilder:
             return reply
         image = images[0]
         if given == "pixels":
-            return _BOX.sub(lambda box: _rescaled(box[0], image), reply)
-        if self.builder.spec.family.boxes_in_pixels and not np.allclose(image.resized, image.size, rtol=0.05):
+            return _BOX.sub(lambda box: _rescaled(box, image), reply)
+        if self.builder.pretrained.format.boxes_in_pixels and not np.allclose(image.resized, image.size, rtol=0.05):
             raise UserError(
                 "A reply holds a box, and its image is resized from {} x {} to {} x {}, in whose pixels this model "
                 "writes boxes. Set data.boxes=pixels to have them rescaled, or data.boxes=model if they already "
@@ -170,6 +158,7 @@ class ReplyBuilder:
         return reply
 
 
-def _rescaled(box: str, image: RowImage) -> str:
-    scales = cycle(extent / size for extent, size in zip(image.extent, image.size, strict=True))
-    return re.sub(r"[\d.]+", lambda number: str(round(float(number[0]) * next(scales))), box)
+def _rescaled(box: re.Match[str], image: RowImage) -> str:
+    by_axis = [extent / size for extent, size in zip(image.extent, image.size, strict=True)]
+    scales = cycle(reversed(by_axis) if is_y_first(box.string, box.start()) else by_axis)
+    return re.sub(r"[\d.]+", lambda number: str(round(float(number[0]) * next(scales))), box[0])

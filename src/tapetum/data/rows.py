@@ -1,37 +1,26 @@
-"""A row in any peer's convention into chat messages, media references and an answer."""
+"""A row into chat messages and the media that they show."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError
+from jinja2.meta import find_undeclared_variables
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from PIL.Image import Image
 
+from tapetum.chat.messages import Message, text_part
 from tapetum.config.data import DataConfig
-from tapetum.data.cells import USUAL_NAMES, cell_named, find, find_column, parse_list, without_nulls
-from tapetum.data.messages import Message, chat_messages, content_parts, read_turns, text_of, tool_schemas
 from tapetum.data.pages import pages_of
-from tapetum.data.references import (
-    KNOWN_OPTIONS,
-    MediaRef,
-    as_list,
-    holds_media,
-    is_clip,
-    is_still,
-    looks_like_media,
-    read_options,
-    same_media,
-    unwrap,
-)
+from tapetum.data.references import KNOWN_OPTIONS, MediaRef, holds_media, read_options, same_media
 from tapetum.errors import RowError, UserError, brief
+from tapetum.interop.media import as_list, is_clip, is_still, looks_like_media, unwrap
+from tapetum.interop.messages import chat_messages
+from tapetum.interop.rows import Example, Numbered, names_for, read_example
 from tapetum.types import Task
 
 _MARKER = re.compile(r"<(image|video)[ _]?(\d{0,6})>")
-_NUMBERED_COLUMN = re.compile(r"image[ _]?(\d{1,3})")
-_CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "query")  # beside which `system` is a message
 
 
 @dataclass(frozen=True)
@@ -40,53 +29,9 @@ class Row:
     media: list[MediaRef]  # in the order of the parts
     task: Task
     tools: list[dict[str, Any]] = field(default_factory=list)
-
-
-def read_task(values: dict[str, Any], config: DataConfig) -> Task:
-    """A final assistant message is no part of the prompt. It is the answer, unless a column has one."""
-    prompt = find(values, "prompt", config)
-    answer = find(values, "answer", config)
-    turns = "" if prompt is None else read_turns(prompt)
-    while isinstance(turns, list) and turns and turns[-1]["role"] == "assistant":
-        *turns, reply = turns
-        if answer is None:
-            answer = text_of(chat_messages([reply])[0]) or None
-    return Task(turns, answer, values)
-
-
-def _conversation(values: dict[str, Any], config: DataConfig) -> list[Message]:
-    """With its replies. A response column is the last of them, unless the messages end with one."""
-    prompt = read_turns(find(values, "prompt", config))
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    response = find(values, "response", config)
-    if response is not None and turns[-1]["role"] != "assistant":
-        reply = read_turns(response) if _spells_turns(response) else _as_text(response)
-        return [*turns, *([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)]
-    return turns
-
-
-def _spells_turns(cell: Any) -> bool:
-    if isinstance(cell, list):
-        return all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in cell)
-    return isinstance(cell, str) and bool(re.match(r"""\s*\[\s*\{\s*['"](role|from)['"]""", cell))
-
-
-def _as_text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else json.dumps(without_nulls(cell), ensure_ascii=False, default=str)
-
-
-def _history(values: dict[str, Any]) -> list[Message]:
-    """ms-swift's earlier turns beside `query`, as pairs."""
-    pairs = cell_named(values, "history") or []
-    pairs = parse_list(pairs) if isinstance(pairs, str) else pairs
-    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise RowError("history must be a list of [query, response] pairs")
-    turns = [
-        {"role": role, "content": text}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return chat_messages(turns)
+    variables: dict[str, Any] = field(default_factory=dict)  # of the chat template
+    objects: dict[str, Any] | None = None  # boxes that the text has markers for
+    roles: dict[str, list[str]] = field(default_factory=dict)  # the columns that filled each
 
 
 class RowReader:
@@ -98,10 +43,13 @@ class RowReader:
         self.config = config
         self.template_text = None
         self.template = None
+        self.in_template: set[str] = set()
         if (text := config.template) is not None:
             try:
                 self.template_text = text if "{{" in text else Path(text).read_text("utf-8-sig")
-                self.template = ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(self.template_text)
+                jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
+                self.template = jinja.from_string(self.template_text)
+                self.in_template = find_undeclared_variables(jinja.parse(self.template_text)) - {"content"}
             except (OSError, ValueError, TemplateError) as error:
                 raise UserError(
                     f"data.template must be a Jinja file, or text with {{{{ content }}}}: {error}"
@@ -117,18 +65,15 @@ class RowReader:
             raise RowError("it is nested too deeply") from None
 
     def _read(self, values: dict[str, Any], folders: tuple[Path, ...]) -> Row:
-        column, prompt = find_column(values, "prompt", self.config)
-        if column is None and self.needs_prompt:
-            names = self.config.columns.prompt or ", ".join(USUAL_NAMES["prompt"])
+        example = read_example(values, self.config, self.replies, self.in_template)
+        if "prompt" not in example.roles and self.needs_prompt:
+            names = ", ".join(names_for("prompt", self.config))
             raise RowError(f"no text under {names}; the columns are {_names(values)}. Set data.columns.prompt.")
-        task = read_task(values, self.config)
-        if isinstance(task.prompt, list) and not task.prompt:
+        if example.task.prompt == []:
             raise RowError("the prompt has no message before the assistant's")
-        system = cell_named(values, "system") if column in _CONVERSATION_COLUMNS else None
-        messages = _history(values) if column == "query" else []
-        messages += chat_messages(_conversation(values, self.config) if self.replies else task.prompt)
-        self._rewrite(messages, values, system if isinstance(system, str) and system else self.config.system_prompt)
-        cells, used = self._media_cells(values, messages)
+        messages = chat_messages(example.turns, self.config.ignore)
+        self._rewrite(messages, values)
+        cells = self._media_cells(example, messages)
         for kind in ("video", "image"):
             self._place(kind, cells[kind], messages, folders)
         media: list[MediaRef] = []
@@ -139,11 +84,11 @@ class RowReader:
                 content += [{"type": page.kind} for page in pages] or [part]
                 media += pages
             message["content"] = content
-        used += [prompt, task.answer, find(values, "response", self.config)]
-        self._check_for_unused_media(values, used, media, folders)
-        return Row(messages, media, task, tool_schemas(cell_named(values, "tools")))
+        self._check_for_unused_media(example, media, folders)
+        roles = example.roles | ({"data.template": sorted(self.in_template)} if self.in_template else {})
+        return Row(messages, media, example.task, example.tools, example.variables, example.objects, roles)
 
-    def _rewrite(self, messages: list[Message], values: dict[str, Any], system: str | None) -> None:
+    def _rewrite(self, messages: list[Message], values: dict[str, Any]) -> None:
         """Apply the template, cut the text at its markers, and add the system message."""
         if self.template is not None:
             asked = [message for message in messages if message["role"] == "user" or not self.replies] or messages
@@ -157,23 +102,16 @@ class RowReader:
                 raise RowError(f"data.template: {brief(str(error), 300)}") from None
         for message in messages:
             message["content"] = [piece for part in message["content"] for piece in _cut_at_markers(part)]
-        if system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": content_parts(system)})
+        if self.config.system_prompt is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": [text_part(self.config.system_prompt)]})
 
-    def _media_cells(
-        self, values: dict[str, Any], messages: list[Message]
-    ) -> tuple[dict[str, dict[int, Any]], list[Any]]:
-        """Each kind's cells by their numbers, and the columns' own values. A file's name can overrule its column."""
-        used = [find(values, role, self.config) for role in ("images", "videos")]
-        if used[0] is None and self.config.columns.images is None:
-            numbered = _numbered_images(values)
-            if numbered and used[1] is None:
-                return {"image": numbered, "video": {}}, list(numbered.values())
-            used += numbered.values()
-            images = list(numbered.values())
-        else:
-            images = as_list(used[0])
-        videos = [] if used[1] is used[0] else as_list(used[1])
+    def _media_cells(self, example: Example, messages: list[Message]) -> dict[str, dict[int, Any]]:
+        """Each kind's cells by their numbers. A file's name can overrule its column."""
+        numbered = isinstance(example.images, Numbered)
+        if numbered and example.images and example.videos is None:
+            return {"image": example.images, "video": {}}
+        images = list(example.images.values()) if numbered else as_list(example.images)
+        videos = [] if example.videos is example.images else as_list(example.videos)
         video_slots = len(_slots("video", messages))
         if videos and all(map(is_still, videos)) and len(videos) != video_slots:
             if len(videos) > 1:
@@ -188,7 +126,7 @@ class RowReader:
         elif videos and not images and not video_slots:
             for slot in _slots("image", messages):
                 slot["type"] = "video"
-        return {"image": dict(enumerate(images, 1)), "video": dict(enumerate(videos, 1))}, used
+        return {"image": dict(enumerate(images, 1)), "video": dict(enumerate(videos, 1))}
 
     def _place(self, kind: str, cells: dict[int, Any], messages: list[Message], folders: tuple[Path, ...]) -> None:
         slots = _slots(kind, messages)
@@ -240,14 +178,13 @@ class RowReader:
             raise RowError(f"the {part['type']} option {brief(unknown[0])} is unknown. The options are {known}")
         return MediaRef(part["type"], cell, folders, options)
 
-    def _check_for_unused_media(
-        self, values: dict[str, Any], used: list[Any], media: list[MediaRef], folders: tuple[Path, ...]
-    ) -> None:
+    def _check_for_unused_media(self, example: Example, media: list[MediaRef], folders: tuple[Path, ...]) -> None:
         """A column that repeats what is shown is harmless, and so is a name that no file has."""
         if self.config.columns.images is not None:
             return
-        for column, cell in values.items():
-            if any(cell is other for other in used) or not looks_like_media(cell):
+        known = {*self.config.ignore, *names_for("response", self.config)}.union(*example.roles.values())
+        for column, cell in example.task.columns.items():
+            if str(column).strip().lower() in map(str.lower, known) or not looks_like_media(cell):
                 continue
             items = [item for item in as_list(cell) if holds_media(item, folders)]
             if not media or not all(any(same_media(item, one.cell, folders) for one in media) for item in items):
@@ -265,12 +202,6 @@ def _names(values: dict[str, Any]) -> str:
 
 def _identity(cell: Any) -> Any:
     return Path(str(cell).removeprefix("file://")) if isinstance(cell, str | Path) else cell
-
-
-def _numbered_images(values: dict[str, Any]) -> dict[int, Any]:
-    matches = ((_NUMBERED_COLUMN.fullmatch(str(name).strip().lower()), cell) for name, cell in values.items())
-    cells = {int(match[1]): cell for match, cell in matches if match and looks_like_media(cell)}
-    return dict(sorted(cells.items()))
 
 
 def _slots(kind: str, messages: list[Message]) -> list[dict[str, Any]]:

@@ -13,8 +13,9 @@ from PIL import Image
 
 from tapetum.config.data import DataConfig
 from tapetum.data.images import check_size, load_image
-from tapetum.data.references import STILL, MediaRef, describe, locate, open_cell
+from tapetum.data.references import MediaRef, describe, locate, open_cell
 from tapetum.errors import RowError, brief
+from tapetum.interop.media import STILL
 from tapetum.types import Array
 
 MAX_CLIP_PIXELS = 2**27  # over all sampled frames; larger ones are shrunk as they are read

@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image
 
 from tapetum.data.images import require_pixels
-from tapetum.data.references import describe, open_cell, read_options, unwrap
+from tapetum.data.references import describe, open_cell, read_options
 from tapetum.errors import RowError, UserError, brief
+from tapetum.interop.media import unwrap
 from tapetum.types import PickledImage
 
 Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image", "image": ..., "options": ...}

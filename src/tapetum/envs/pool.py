@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tapetum.chat.formats import ChatFormat
 from tapetum.config.schema import Config
 from tapetum.envs.session import Session, Setup
 from tapetum.errors import UserError
@@ -26,14 +27,12 @@ def _require_code(key: str, code: Any, built_in: bool) -> None:
 class Environments:
     """The user's code is loaded once, in the background, and a worker is forked for each episode under way."""
 
-    def __init__(self, config: Config, boxes_in_pixels: bool) -> None:
+    def __init__(self, config: Config, chat_format: ChatFormat) -> None:
         _require_code("environment", config.environment, str(config.environment).startswith("gymnasium:"))
         for tool in config.tools:
             _require_code("tools", tool.function, tool.function == "zoom")
         tools = [(tool.function, tool.kwargs) for tool in config.tools]
-        setup = Setup(
-            config.environment, config.environment_kwargs, tools, boxes_in_pixels, config.data.max_image_pixels
-        )
+        setup = Setup(config.environment, config.environment_kwargs, tools, chat_format, config.data.max_image_pixels)
         size = max(config.rollout.env_workers, config.rollout.group, config.eval.samples)
         self.key = "tools" if config.environment is None else "environment"
         self.pool = ProcessPool(self.key, partial(Session, setup), size, preload=True, variables=_VARIABLES)

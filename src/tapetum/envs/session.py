@@ -15,13 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapetum.envs.calls import Call, parse_calls
+from tapetum.chat.calls import Call
+from tapetum.chat.formats import ChatFormat
+from tapetum.chat.replies import parse_reply
 from tapetum.envs.gym import Gymnasium
 from tapetum.envs.observations import Nonsense, Part, observation_parts, result_parts
 from tapetum.envs.tools import PromptImage, function_schema, zoom, zoom_schema
-from tapetum.envs.verl_tools import VerlTool, provide_verl
 from tapetum.errors import brief
-from tapetum.rewards.conventions import open_images
+from tapetum.interop.trl import open_images
+from tapetum.interop.verl import VerlTool, provide_verl, verl_tool
 from tapetum.rewards.snapshots import Snapshot
 from tapetum.utils.secrets import expanded, redacted
 from tapetum.utils.user_code import load_file
@@ -36,7 +38,7 @@ class Setup(NamedTuple):
     environment: Any
     kwargs: dict[str, Any]
     tools: list[tuple[Any, dict[str, Any]]]
-    boxes_in_pixels: bool
+    format: ChatFormat
     max_image_pixels: int
 
 
@@ -45,6 +47,7 @@ class Reply:
     """To one turn."""
 
     said: dict[str, Any]  # the turn as a message, with its calls apart from its text
+    answer: str  # without its thought and its calls
     messages: list[dict[str, Any]] = field(default_factory=list)
     reward: float | None = None
     done: bool = False
@@ -80,10 +83,9 @@ class Toolkit:
             kwargs = expanded(given)
             tool = zoom if code == "zoom" else _find(code)
             if tool is zoom:
-                schema = zoom_schema(setup.boxes_in_pixels)
-            elif hasattr(tool, "execute"):
-                tool = VerlTool(tool, kwargs)
-                schema = tool.schema
+                schema = zoom_schema(setup.format.boxes_in_pixels)
+            elif adapted := verl_tool(tool, kwargs):
+                tool, schema = adapted, adapted.schema
             else:
                 tool = partial(tool, **kwargs)
                 schema = function_schema(tool)
@@ -160,8 +162,8 @@ class Session:
         return [] if observation is None else observation_parts(observation)
 
     def step(self, text: str, thinking: bool) -> Reply:
-        content, calls = parse_calls(text, thinking, self.schemas) if self.schemas else (text, [])
-        reply = Reply({"role": "assistant", "content": content}, calls=len(calls))
+        _, answer, calls, content = parse_reply(text, thinking, self.toolkit.setup.format, self.schemas)
+        reply = Reply({"role": "assistant", "content": content}, answer, calls=len(calls))
         if readable := [{"name": call.name, "arguments": call.arguments} for call in calls if not call.fault]:
             reply.said["tool_calls"] = [{"type": "function", "function": function} for function in readable]
         for call in calls:
@@ -176,7 +178,7 @@ class Session:
                 reply.reward = (reply.reward or 0.0) + _number(reward, "a tool's reward")
             reply.messages.append({"role": "tool", "name": call.name, "content": parts})
         if not calls and hasattr(self.environment, "step"):
-            self._step_environment(text, reply)
+            self._step_environment(answer if isinstance(self.environment, Gymnasium) else text, reply)
         elif not calls:
             reply.done = True
         return reply
@@ -188,9 +190,12 @@ class Session:
             )
         tool = self.toolkit.tools.get(call.name) or getattr(self.environment, call.name)
         if isinstance(tool, VerlTool):
-            return self._await(tool(call.arguments, self.row))
+            observation, reward = self._await(tool(call.arguments, self.row))
+            return observation_parts(observation), reward
         if tool is zoom:
-            tool = partial(zoom, self.images, self.toolkit.setup.boxes_in_pixels, self.toolkit.setup.max_image_pixels)
+            tool = partial(
+                zoom, self.images, self.toolkit.setup.format.boxes_in_pixels, self.toolkit.setup.max_image_pixels
+            )
         elif fixed := call.arguments.keys() & getattr(tool, "keywords", {}).keys():
             raise ValueError(f"{call.name} takes no argument {fixed.pop()}")
         return result_parts(self._await(tool(**call.arguments))), None

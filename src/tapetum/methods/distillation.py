@@ -66,7 +66,7 @@ async def _prompt(rows: PromptDataset, row: int, opening: Shown | None) -> Segme
 
 def _render_opening(builder: PromptBuilder, opening: Shown) -> Segment:
     builder.vet_media(opening.media)
-    text = builder.template.render(opening.messages, opening.tools)
+    text = builder.template.with_variables(opening.variables).render(opening.messages, opening.tools)
     return builder.tokenize(builder.with_media(text, opening.media, math.inf))
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tapetum.chat.formats import GLM
+from tapetum.chat.thoughts import with_think_tags
 from tapetum.errors import brief
 from tapetum.rewards.graders.answers import accepted_answers, final_answer, last_boxed
 from tapetum.rewards.graders.boxes import given_boxes, matched_iou, true_boxes
 from tapetum.rewards.graders.choices import chosen_letter
+from tapetum.rewards.graders.fields import matching_share, read_json
 from tapetum.rewards.graders.maths import is_equal
 from tapetum.types import Size
 
@@ -22,6 +25,8 @@ def exact_match(solution_str: str, ground_truth: Any) -> float:
     def normalised(text: str) -> str:
         return " ".join(final_answer(text).casefold().removesuffix(".").removesuffix("。").split())
 
+    if isinstance(ground_truth, dict | list) and read_json(solution_str) == ground_truth:
+        return 1.0
     return float(normalised(solution_str) in map(normalised, accepted_answers(ground_truth)))
 
 
@@ -35,8 +40,13 @@ def multiple_choice(solution_str: str, ground_truth: Any) -> float:
 
 def think_format(solution_str: str) -> float:
     """1 for thinking closed once by </think>, then a box. A chat template may have opened the tag already."""
-    thinking, closed, rest = solution_str.strip().removeprefix("<think>").partition("</think>")
-    return float(bool(closed) and "<think>" not in thinking and "think>" not in rest and last_boxed(rest) is not None)
+    thinking, closed, rest = with_think_tags(solution_str).strip().removeprefix("<think>").partition("</think>")
+    return float(
+        bool(closed)
+        and "<think>" not in thinking
+        and "think>" not in rest
+        and (last_boxed(rest) is not None or GLM.final_answer[1] in rest)
+    )
 
 
 def box_iou(
@@ -55,10 +65,20 @@ def box_iou(
     return matched_iou(given, truth)
 
 
+def json_fields(solution_str: str, ground_truth: Any) -> float:
+    """The share of fields that match. A missing or a spare one counts against it."""
+    truth = ground_truth if isinstance(ground_truth, dict | list) else read_json(str(ground_truth))
+    if truth is None:
+        raise ValueError(f"the answer {brief(ground_truth)!r} is not a JSON object or list")
+    return matching_share(read_json(solution_str), truth)
+
+
+WHOLE_ANSWERS = ("exact_match", "json_fields")  # several turns together are never such an answer
 BUILT_IN: dict[str, Callable[..., float]] = {
     "math": math,
     "exact_match": exact_match,
     "multiple_choice": multiple_choice,
     "format": think_format,
     "box_iou": box_iou,
+    "json_fields": json_fields,
 }

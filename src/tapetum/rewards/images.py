@@ -1,24 +1,12 @@
-"""What a reward function is told of a row's images."""
+"""Files for the images that are stored inside a row."""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tapetum.types import Task
-
-
-def image_facts(task: Task) -> dict[str, list[Any]]:
-    """A column of the same name goes before these."""
-    images = task.images
-    return {
-        "image_paths": [image.stored for image in images],
-        "image_sizes": [image.size for image in images],
-        "resized_sizes": [image.resized for image in images],
-        "box_extents": [image.extent for image in images],
-    }
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from tapetum.config.base import Section, Text
-from tapetum.errors import UserError, brief
-from tapetum.rewards.conventions import Answer
+from tapetum.errors import UserError, as_text, brief
+from tapetum.rewards.graders.answers import graded
 from tapetum.rewards.verdicts import VERDICT_FORMAT, read_score
-from tapetum.types import RowImage, Task, Verdict
+from tapetum.types import Answer, RowImage, Task, Verdict
 from tapetum.utils.secrets import expanded
 
 _PROMPT = """Judge a response to a question about the images, if there are any.
@@ -103,7 +103,7 @@ class Judge:
     async def __call__(self, task: Task, answers: Sequence[Answer]) -> list[Verdict]:
         """Equal responses to one question are judged once."""
         images = await asyncio.to_thread(list, map(self._image_part, task.images))
-        asked = [(_question(answer.prompt(task)), answer.text, answer.opening_images) for answer in answers]
+        asked = [(_question(answer.prompt(task)), graded(answer), answer.opening_images) for answer in answers]
         distinct = list(dict.fromkeys(asked))
         verdicts = await asyncio.gather(*(self._judge(task, images, *one) for one in distinct))
         return [verdicts[distinct.index(one)] for one in asked]
@@ -121,7 +121,11 @@ class Judge:
     ) -> Verdict:
         """An outage is excused. A reply without a clear score is not, since the response may have caused that."""
         settings = self.settings
-        values = {"question": question, "answer": task.answer, "response": response}
+        values = {
+            "question": question,
+            "answer": None if task.answer is None else as_text(task.answer),
+            "response": response,
+        }
         try:
             text = self._prompt.render({**task.columns, **values, "max_score": f"{settings.max_score:g}"})
             content = [*images, *map(self._image_part, more), {"type": "text", "text": text}]

@@ -7,19 +7,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from tapetum.interop.swift import provide_swift
 from tapetum.rewards.builtin import BUILT_IN
 from tapetum.utils.secrets import expanded
-from tapetum.utils.user_code import load_file, provide_module
-
-
-class ORM:
-    """The base of ms-swift's reward classes."""
-
-    def __init__(self, args: Any = None, **_: Any) -> None:
-        self.args = args
-
-
-_SWIFT = {"ORM": ORM, "AsyncORM": ORM, "orms": {}, "rm_plugins": {}}
+from tapetum.utils.user_code import load_file
 
 
 def load_reward(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -46,9 +37,7 @@ def _find(text: str) -> Callable[..., Any]:
         if text == "math":
             BUILT_IN[text]("1", "1.0")  # loads its parser now, and not within the first timeout
         return BUILT_IN[text]
-    for name in ("swift.plugin", "swift.plugin.orm", "swift.rewards", "swift.rewards.orm"):
-        provide_module(name, **_SWIFT)
-    provide_module("swift.utils")
+    provide_swift()
     file, _, name = text.rpartition(":")
     module = load_file(Path(file))
     try:

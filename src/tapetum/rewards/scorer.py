@@ -1,7 +1,6 @@
 """Score groups by a weighted sum of reward functions."""
 
 import os
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,12 +12,14 @@ from tapetum.config.data import RewardTerm
 from tapetum.config.load import suggestion
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
-from tapetum.rewards.builtin import BUILT_IN
-from tapetum.rewards.conventions import Answer, Signature, build_calls
+from tapetum.interop.rewards import build_calls, explained
+from tapetum.interop.signatures import Signature
+from tapetum.rewards.builtin import BUILT_IN, WHOLE_ANSWERS
+from tapetum.rewards.graders.answers import graded
 from tapetum.rewards.images import with_image_files
 from tapetum.rewards.judge import Judge
 from tapetum.rewards.worker import RewardFunctions
-from tapetum.types import Task, Verdict
+from tapetum.types import Answer, Task, Verdict
 from tapetum.utils.event_loop import gather
 from tapetum.utils.log import WarnOnce
 from tapetum.workers.pool import CallFailed, CallTimedOut, ProcessPool
@@ -28,21 +29,6 @@ _BOXES_UNSET = (
     "box_iou has to know the coordinates of the rows' boxes. If they are in the original image's pixels, set "
     "data.boxes=pixels; if they are in the model's own coordinates, data.boxes=model."
 )
-# What Python says when code that expects messages gets text, and the other way round.
-_WANTS_MESSAGES = re.compile(r"string indices must be|'str' object has no attribute 'get'|string index out of range")
-_WANTS_TEXT = re.compile(r"\bMessages\b|unhashable type")
-
-
-def _with_advice(error: str, as_messages: bool) -> str:
-    form, sign = ("text", _WANTS_TEXT) if as_messages else ("messages", _WANTS_MESSAGES)
-    return (
-        f"{error}. If it expects completions as {form}, set scoring.completions={form}" if sign.search(error) else error
-    )
-
-
-def _last_turn(answer: Answer) -> Answer:
-    turns = answer.transcript.turns if answer.transcript else []
-    return answer._replace(text=turns[-1]["text"]) if turns else answer
 
 
 def _name(function: Any) -> str:
@@ -135,7 +121,7 @@ class Scorer:
 
     @property
     def wants_environments(self) -> bool:
-        return any(one.convention == "trl" and one.wants_environments for one in self._signatures)
+        return any(one.wants_environments for one in self._signatures)
 
     def vet(self, task: Task, has_images: bool) -> None:
         """Refuse a row whose reward could only be a guess."""
@@ -154,9 +140,7 @@ class Scorer:
         if isinstance(term.scorer, Judge):
             verdicts = await term.scorer(task, answers)
         else:
-            signature = self._signatures[term.scorer]
-            reads_any = signature.takes_any or signature.convention.startswith("easyr1")
-            with with_image_files(task, reads_any or "image_paths" in signature.names) as with_files:
+            with with_image_files(task, self._signatures[term.scorer].wants_image_files) as with_files:
                 verdicts = await self._call(term.settings, term.scorer, with_files, answers, step)
         for verdict in verdicts:
             if verdict.error:
@@ -169,21 +153,21 @@ class Scorer:
         signature = self._signatures[number]
         scoring = self.config.scoring
         form = term.completions or scoring.completions
-        as_messages = isinstance(task.prompt, list) and not signature.is_swift if form == "auto" else form == "messages"
         state = SimpleNamespace(global_step=step, max_steps=self.config.steps)
 
         async def call(some: Sequence[Answer], timeouts: int = 1) -> list[Verdict]:
-            calls = build_calls(signature, task, some, as_messages, state)
+            calls = build_calls(signature, task, some, form, state)
             try:
                 return await self.pool.call(timeouts * scoring.timeout, RewardFunctions.score, number, calls, len(some))
             except CallTimedOut:
                 error = f"no result within scoring.timeout={scoring.timeout:g} s"
             except CallFailed as failure:
-                error = _with_advice(str(failure), as_messages) if signature.convention == "trl" else str(failure)
+                error = explained(str(failure), signature, task, form)
             return [Verdict(error=error)] * len(some)
 
-        if term.function == "exact_match":  # several turns together are never the answer
-            answers = [_last_turn(answer) for answer in answers]
+        if isinstance(term.function, str) and term.function in BUILT_IN and term.function != "format":
+            last = term.function in WHOLE_ANSWERS
+            answers = [answer._replace(text=graded(answer, last)) for answer in answers]
         if len(answers) == 1 or (signature.one_at_a_time and not signature.is_async):
             return [(await call([answer]))[0] for answer in answers]
         verdicts = await call(answers)

@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any
 
+from tapetum.chat.messages import text_of
 from tapetum.config.schema import RolloutConfig
 from tapetum.data.history import History
-from tapetum.data.messages import text_of
 from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.references import stored_form
 from tapetum.data.rows import Row
@@ -50,7 +50,7 @@ class LiveEpisode:
         self.transcript.opening = opening.added_text
         self.transcript.opening_images = opening.added_images
         self.transcript.shown = [opening.shown]
-        self._thinking = _opens_a_thought(opening.problem.text)
+        self._thinking = self.builder.template.ends_in_a_thought(opening.problem.text)
 
     async def play(self, sampler: Sampler, request: Request, number: int, turn: Turn) -> Episode:
         """Goes on from the first turn of a request. `number` is the episode's within its group."""
@@ -104,6 +104,7 @@ class LiveEpisode:
 
     def _note(self, reply: Reply) -> None:
         self.transcript.messages.append(reply.said)
+        self.transcript.answers.append(reply.answer)
         self.transcript.turns[-1]["reward"] = reply.reward
         self.transcript.calls += reply.calls
         self.transcript.call_errors += reply.call_errors
@@ -120,7 +121,7 @@ class LiveEpisode:
             return None
         context = self.builder.spec.context
         room = (self.limits.max_episode_tokens or math.inf) - sum(map(len, history.segments))
-        shown = as_template_takes(self.builder, reply.messages)
+        shown = as_template_takes(self.builder, reply.messages)._replace(variables=self.transcript.shown[0].variables)
         if shown.media:
             found = await self.preprocess(render_observation, shown, last_token, min(room, context))
         else:  # text alone is quicker to tokenize than to send
@@ -133,7 +134,7 @@ class LiveEpisode:
         if (limit := int(min(self.limits.max_new_tokens, room - len(observation), context - seen))) < 1:
             return None
         history.add_observation(rendered, observation, rewritten)
-        self._thinking = _opens_a_thought(rendered.texts[-1])
+        self._thinking = self.builder.template.ends_in_a_thought(rendered.texts[-1])
         self.transcript.shown.append(shown)
         thumbnails = (item.thumbnail for item in rendered.processed)
         for original, message in zip(reply.messages, shown.messages, strict=True):
@@ -159,10 +160,6 @@ class LiveEpisode:
             yield
         except (CallFailed, RowError) as error:
             self.transcript.failure = self.transcript.failure or Verdict(error=f"environment: {error}", excused=excused)
-
-
-def _opens_a_thought(text: str) -> bool:
-    return text.rstrip().endswith("<think>")
 
 
 def _with_found_paths(row: Row) -> dict[str, Any]:

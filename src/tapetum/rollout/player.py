@@ -12,13 +12,12 @@ from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.prompts import Rendered
 from tapetum.envs.observations import Part
 from tapetum.envs.pool import Environments
-from tapetum.rewards.conventions import Answer
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.rollout.episode import LiveEpisode
 from tapetum.rollout.rendering import Opening, Shown, open_episode, render_images
 from tapetum.rollout.sampler import Sampler
-from tapetum.types import Episode, Group, Problem, Window
+from tapetum.types import Answer, Episode, Group, Problem, Window
 from tapetum.utils.event_loop import gather
 from tapetum.utils.log import WarnOnce
 
@@ -64,7 +63,8 @@ class Player:
         """An episode whose environment failed is not shown to the rewards."""
         failures = [episode.transcript and episode.transcript.failure for episode in group.episodes]
         played = [episode for episode, failure in zip(group.episodes, failures, strict=True) if not failure]
-        answers = [Answer(episode.text, episode.sampled.ids.tolist(), episode.transcript) for episode in played]
+        opened = group.problem.in_thought
+        answers = [Answer(one.text, one.sampled.ids.tolist(), one.transcript, opened) for one in played]
         verdicts = iter(await self.scorer.score(group.problem.task, answers, step))
         return replace(group, verdicts=[failure or next(verdicts) for failure in failures])
 

@@ -1,12 +1,11 @@
 """What an environment gives, as tokens. These functions run wherever the `Preprocessor` puts them."""
 
 import math
-import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tapetum.data.chat import text_part
-from tapetum.data.messages import Message, text_of
+from tapetum.chat.messages import Message, text_of, text_part
+from tapetum.chat.tools import disarmed
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
 from tapetum.data.references import MediaRef
 from tapetum.data.rows import Row
@@ -21,6 +20,7 @@ class Shown(NamedTuple):
     messages: list[Message]
     media: list[MediaRef]
     tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = {}  # of the chat template
 
 
 class Opening(NamedTuple):
@@ -45,13 +45,9 @@ def as_template_takes(builder: PromptBuilder, messages: list[Message]) -> Shown:
                 content.append({"type": "image"})
             else:
                 before = content.pop()["text"] if content and content[-1]["type"] == "text" else ""
-                content.append(text_part(builder.control_token.sub(_disarmed, valid_text(before + part["text"]))))
+                content.append(text_part(disarmed(valid_text(before + part["text"]), builder.control_token)))
         taken.append({**message, "content": content or ([text_part("")] if message["role"] == "tool" else [])})
     return Shown(taken, media)
-
-
-def _disarmed(token: re.Match[str]) -> str:
-    return f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}"
 
 
 def render_images(builder: PromptBuilder, parts: list[Part]) -> list[Any]:
@@ -66,14 +62,14 @@ def open_episode(
 ) -> Opening:
     """`images` are those of `parts`, processed."""
     row: Row = problem.source[0]
-    (added,), media, _ = as_template_takes(builder, [{"role": "user", "content": parts}])
+    (added,), media, *_ = as_template_takes(builder, [{"role": "user", "content": parts}])
     *earlier, last = row.messages
     if last["role"] == "user":
         messages = [*earlier, {**last, "content": last["content"] + added["content"]}]
     else:
         messages = [*row.messages, added] if added["content"] else row.messages
-    shown = Shown(messages, [*row.media, *media], tools or row.tools)
-    text = builder.template.render(messages, shown.tools)
+    shown = Shown(messages, [*row.media, *media], tools or row.tools, row.variables)
+    text = builder.template.with_variables(row.variables).render(messages, shown.tools)
     rendered = builder.with_media(text, [*problem.source[1], *images], math.inf)
     prompt = builder.tokenize(rendered, builder.images_to_drop([rendered]))
     if len(prompt) > builder.limit:
@@ -89,7 +85,7 @@ def render_observation(
 ) -> tuple[Rendered, Segment] | None:
     """All from the end of a turn to the next one's opening. None if it takes far more than `room` tokens."""
     builder.vet_media(shown.media)
-    text = builder.continuation(shown.messages, last_token)
+    text = builder.continuation(shown.messages, shown.variables, last_token)
     if len(text) > CHARACTERS_PER_TOKEN * room:
         return None
     rendered = builder.with_media(text, shown.media, room)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tapetum.errors import valid_text
+from tapetum.errors import as_text, valid_text
 from tapetum.types import Group
 
 WriteImage = Callable[[bytes], str]  # takes a thumbnail, and gives its name
@@ -16,7 +16,9 @@ def group_record(group: Group, write_image: WriteImage | None) -> dict[str, Any]
         "row": problem.row if task.set_row is None else task.set_row,
         **({} if task.set_name is None else {"set": task.set_name}),
         "prompt": problem.text,
-        "answer": None if task.answer is None else valid_text(task.answer),
+        **({"in_thought": True} if problem.in_thought else {}),
+        "answer": None if task.answer is None else valid_text(as_text(task.answer)),
+        **({"answer_is_json": True} if isinstance(task.answer, dict | list) else {}),
         "images": list(map(write_image, problem.thumbnails)) if write_image else [],
         "image_sizes": [image.size for image in task.images],
         "box_extents": [image.extent for image in task.images],

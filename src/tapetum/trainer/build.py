@@ -64,6 +64,8 @@ def build_trainer(parts: Parts, start_ranks: StartRanks) -> Trainer:
     dataset, *held_out = parts.datasets()
     for rows in (dataset, *held_out):
         rows.vet()
+        for one in filter(lambda one: one.roles, rows.sets):
+            log.info("%s: %s", one.label, one.roles)
         for row in () if rows.replies else rows.first_rows():
             scorer.vet(row.task, bool(row.media))
     identity = {"data.train": dataset.digest(), "sizes": dataset.sizes, **parts.identity}

@@ -205,7 +205,7 @@ class Parts:
         """Their code loads in the background."""
         if not self.config.multi_turn:
             return None
-        environments = Environments(self.config, self.loader.spec.family.boxes_in_pixels)
+        environments = Environments(self.config, self.pretrained.format)
         self._closed_at_the_end(environments.pool)
         self._loading.append(self.thread.start(environments.load()))
         return environments

@@ -11,8 +11,8 @@ from tapetum.errors import UserError
 from tapetum.methods.base import Method
 from tapetum.methods.grpo import Grpo
 from tapetum.methods.sft import Sft
-from tapetum.model.files.adapter import PROCESSOR_SETTINGS
 from tapetum.model.files.source import find_model
+from tapetum.model.files.vocabulary import PROCESSOR_SETTINGS
 from tapetum.run.settings import saved_settings
 from tapetum.utils.device import default_dtype, pick_device
 from tapetum.utils.files import read_json

@@ -24,7 +24,6 @@ class Family:
     qk_norm: bool = False
     output_gate: bool = False
     zero_centred: bool = False
-    boxes_in_pixels: bool = False  # of the resized image, and not on a scale of 0 to 1000
     experts_transposed: bool = False  # published as [experts, inputs, outputs]
 
     @property
@@ -103,9 +102,7 @@ _LLAVA_ONEVISION = replace(
 
 FAMILIES = {
     "qwen2_vl": _QWEN2_VL,
-    "qwen2_5_vl": replace(
-        _QWEN2_VL, tower="Qwen2_5_VisionTransformerPretrainedModel", video_time="seconds", boxes_in_pixels=True
-    ),
+    "qwen2_5_vl": replace(_QWEN2_VL, tower="Qwen2_5_VisionTransformerPretrainedModel", video_time="seconds"),
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": replace(_QWEN3_VL, tower="Qwen3VLMoeVisionModel", experts_transposed=True),
     "qwen3_5": _QWEN3_5,

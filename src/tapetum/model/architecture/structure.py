@@ -68,7 +68,7 @@ def hf_family(config: Any, trust_remote_code: bool) -> Family:
     towers = [name for name, child in base.named_children() if sees and child is not decoder and "audio" not in name]
     prefix = f"{paths[decoder]}."
     return replace(
-        FAMILIES.get(config.model_type, Family()),  # which knows how its images are sized, and its boxes
+        FAMILIES.get(config.model_type, Family()),  # which knows how its images are sized
         text_prefix=prefix,
         layer_list=max(lists, key=lambda name: len(lists[name])) + ".",
         head=f"{paths[model.get_output_embeddings()]}.weight",

@@ -19,7 +19,6 @@ from tapetum.model.files.source import Source, find_model
 from tapetum.model.rounding import round_unbiased
 from tapetum.utils.files import read_json
 
-PROCESSOR_SETTINGS = "processor_settings.json"  # the `model.processor` that one of our adapters was trained with
 _KEY = "model.lora.path"
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 # Each of these changes what the adapter computes, in a way that a pair of factors cannot hold.

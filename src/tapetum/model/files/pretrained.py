@@ -6,11 +6,14 @@ from functools import cached_property
 
 import torch
 
+from tapetum.chat.formats import format_of, marks_a_reply
+from tapetum.chat.template import Speaker
 from tapetum.config.schema import ModelConfig
 from tapetum.model.architecture.spec import read_spec
 from tapetum.model.files.adapter import AdaptedSource, Adapter
 from tapetum.model.files.source import Source, find_model
-from tapetum.model.files.vocabulary import banned_ids, load_processor, stop_ids
+from tapetum.model.files.vocabulary import PROCESSOR_SETTINGS, banned_ids, call_settings, load_processor, stop_ids
+from tapetum.utils.files import read_json
 
 
 class Pretrained:
@@ -23,10 +26,22 @@ class Pretrained:
         adapter = settings.lora.path
         self.folder = folder = find_model(self.name, weights=False, code=settings.trust_remote_code)
         self.spec = read_spec(folder, settings.implementation, settings.trust_remote_code, self.name)
-        self.processor = load_processor(folder, self.spec, settings.processor)
+        stored = read_json(folder / PROCESSOR_SETTINGS) if (folder / PROCESSOR_SETTINGS).exists() else {}
+        self.processor_settings = call_settings(stored) | settings.processor
+        self.processor = load_processor(folder, self.spec, self.processor_settings)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        self.stops = stop_ids(folder, self.processor, self.spec)
+        own = getattr(self.processor, "response_template", None) or getattr(self.tokenizer, "response_template", None)
+        self.format = format_of(self.spec.config.model_type, str(self.processor.chat_template), own)
+        self.stops = stop_ids(folder, self.processor, self.spec, self.format)
         self.adapter = None if adapter is None else Adapter(adapter, self.spec)
+
+    @property
+    def speaker(self) -> Speaker:
+        family, tokenizer = self.spec.family, self.tokenizer
+        # A processor, unlike a tokenizer, adds its first token where the template leaves that out.
+        adds_bos = family.opaque and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        stops = tokenizer.convert_ids_to_tokens(sorted(self.stops))
+        return Speaker(self.processor, self.format, stops, bool(family.tower), tokenizer.bos_token if adds_bos else "")
 
     @cached_property
     def banned(self) -> list[int]:
@@ -66,11 +81,12 @@ class Pretrained:
         return frozenset(
             index
             for index, token in self.tokenizer.added_tokens_decoder.items()
-            if token.special and (token.content in hidden or not shown.fullmatch(token.content))
+            if token.special
+            and (token.content in hidden or not (shown.fullmatch(token.content) or marks_a_reply(token.content)))
         )
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """Without special tokens, but for tags such as `<answer>`, which rewards look for."""
+        """Without special tokens, but for tags and the marks of thoughts, calls and answers, which rewards look for."""
         kept = [[index for index in ids if index not in self._hidden_ids] for ids in sequences]
         if len(kept) == 1:  # a batch would wake other threads, and wait for the interpreter afterwards
             return [self.detokenize(kept[0])]

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer
 
+from tapetum.chat.formats import ChatFormat
 from tapetum.config.load import suggestion
 from tapetum.errors import UserError
 from tapetum.model.architecture.spec import Spec
@@ -17,12 +18,16 @@ _VISION_TOKEN = re.compile(
     r"<\|(image_pad|video_pad|vision_start|vision_end)\|>|<(image|fake_token_around_image|global-img|row_\d+_col_\d+)>"
 )
 _MEDIA_SETTING = re.compile(r"(.*(image|video|vision|audio).*|[be]o[ia])_token(_id|_index)?")
-_TURN_ENDS = ("<|im_end|>", "<end_of_utterance>", "<|eot_id|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|user|>")
 _TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
     "merges.txt", "tokenizer.model",
 )  # fmt: skip
 _PART_FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
+_FIXED = (
+    "patch_size", "merge_size", "temporal_patch_size", "pooling_kernel_size", "return_tensors", "data_format",
+    "input_data_format", "device", "return_row_col_info",
+)  # fmt: skip
+PROCESSOR_SETTINGS = "processor_settings.json"  # the `model.processor` that one of our exports was trained with
 _PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
@@ -49,7 +54,17 @@ def load_processor(folder: Path, spec: Spec, settings: dict[str, Any]) -> Any:
         raise UserError(f"model.processor.{next(iter(settings))}: this model has no image processor")
     if settings:
         _apply(processor, settings)
+    if spec.family.opaque and hasattr(processor, "video_processor"):
+        _fit_frames(processor, spec)
     return processor
+
+
+def _fit_frames(processor: Any, spec: Spec) -> None:
+    """InternVL3.5's files leave its frames at another size than the one that its tower takes."""
+    side = getattr(spec.config.vision_config, "image_size", None)
+    if side and getattr(processor.video_processor.size, "get", lambda _: None)("height"):
+        height, width = side if isinstance(side, list | tuple) else (side, side)
+        processor.video_processor.size = type(processor.video_processor.size)(height=height, width=width)
 
 
 def _apply(processor: Any, settings: dict[str, Any]) -> None:
@@ -62,6 +77,8 @@ def _apply(processor: Any, settings: dict[str, Any]) -> None:
     for key, value in settings.items():
         if key not in known:
             raise UserError(f"Unknown key model.processor.{key}.{suggestion(key, known)}")
+        if key in _FIXED and value != values.get(key):
+            raise UserError(f"model.processor.{key} cannot be changed, since the model depends on it")
         if key == "image_seq_len":
             processor.image_seq_len = value
         elif key in _PIXEL_LIMITS:
@@ -82,6 +99,12 @@ def _apply(processor: Any, settings: dict[str, Any]) -> None:
         raise UserError(f"model.processor: {error}") from error
 
 
+def call_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those to pass with each call, where a processor's defaults, such as `crop_to_patches`, overrule its files."""
+    in_files = ("image_seq_len", *_PIXEL_LIMITS)
+    return {key: value for key, value in settings.items() if isinstance(value, int | float) and key not in in_files}
+
+
 def banned_ids(processor: Any, spec: Spec) -> list[int]:
     """Vision placeholders and markers, and embedding rows that no token names."""
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -93,13 +116,13 @@ def banned_ids(processor: Any, spec: Spec) -> list[int]:
     return sorted(i for i in {*markers, *spec.placeholders, *range(len(tokenizer), spec.vocab)} if i < spec.vocab)
 
 
-def stop_ids(folder: Path, processor: Any, spec: Spec) -> frozenset[int]:
+def stop_ids(folder: Path, processor: Any, spec: Spec, chat_format: ChatFormat) -> frozenset[int]:
     """Of `generation_config.json`, only the end tokens count. The turn's end stops even where that file omits it."""
     tokenizer = getattr(processor, "tokenizer", processor)
     path = folder / "generation_config.json"
     listed = read_json(path).get("eos_token_id") if path.exists() else getattr(spec.text, "eos_token_id", None)
     added = tokenizer.get_added_vocab()
-    turn_ends = [added.get(token) for token in _TURN_ENDS if token in str(processor.chat_template)]
+    turn_ends = [added.get(token) for token in chat_format.turn_ends if token in str(processor.chat_template)]
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed]), *turn_ends]
     return frozenset(index for index in ids if index is not None)
 

@@ -4,6 +4,11 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from tapetum.chat.formats import FORMATS
+from tapetum.chat.thoughts import answer_of
+from tapetum.errors import as_text
+from tapetum.types import Answer
+
 _BOX_START = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _STYLED = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 
@@ -20,21 +25,19 @@ def last_boxed(text: str) -> str | None:
     return None
 
 
-def last_tagged(text: str) -> str | None:
-    return text.rpartition("<answer>")[2].partition("</answer>")[0] if "<answer>" in text else None
-
-
-def after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2]
+def graded(answer: Answer, last_turn: bool = False) -> str:
+    """What a grader reads of a completion: no thought, and no tool call."""
+    if answer.transcript is None:
+        return answer_of(answer.text, answer.opened)
+    return "\n".join(answer.transcript.answers[-1:] if last_turn else answer.transcript.answers)
 
 
 def marked_answer(response: str) -> str | None:
-    """After any thinking: the last box or the last answer tag, whichever starts later."""
-    text = after_thinking(response)
-    if "<answer>" in text:
-        text = text[text.rindex("<answer>") :]
-    boxed = last_boxed(text)
-    return last_tagged(text) if boxed is None else boxed
+    """Outside any thought: what the last answer marks hold, or the last box, whichever starts later."""
+    text = answer_of(response)
+    start, marks = max((text.rfind(one.final_answer[0]), one.final_answer) for one in FORMATS)
+    boxed = last_boxed(text[max(0, start) :])
+    return text[start + len(marks[0]) :].partition(marks[1])[0] if boxed is None and start >= 0 else boxed
 
 
 def unstyled(text: str) -> str:
@@ -44,7 +47,7 @@ def unstyled(text: str) -> str:
 def final_answer(response: str) -> str:
     """The marked answer, or else all the text after any thinking."""
     marked = marked_answer(response)
-    return unstyled(after_thinking(response) if marked is None else marked).strip()
+    return unstyled(answer_of(response) if marked is None else marked).strip()
 
 
 def accepted_answers(ground_truth: Any) -> list[str]:
@@ -52,4 +55,6 @@ def accepted_answers(ground_truth: Any) -> list[str]:
         raise ValueError("the row has no answer. Name its column with data.columns.answer")
     answers = ground_truth if isinstance(ground_truth, list) else [ground_truth]
     # A column of floats holds 17 as 17.0, and LaTeX would read the e in 1e-07 as Euler's number.
-    return [f"{Decimal(str(answer)).normalize():f}" if isinstance(answer, float) else str(answer) for answer in answers]
+    return [
+        f"{Decimal(str(answer)).normalize():f}" if isinstance(answer, float) else as_text(answer) for answer in answers
+    ]

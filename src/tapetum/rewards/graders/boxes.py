@@ -2,10 +2,13 @@
 
 import json
 import re
+import sys
 from typing import Any
 
+from tapetum.chat.formats import is_y_first
+from tapetum.chat.thoughts import answer_of
 from tapetum.errors import brief
-from tapetum.rewards.graders.answers import after_thinking, marked_answer
+from tapetum.rewards.graders.answers import marked_answer
 
 Box = list[float]  # x1, y1, x2, y2
 _NUMBER = r"-?\d+(?:\.\d+)?"
@@ -14,8 +17,11 @@ _LIST_OF_BOXES = re.compile(r"\[\s*[\[{]")
 _MOST = 1000  # boxes in a response
 
 
-def _boxes(text: str) -> list[Box]:
-    return [list(map(float, numbers)) for numbers in _BOX.findall(text)]
+def _boxes(text: str, start: int = 0, end: int = sys.maxsize) -> list[Box]:
+    orders = {False: (1, 2, 3, 4), True: (2, 1, 4, 3)}
+    return [
+        list(map(float, box.group(*orders[is_y_first(text, box.start())]))) for box in _BOX.finditer(text, start, end)
+    ]
 
 
 def true_boxes(ground_truth: Any) -> list[Box]:
@@ -29,18 +35,17 @@ def given_boxes(response: str, wanted: int) -> list[Box]:
     """Those in the marked answer, or else in the last list. Where one is wanted, a later box in prose corrects."""
     if marked := _boxes(marked_answer(response) or ""):
         return marked
-    text = after_thinking(response)
-    end = 0
-    last_list = ""
+    text = answer_of(response)
+    start = end = 0
     while opening := _LIST_OF_BOXES.search(text, end):
+        start = opening.start()
         depth = 0
-        for end in range(opening.start() + 1, len(text) + 1):
+        for end in range(start + 1, len(text) + 1):
             depth += {"[": 1, "]": -1}.get(text[end - 1], 0)
             if not depth:
                 break
-        last_list = text[opening.start() : end]
-    if _boxes(last_list) and not _boxes(text[end:]):
-        return _boxes(last_list)
+    if (listed := _boxes(text, start, end)) and not _boxes(text, end):
+        return listed
     return _boxes(text)[-1:] if wanted == 1 else _boxes(text)
 
 

@@ -7,7 +7,8 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-from tapetum.rewards.graders.answers import after_thinking, marked_answer, unstyled
+from tapetum.chat.thoughts import answer_of
+from tapetum.rewards.graders.answers import marked_answer, unstyled
 from tapetum.rewards.graders.notation import ordinary_characters, to_latex
 from tapetum.rewards.graders.units import is_unit_or_magnitude, split_unit
 
@@ -32,7 +33,7 @@ def is_equal(response: str, truth: str) -> bool:
     if marked is not None and _is_prose(expected):
         expected = _stated(ordinary_characters(marked)) or expected
     marked = marked_answer(response)
-    text = ordinary_characters((after_thinking(response) if marked is None else marked)[-_LONGEST:])
+    text = ordinary_characters((answer_of(response) if marked is None else marked)[-_LONGEST:])
     if _same(_tidy(text), expected):
         return True
     # Only a sentence is searched for its answer. In anything else, that would pass a part for the whole.
@@ -141,6 +142,8 @@ def _same_ratio(given: str, expected: str) -> bool | None:
         return False if any(ratio and ratio[0].count(":") > 1 for ratio in ratios) else None
     ours = _numbers(given)
     theirs = _numbers(expected)
+    if bool(sum(ours)) != bool(sum(theirs)):  # 0:0 is proportional to everything
+        return False
     return len(ours) == len(theirs) and all(a * sum(theirs) == b * sum(ours) for a, b in zip(ours, theirs, strict=True))
 
 

@@ -1,43 +1,12 @@
-"""Reading tool calls, and the built-in tool and environment."""
+"""Describing a function, and the built-in tool and environment."""
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tapetum.data.references import MediaRef
-from tapetum.envs.calls import parse_calls
 from tapetum.envs.gym import Gymnasium
 from tapetum.envs.tools import PromptImage, function_schema, zoom
-
-SCHEMAS = {
-    "f": {
-        "parameters": {"properties": {"text": {"type": "string"}, "box": {"type": "array"}, "on": {"type": "boolean"}}}
-    }
-}
-ARGUMENTS = {"text": "12", "box": [1, 2], "on": True}
-JSON = '<tool_call>\n{"name": "f", "arguments": {"text": "12", "box": [1, 2], "on": true}}\n</tool_call>'
-TAGS = "<tool_call>\n<function=f>\n<parameter=text>\n12\n</parameter>\n<parameter=box>\n[1, 2]\n</parameter>\n"
-TAGS += "<parameter=on>\nTrue\n</parameter>\n</function>\n</tool_call>"
-
-
-@pytest.mark.parametrize("call", [JSON, TAGS, '{"name": "f", "parameters": {"text": "12", "box": [1, 2], "on": true}}'])
-def test_each_familys_format(call):
-    assert parse_calls(call, False, SCHEMAS) == ("", [("f", ARGUMENTS, None)])
-
-
-def test_calls_drafted_while_thinking_do_not_run():
-    draft = JSON.replace('"f"', '"draft"')
-    for text, thinking in ((f"{draft}</think>Now: {JSON}", True), (f"<think>{draft}</think>{JSON}", False)):
-        assert [call.name for call in parse_calls(text, thinking, SCHEMAS)[1]] == ["f"]
-    assert parse_calls(draft, True, SCHEMAS)[1] == parse_calls(f"<think>{draft}", False, SCHEMAS)[1] == []
-
-
-@pytest.mark.parametrize(
-    "inside", ["{", "[]", '{"arguments": {}}', '{"name": "f", "arguments": 3}', "<function=f>", "[" * 9999]
-)
-def test_a_malformed_call_has_a_fault(inside):
-    first, second = parse_calls(f"<tool_call>{inside}</tool_call>{JSON}", False, SCHEMAS)[1]
-    assert "cannot read" in first.fault and second.fault is None
 
 
 def test_a_function_without_a_docstring_is_described_too():

@@ -1,0 +1,1 @@
+"""The one door for other tools' formats: their rows, their reward functions and their tools."""
