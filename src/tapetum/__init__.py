@@ -1,6 +1,6 @@
 """Post-training for vision-language models: reinforcement learning (GRPO), supervised training and distillation."""
 
-from tapetum.api import Run, evaluate, export, report, sft, train
+from tapetum.api import Run, evaluate, export, predict, report, sft, train
 from tapetum.errors import UserError
 
-__all__ = ["Run", "UserError", "evaluate", "export", "report", "sft", "train"]
+__all__ = ["Run", "UserError", "evaluate", "export", "predict", "report", "sft", "train"]

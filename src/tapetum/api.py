@@ -12,6 +12,7 @@ from tapetum.utils.user_code import forget_user_code
 
 if TYPE_CHECKING:
     from tapetum.config.schema import Config
+    from tapetum.run.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -91,22 +92,40 @@ def evaluate(
         keys = {"reward": reward, "eval.reward": reward, **keys}
     given = flatten({**keys, "data.eval": data} if data is not None else keys)
     for_all_sets = "eval.reward" in given and not any(key.startswith("data.eval") for key in given)
-    shorthands = {"data.eval": data}
-    run = model or keys.get("model.path")
-    checkpoint = None
-    if isinstance(run, str | Path) and (Path(run) / "run.json").exists():
-        keys.pop("model.path", None)
-        settings = _run_settings(Path(run), config, keys, shorthands)
-        from tapetum.run.kept import chosen_checkpoint
-
-        checkpoint = chosen_checkpoint(Path(run), step, settings.checkpoint.best)
-    elif step is not None:
-        raise UserError("step picks a checkpoint, so the model has to be a run folder")
-    else:
-        settings = _configure(config, keys, {"model.path": model, **shorthands})
+    settings, checkpoint = trained_model(model, data, config, step, keys)
     from tapetum.commands.evaluate import evaluate_model
 
     return evaluate_model(settings, checkpoint, output, settings.eval.reward if for_all_sets else None)
+
+
+def predict(
+    model: Any = None, data: Any = None, *, config: str | Path | None = None, step: int | str | None = None, **keys: Any
+) -> list[dict[str, Any]]:
+    """The rows of `data`, each with the model's greedy `response`, or with an `error`.
+
+    `data` may also be a folder of images or PDFs, and `data.template` is then the question. The arguments are those of
+    `evaluate`.
+    """
+    settings, checkpoint = trained_model(model, data, config, step, keys)
+    from tapetum.commands.predict import predictions
+
+    return list(predictions(settings, checkpoint))
+
+
+def trained_model(
+    model: Any, data: Any, config: str | Path | None, step: int | str | None, keys: dict[str, Any]
+) -> tuple["Config", "Checkpoint | None"]:
+    """The settings for using a model, and its checkpoint if it is a run folder."""
+    run = model or keys.get("model.path")
+    if isinstance(run, str | Path) and (Path(run) / "run.json").exists():
+        keys.pop("model.path", None)
+        settings = _run_settings(Path(run), config, keys, {"data.eval": data})
+        from tapetum.run.kept import chosen_checkpoint
+
+        return settings, chosen_checkpoint(Path(run), step, settings.checkpoint.best)
+    if step is not None:
+        raise UserError("step picks a checkpoint, so the model has to be a run folder")
+    return _configure(config, keys, {"model.path": model, "data.eval": data}), None
 
 
 def _run_settings(run: Path, config: str | Path | None, keys: dict[str, Any], shorthands: dict[str, Any]) -> "Config":

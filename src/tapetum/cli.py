@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,21 @@ from tapetum.utils.threads import share_the_cores
 from tapetum.utils.user_code import forget_user_code
 
 _CONFIGURED = "[CONFIG.yaml] [key=value ...]"
+_TRAINED = "[CONFIG.yaml | RUN [step=N|best]] [key=value ...]"
 _COMMANDS = {
     "demo": ("[agent] [key=value ...]", "a real model learns a drawn task; with `agent`, one of two turns"),
     "train": (_CONFIGURED, "train; the same command again resumes the run in `output`"),
     "sft": (_CONFIGURED, "train on the replies in data.train; resumes likewise"),
-    "eval": ("[CONFIG.yaml | RUN [step=N|best]] [key=value ...]", "score a model, or a run's checkpoint, on data.eval"),
+    "eval": (_TRAINED, "score a model, or a run's checkpoint, on data.eval"),
+    "predict": (_TRAINED, "answer the rows, images or PDFs in data.eval; a JSON line each"),
+    "serve": (_TRAINED, "offer a model, or a run's checkpoint, as an OpenAI-compatible endpoint"),
     "check": (_CONFIGURED, "vet config, rows and reward without loading weights"),
     "score": ("RESPONSES.jsonl [key=value ...]", "add a reward to rows with `response` and `answer`"),
     "report": ("RUN [RUN ...]", "write RUN/report.html, or compare several runs"),
     "export": ("RUN DIR [step=N|best]", "write a checkpoint as a Hugging Face folder; by default the newest"),
 }
 _TRAINING = ("demo", "train", "sft")
+_USING = ("eval", "predict", "serve")
 
 
 class _Version(argparse.Action):
@@ -85,16 +89,16 @@ def _run(arguments: argparse.Namespace) -> None:
     keys = parse_overrides(words[1:] if has_file or agent else words)
     if keys.get("reward", True) is None:  # which the API would take for not given, and keep the file's
         keys["reward"] = []
-    step = keys.pop("step", None) if command in ("eval", "export") else None
-    if command == "eval" and file and os.path.isdir(file):
+    step = keys.pop("step", None) if command in (*_USING, "export") else None
+    if command in _USING and file and os.path.isdir(file):
         keys["model.path"] = str(open_run(file))
         file = None
     # Before the slow imports, so that a typo shows at once. A demo's or a run's own file is read later.
-    if command == "demo" or (command == "eval" and file is None):
+    if command == "demo" or (command in _USING and file is None):
         require_known(keys)
     elif command not in ("report", "export"):
         config = load_config(file, keys)
-    if command in (*_TRAINING, "eval", "check") and "torch" not in sys.modules:
+    if command in (*_TRAINING, *_USING, "check") and "torch" not in sys.modules:
         with quick_imports():
             importlib.import_module("tapetum.launch.run")
     if command == "demo":
@@ -105,6 +109,16 @@ def _run(arguments: argparse.Namespace) -> None:
         _train(command, file, keys)
     elif command == "eval":
         _show(json.dumps(api.evaluate(config=file, step=step, **keys)))
+    elif command == "predict":
+        from tapetum.commands.predict import as_json, predictions
+
+        with closing(predictions(*api.trained_model(None, None, file, step, keys))) as lines:
+            for line in lines:
+                print(as_json(line), flush=True)
+    elif command == "serve":
+        from tapetum.commands.serve import serve
+
+        serve(*api.trained_model(None, None, file, step, keys))
     elif command == "report":
         _show(str(api.report(arguments.run, *arguments.others)))
     elif command == "export":

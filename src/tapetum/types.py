@@ -291,6 +291,15 @@ class Episode:
         return _sampled(self.segments)
 
     @property
+    def turns(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.is_sampled]
+
+    def places(self, window: Window) -> Array:
+        """Where the window's sampled tokens are in `sampled`. Branches may have taken their turns alternately."""
+        own = set(window.segments)
+        return np.flatnonzero(np.repeat([turn in own for turn in self.turns], list(map(len, self.turns))))
+
+    @property
     def length(self) -> int:
         return len(self.sampled)
 
@@ -318,10 +327,17 @@ class Group:
     verdicts: Sequence[Verdict] = ()
     advantages: Sequence[float] = ()
     teacher_logprobs: Sequence[Array | None] = ()
+    turn_advantages: Sequence[Array] = ()  # where turns have their own. An episode's is then its tokens' mean
 
     @property
     def tied(self) -> bool:
-        return not any(self.advantages)
+        return not any(np.any(one) for one in self.turn_advantages or self.advantages)
+
+    def token_advantages(self, number: int) -> Array:
+        episode = self.episodes[number]
+        if self.turn_advantages:
+            return self.turn_advantages[number].repeat(list(map(len, episode.turns)))
+        return np.full(episode.length, self.advantages[number])
 
 
 @dataclass(frozen=True, eq=False)

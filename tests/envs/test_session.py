@@ -15,10 +15,10 @@ from tapetum.envs.session import Session, Setup, Toolkit
 
 def reply_to(tool, **arguments):
     """The call is in Qwen3.5's tags, whose values have no types."""
-    session = Session(Setup(None, {}, [(tool, {})], QWEN, 10**6))
+    session = Session(Setup(None, {}, [(tool, {})], [], QWEN, 10**6))
     (name,) = session.toolkit.schemas
     values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    with closing(session.runner):
+    with closing(session):
         session.reset({}, 0, [], session.tool_schemas())
         return session.step(f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>", False)
 
@@ -49,7 +49,7 @@ def test_a_cached_function_is_a_tool():
 
 def test_a_partials_arguments_are_hidden_from_the_model():
     tool = functools.partial(look_up, "books", limit=5)
-    parameters = Toolkit(Setup(None, {}, [(tool, {})], QWEN, 1)).schemas["look_up"]["function"]["parameters"]
+    parameters = Toolkit(Setup(None, {}, [(tool, {})], [], QWEN, 1)).schemas["look_up"]["function"]["parameters"]
     assert list(parameters["properties"]) == parameters["required"] == ["query"]
     assert shown(tool, query="owls") == ["books owls 5"]
     assert shown(tool, query="owls", limit=9) == ["Error: look_up takes no argument limit"]

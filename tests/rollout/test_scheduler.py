@@ -8,7 +8,7 @@ from tapetum.errors import UserError
 from tapetum.kernels.types import PAGE
 from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.rollout.native.scheduler import Limits, Scheduler
-from tapetum.rollout.native.sequence import SequenceGroup
+from tapetum.rollout.sequence import SequenceGroup
 from tapetum.types import Segment
 
 

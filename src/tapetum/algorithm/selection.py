@@ -50,11 +50,13 @@ def _samples(group: Group, config: Config) -> list[Sample]:
         episode = group.episodes[number]
         weight = 1 / episode.length if algorithm.averaging == "sequence" else 1.0
         taught = group.teacher_logprobs[number] if group.teacher_logprobs else None
-        start = 0
-        for window in episode.windows if every or group.advantages[number] else ():
-            sample = Sample.of(window, group.advantages[number], weight=weight)
-            own = slice(start, start := start + len(sample.logprobs))
-            sample = replace(sample, teacher_logprobs=None if taught is None else taught[own])
+        advantages = group.token_advantages(number)
+        for window in episode.windows:
+            own = episode.places(window)
+            if not every and not advantages[own].any():
+                continue
+            taught_here = None if taught is None else taught[own]
+            sample = Sample.of(window, advantages[own], weight=weight, teacher_logprobs=taught_here)
             same = id(sample.prompt), sample.tokens.content, sample.mask.tobytes(), episode.sampled.versions.tobytes()
             key = sample if custom or len(episode.windows) > 1 else (*same, sample.advantages.tobytes())
             merged[key] = replace(merged[key], copies=merged[key].copies + 1) if key in merged else sample

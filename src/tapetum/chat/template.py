@@ -165,7 +165,7 @@ class ChatTemplate:
             return message
         is_own = self.format.thought[1] in text_of(message)
         closed = PROMPTED_THOUGHT.search(self._opening) and not opens_a_thought(self._opening)
-        if not self._writes_thoughts or (closed and not is_own):
+        if not self.writes_thoughts or (closed and not is_own):
             return message
         thought = "\n".join(filter(None, [message.get("reasoning_content"), parts[0]]))
         return {**message, "reasoning_content": thought, "content": [text_part(parts[1])] if parts[1] else []}
@@ -175,7 +175,7 @@ class ChatTemplate:
         return self._try([QUESTION, _said("assistant", _ANSWER)], reply=False).partition(_ANSWER)[2]
 
     @cached_property
-    def _writes_thoughts(self) -> bool:
+    def writes_thoughts(self) -> bool:
         reply = _said("assistant", _ANSWER, reasoning_content=_THOUGHT)
         return _THOUGHT in self._try([QUESTION, reply], reply=False)
 

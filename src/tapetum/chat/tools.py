@@ -26,7 +26,7 @@ def with_safe_results(messages: list[Message], marks: re.Pattern[str]) -> list[M
     """A tool's result cannot close its own tag."""
 
     def safe(message: Message) -> Message:
-        parts = _with_joined_texts(message["content"])
+        parts = with_joined_texts(message["content"])
         return {**message, "content": [text_part(disarmed(p["text"], marks)) if "text" in p else p for p in parts]}
 
     return [safe(message) if message["role"] == "tool" else message for message in messages]
@@ -56,7 +56,7 @@ def with_results_as_user_turns(messages: list[Message]) -> list[Message]:
         content = [text_part("<tool_response>\n"), *message["content"], text_part("\n</tool_response>")]
         if before is not None and before["role"] == "tool":
             content = [*result.pop()["content"], text_part("\n"), *content]
-        result.append({"role": "user", "content": _with_joined_texts(content)})
+        result.append({"role": "user", "content": with_joined_texts(content)})
     return result
 
 
@@ -69,7 +69,7 @@ def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> 
             written = json.dumps(call["function"], ensure_ascii=False, default=str)
             content.append(text_part(("\n" if content else "") + f"<tool_call>\n{written}\n</tool_call>"))
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        result.append(rest | {"content": _with_joined_texts(content)} if "tool_calls" in message else message)
+        result.append(rest | {"content": with_joined_texts(content)} if "tool_calls" in message else message)
     if tools:
         listing = _TOOL_PROMPT.format("\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools))
         system: Message = result.pop(0) if result[0]["role"] == "system" else {"role": "system", "content": []}
@@ -79,7 +79,7 @@ def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> 
     return result
 
 
-def _with_joined_texts(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_joined_texts(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Some templates trim each part, or put a line break before it."""
     joined: list[dict[str, Any]] = []
     for part in parts:

@@ -1,13 +1,11 @@
 """`tapetum check`: vet the config, every row and the reward, without loading weights."""
 
-import json
-import re
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 
+from tapetum.commands.rehearsal import Show, play_agent, play_environment, shown
 from tapetum.config.load import completed
 from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
@@ -16,20 +14,15 @@ from tapetum.errors import PromptTooLong, RowError, UserError, as_text, brief, v
 from tapetum.interop.rows import read_example
 from tapetum.memory.forecast import forecast
 from tapetum.rewards.scorer import Scorer
-from tapetum.rollout.engine import SequenceId, Turn
-from tapetum.rollout.episode import LiveEpisode
-from tapetum.rollout.player import open_group
 from tapetum.rollout.vllm.pool import ServerPool, require_supported
 from tapetum.trainer.build import vet_training
 from tapetum.trainer.callbacks import Callbacks
 from tapetum.trainer.devices import require_ranks
 from tapetum.trainer.parts import Parts
 from tapetum.trainer.resolve import resolve_training
-from tapetum.types import Answer, Problem, Segment, Transcript
+from tapetum.types import Answer, Problem
 from tapetum.utils.device import ASSUMED_GPU, GIB, Room
 from tapetum.utils.event_loop import in_order
-
-Show = Callable[[str], None]
 
 
 def _looks_supervised(config: Config) -> bool:
@@ -56,7 +49,7 @@ def check(given: Config, show: Show) -> None:
         scorer = parts.open_scorer()
         Callbacks(config)
         vet_training(parts)
-        _ = parts.environments
+        parts.start_user_code()
         parts.wait_for_user_code()
         spec = parts.loader.spec
         show(f"model: {parts.pretrained.name} ({spec.config.model_type}), {config.model.dtype} on {parts.device}")
@@ -164,27 +157,25 @@ async def _check_rows(
     show(f"{'row' if first.replies else 'prompt'} tokens: " + ", ".join(f"{name} {x:.0f}" for name, x in figures))
     for reply in first.replies:
         show(f"row {first.task.set_row} as the model sees it, with what is trained on between [[ and ]]:")
-        texts = [(_shown(parts, segment), segment.is_sampled) for segment in reply.segments]
+        texts = [(shown(parts, segment), segment.is_sampled) for segment in reply.segments]
         show(first.text + "".join(f"[[{text}]]" if trained else text for text, trained in texts))
     if not first.replies:
         await _check_reward(parts, first, dataset.where(first.row), scorer, show)
     return bad
 
 
-def _shown(parts: Parts, segment: Segment) -> str:
-    """A run of placeholders appears once."""
-    return re.sub(r"(<[^<>]+>)\1+", r"\1", parts.pretrained.detokenize(segment.ids.tolist()))
-
-
 async def _check_reward(parts: Parts, problem: Problem, where: str, scorer: Scorer, show: Show) -> None:
     task = problem.task
     response = valid_text(f"\\boxed{{{as_text(task.answer)}}}")
     transcript = None
-    if parts.environments is None:
+    if parts.agents is not None:
+        if failure := (transcript := await play_agent(parts, problem, response, scorer, show)).failure:
+            raise UserError(f"{failure.error} ({where})")
+    elif parts.environments is None:
         show(f"row {task.set_row} as the model sees it, before its placeholders are expanded:\n{problem.text}")
         if not parts.config.rewards(task.key).get(task.set_name):
             return
-    elif failure := (transcript := await _play_scripted(parts, problem, response, scorer, show)).failure:
+    elif failure := (transcript := await play_environment(parts, problem, response, scorer, show)).failure:
         raise UserError(f"{failure.error} ({where})")
     texts = [response] + [f"Another response, number {number}." for number in range(1, parts.config.rollout.group)]
     ids = parts.pretrained.tokenizer(texts, add_special_tokens=False)["input_ids"]
@@ -194,35 +185,3 @@ async def _check_reward(parts: Parts, problem: Problem, where: str, scorer: Scor
     if verdict.error and not verdict.error.endswith("returned None"):
         raise UserError(f"reward: it fails on {where}. {verdict.error}")
     show(f"reward for the response {brief(response)}: {verdict.score}")
-
-
-async def _play_scripted(parts: Parts, problem: Problem, response: str, scorer: Scorer, show: Show) -> Transcript:
-    """One turn, which calls the first tool if there is one, and then the response."""
-    assert parts.environments is not None
-    script = [response]
-    if schemas := parts.environments.tool_schemas:
-        script.insert(0, f"</think><tool_call>{json.dumps(_example_call(schemas[0]['function']))}</tool_call>")
-    async with parts.environments.pool.worker() as worker:
-        live = LiveEpisode(worker, parts.preprocess, parts.config.rollout, scorer.wants_environments)
-        (opening,) = await open_group([live], problem, (0,), parts.environments)
-        show(f"row {problem.row} as the model sees it, before its placeholders are expanded:\n{opening.problem.text}")
-        for text in script:
-            ids = parts.pretrained.tokenizer(text, add_special_tokens=False)["input_ids"]
-            show(f"scripted turn: {brief(text, 300)}")
-            if not await live.respond(Turn(SequenceId(0, 0), Segment.sampled(ids, [0] * len(ids), 0), truncated=False)):
-                show(f"the episode ends, with a reward of its own of {live.transcript.reward}")
-                return live.transcript
-            show(f"the model then sees: {brief(_shown(parts, live.history.segments[-1]), 2000)}")
-        with live.failing_alone(excused=False):
-            await live.finish()
-    return live.transcript
-
-
-def _example_call(function: dict[str, Any]) -> dict[str, Any]:
-    examples = {"integer": 1, "number": 1, "boolean": True, "array": [0, 0, 100, 100], "object": {}}
-    parameters = function.get("parameters") or {}
-    arguments = {}
-    for name in parameters.get("required", ()):
-        described = parameters["properties"][name]
-        arguments[name] = (described.get("enum") or [examples.get(str(described.get("type")), "text")])[0]
-    return {"name": function["name"], "arguments": arguments}

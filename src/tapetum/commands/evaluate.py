@@ -17,6 +17,7 @@ from tapetum.run.records import evaluation_record
 from tapetum.trainer.devices import explained_memory_errors
 from tapetum.trainer.parts import Parts
 from tapetum.trainer.resolve import resolve
+from tapetum.utils.progress import progress
 
 log = logging.getLogger("tapetum")
 
@@ -34,15 +35,20 @@ def evaluate_model(
         if not parts.method.on_policy:
             (rows := parts.dataset("data.eval", True)).vet()
             measure = partial(parts.method.held_out_sums, parts.local_learner(load_trained(parts, checkpoint)))
-            line |= HeldOut(rows, parts.config, parts.thread).losses(0, measure)
+            held_out = HeldOut(rows, parts.config, parts.thread)
+            with progress("Measured", sum(held_out.sizes)) as advance:
+                line |= held_out.losses(0, measure, advance)
             del measure
         if parts.method.samples:
-            _ = parts.environments
+            parts.start_user_code()
             (rows := parts.dataset("data.eval", False)).vet()
             parts.wait_for_user_code()
             player = parts.player(trained_engine(parts, checkpoint, rows), scorer)
             held_out = HeldOut(rows, parts.config, parts.thread)
-            line |= held_out.rewards(0, player, lambda group: records.append(evaluation_record(group, None)))
+            with progress("Scored", sum(held_out.sizes)) as advance:
+                line |= held_out.rewards(
+                    0, player, lambda group: records.append(evaluation_record(group, None)), advance=advance
+                )
     if output is not None and records:
         output.mkdir(parents=True, exist_ok=True)
         path = next(path for number in count(1) if not (path := output / f"completions-{number}.jsonl").exists())

@@ -19,10 +19,11 @@ from tapetum.utils.device import Room
 _WEIGHT_KEYS = ("model.path", "model.implementation", "model.lora", "model.train_vision")
 
 
-def load_trained(parts: Parts, checkpoint: Checkpoint | None) -> TrainableModel:
+def load_trained(parts: Parts, checkpoint: Checkpoint | None, keeps_features: bool = True) -> TrainableModel:
+    """An image's features are worth keeping only if it comes again."""
     vet_device(parts.config, parts.sampling_device)
     _require_its_base(parts, checkpoint)
-    model = parts.load(parts.sampling_device)
+    model = parts.loader.load(parts.sampling_device, parts.memory.features if keeps_features else 0)
     if checkpoint is not None:
         checkpoint.fill((f"weights/{name}", weight) for name, weight in model.trained_weights().items())
     return model.requires_grad_(False)
@@ -33,10 +34,12 @@ def _require_its_base(parts: Parts, checkpoint: Checkpoint | None) -> None:
         checkpoint.require_same({key: value for key, value in parts.identity.items() if key in _WEIGHT_KEYS})
 
 
-def trained_engine(parts: Parts, checkpoint: Checkpoint | None, dataset: PromptDataset) -> Engine:
+def trained_engine(
+    parts: Parts, checkpoint: Checkpoint | None, dataset: PromptDataset, keeps_features: bool = True
+) -> Engine:
     config = parts.config
     if config.rollout.engine == "native":
-        model = load_trained(parts, checkpoint)
+        model = load_trained(parts, checkpoint, keeps_features)
         return parts.local_engine(model, memory=plan_sampling(config, model, Room.of(model.device)))
     if checkpoint is not None or config.model.lora.path:  # a server starts from a folder
         if config.rollout.url:

@@ -1,7 +1,10 @@
 """Make the paths in a config absolute, before it is validated."""
 
 import glob
+import re
+import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ from tapetum.config.data import is_named, lists_sources
 
 PATHS = ("model.path", "model.lora.path", "teacher.path", "data.template", "data.media_root")
 ROWS = ("data.train", "data.eval")
-_CODE = ("reward", "eval.reward", "tools", "environment", "callbacks", "algorithm.advantage", "algorithm.loss")
+_CODE = ("reward", "eval.reward", "tools", "environment", "agent", "callbacks", "algorithm.advantage", "algorithm.loss")
 
 
 def with_absolute_paths(values: Mapping[str, Any], folders: Sequence[Path]) -> dict[str, Any]:
@@ -58,8 +61,20 @@ def _code(value: Any, folders: Sequence[Path]) -> Any:
     """`file.py:name`, a list, a term with its `function`, or a mapping of functions to weights."""
     if isinstance(value, list | tuple):
         return [_code(item, folders) for item in value]
+    if isinstance(value, dict) and "mcp" in value:
+        return {**value, "mcp": _command(value["mcp"], folders)}
     if isinstance(value, dict) and "function" in value:
         return {**value, "function": _code(value["function"], folders)}
     if isinstance(value, dict):
         return {_code(function, folders): weight for function, weight in value.items()}
     return _path(value, folders, ":") if isinstance(value, str) and ":" in value else value
+
+
+def _command(value: Any, folders: Sequence[Path]) -> Any:
+    """Of its words, those that have a dot or a slash may be paths."""
+    if isinstance(value, list):
+        return [_path(word, folders) if re.search("[./]", str(word)) else word for word in value]
+    with suppress(ValueError):  # validation names the fault
+        if isinstance(value, str) and (found := _command(words := shlex.split(value), folders)) != words:
+            return shlex.join(found)
+    return value

@@ -1,5 +1,6 @@
 """Every setting, typed and validated. `docs/configuration.md` describes them."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -8,12 +9,14 @@ from urllib.parse import urlsplit
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    Tag,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -106,6 +109,41 @@ class Tool(Section):
     kwargs: dict[str, Any] = {}
 
 
+class McpTools(Section):
+    mcp: Annotated[str, Field(pattern=r"\S")] | Annotated[list[str], Field(min_length=1)]
+    env: dict[str, str] = {}
+    headers: dict[str, str] = {}
+
+    @property
+    def address(self) -> str | list[str]:
+        """A URL, or a command's words."""
+        is_line = isinstance(self.mcp, str) and not self.mcp.startswith(("http://", "https://"))
+        return shlex.split(str(self.mcp)) if is_line else self.mcp
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        is_url = isinstance(self.address, str)
+        refuse(
+            {
+                "tools: env is for a command": self.env and is_url,
+                "tools: headers is for a URL": self.headers and not is_url,
+            }
+        )
+        return self
+
+
+def _kind_of_tool(value: Any) -> str:
+    return "mcp" if isinstance(value, McpTools) or (isinstance(value, dict) and "mcp" in value) else "function"
+
+
+AnyTool = Annotated[Annotated[Tool, Tag("function")] | Annotated[McpTools, Tag("mcp")], Discriminator(_kind_of_tool)]
+
+
+class ServeConfig(Section):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+
+
 class ScoringConfig(Section):
     timeout: PositiveFloat = 30.0
     workers: PositiveInt | None = None
@@ -188,6 +226,7 @@ class RolloutConfig(Section):
 
 class AlgorithmConfig(Section):
     advantage: Function = "grpo"
+    discount: Annotated[float, Field(ge=0, le=1)] | None = None
     loss: Function = "clip"
     average: Literal["token", "sequence", "constant"] | None = None
     clip_low: NonNegativeFloat | None = None
@@ -293,7 +332,8 @@ class Config(Section):
     callbacks: Annotated[list[Function], BeforeValidator(listed)] = []
     environment: Annotated[str | Callable[..., Any] | None, PlainSerializer(describe)] = None
     environment_kwargs: dict[str, Any] = {}
-    tools: list[Tool] = []
+    tools: list[AnyTool] = []
+    agent: Function | None = None
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -302,16 +342,22 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    serve: ServeConfig = ServeConfig()
 
     @field_validator("tools", mode="before")
     @classmethod
     def _tools(cls, value: Any) -> list[Any]:
         items = comma_separated(value) if isinstance(value, str) else listed(value)
-        return [item if isinstance(item, dict | Tool) else {"function": item} for item in items]
+        return [item if isinstance(item, dict | Tool | McpTools) else {"function": item} for item in items]
 
     @property
     def multi_turn(self) -> bool:
-        return self.environment is not None or bool(self.tools)
+        return self.sets_problems or bool(self.tools)
+
+    @property
+    def sets_problems(self) -> bool:
+        """An environment or an agent can do without rows and without a reward."""
+        return self.environment is not None or self.agent is not None
 
     def rewards(self, key: str) -> dict[str | None, list[RewardTerm]]:
         """For each set under `data.train` or `data.eval`, by its name."""
@@ -337,6 +383,10 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.environment_kwargs and self.environment is None:
             raise ValueError("environment_kwargs needs an environment")
+        if self.agent is not None and (self.environment is not None or self.tools):
+            raise ValueError("agent runs its own loop and calls its own tools, so it takes no environment or tools")
+        if self.agent is not None and self.teacher.path:
+            raise ValueError("teacher.path cannot be shown the episodes of an agent. Write it as an environment")
         if self.rollout.group == 1 and not self.teacher.path and self.algorithm.advantage in ADVANTAGES:
             raise ValueError("rollout.group must be 2 or more, since advantages compare a group's completions")
         if self.checkpoint.best and self.data.eval is None:

@@ -92,16 +92,16 @@ class PromptDataset:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def _find(self, index: int) -> tuple[RowSet, int]:
+    def find(self, index: int) -> tuple[RowSet, int]:
         number = bisect_right(self.starts, index) - 1
         return self.sets[number], index - self.starts[number]
 
     def where(self, index: int) -> str:
-        rows, inside = self._find(index)
+        rows, inside = self.find(index)
         return rows.table.where(inside)
 
     def row(self, index: int) -> Row:
-        rows, inside = self._find(index)
+        rows, inside = self.find(index)
         row = rows.row(inside)
         return replace(row, task=replace(row.task, key=self.key, set_name=rows.name, set_row=inside))
 

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from tapetum.data.pages import page_numbers
+from tapetum.data.pdf import is_pdf, render_page
 from tapetum.data.references import describe, open_cell
 from tapetum.errors import RowError, brief
 from tapetum.interop.media import unwrap
@@ -39,12 +40,15 @@ def load_image(cell: Any, folders: Sequence[Path], max_pixels: int, page: int | 
             cell = pickle.loads(cell.data)
         if isinstance(cell, Image.Image):
             return _as_shown(cell, max_pixels)
-        with open_cell(cell, folders) as file, Image.open(file) as image:
-            if page is None:
-                _require_one_picture(image)
-            else:
-                image.seek(page)
-            return _as_shown(image, max_pixels)
+        with open_cell(cell, folders) as file:
+            if is_pdf(file):
+                return padded(render_page(file, page, max_pixels))
+            with Image.open(file) as image:
+                if page is None:
+                    _require_one_picture(image)
+                else:
+                    image.seek(page)
+                return _as_shown(image, max_pixels)
     except MemoryError:
         raise
     except Exception as error:  # each of Pillow's decoders raises its own kinds

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from PIL import Image, ImageSequence
 
+from tapetum.data.pdf import count_pages, is_pdf
 from tapetum.data.references import MediaRef, open_cell
 from tapetum.errors import RowError
 
 MAX_PAGES = 1000
-_PAGED_NAME = re.compile(r"data:image/tiff.*|(SUkqA|TU0AK).*|.*\.tiff?", re.I | re.S)
-_PAGED_BYTES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PAGED_NAME = re.compile(r"(data:[^,]*,)?(SUkqA|TU0AK|JVBER).*|.*\.(tiff?|pdf)", re.I | re.S)
+_PAGED_BYTES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"%PDF-")
 
 
 def page_numbers(image: Image.Image) -> list[int]:
@@ -26,10 +27,10 @@ def pages_of(media: MediaRef) -> list[MediaRef]:
     if media.kind != "image" or not paged:
         return [media]
     try:
-        with open_cell(cell, media.folders) as file, Image.open(file) as image:
-            numbers = page_numbers(image)
+        with open_cell(cell, media.folders) as file:
+            numbers = range(count_pages(file)) if is_pdf(file) else page_numbers(Image.open(file))
     except Exception:  # each of Pillow's decoders raises its own kinds
         return [media]
     if len(numbers) > MAX_PAGES:
         raise RowError(f"a file has {len(numbers)} pages, and the most is {MAX_PAGES}")
-    return [media] if numbers == [0] else [replace(media, page=number) for number in numbers]
+    return [media] if list(numbers) in ([], [0]) else [replace(media, page=number) for number in numbers]

@@ -140,18 +140,23 @@ class PromptBuilder:
 
     def with_media(self, text: str, media: Sequence[MediaRef | Processed], limit: float) -> Rendered:
         """It stops after the first image that goes past `limit` tokens."""
-        _require_unicode(text)
-        pieces = self._placeholder.split(text)
-        if len(pieces) // 2 != len(media):
-            raise RowError(f"the chat template shows {len(pieces) // 2} of its {len(media)} images and clips")
+        texts, placeholders = self.cut_at_media(text, len(media))
         processed: list[Processed] = []
         several = sum(isinstance(item, MediaRef) and item.kind == "image" for item in media) > 1
-        for item, placeholder in zip(media, pieces[1::2], strict=True):
+        for item, placeholder in zip(media, placeholders, strict=True):
             processed.append(item if isinstance(item, Processed) else self.process(item, placeholder, several))
             limit -= processed[-1].tokens
             if limit < 0:
                 break
-        return Rendered(pieces[::2], processed)
+        return Rendered(texts, processed)
+
+    def cut_at_media(self, text: str, count: int) -> tuple[list[str], list[str]]:
+        """The texts around its `count` placeholders, and those."""
+        _require_unicode(text)
+        pieces = self._placeholder.split(text)
+        if len(pieces) // 2 != count:
+            raise RowError(f"the chat template shows {len(pieces) // 2} of its {count} images and clips")
+        return pieces[::2], pieces[1::2]
 
     def images_to_drop(self, context: Sequence[Rendered | Segment]) -> int:
         """How many of the oldest `rollout.keep_images` leaves out."""
@@ -174,6 +179,18 @@ class PromptBuilder:
             unprocessed = Unprocessed(self._encode(text_with([item.placeholder for item in kept]), ())[0], pngs)
         media = tuple(part for item in kept for part in item.media)
         return Segment(ids.copy(), positions.copy(), media, unprocessed=unprocessed)
+
+    def joined(self, context: Sequence[Rendered | Segment]) -> Segment:
+        """Without the images that `rollout.keep_images` drops. Sampled ids stay as they are."""
+        dropped = self.images_to_drop(context)
+        segments = []
+        for part in context:
+            if isinstance(part, Rendered):
+                segments.append(self.tokenize(part, min(dropped, len(part.processed))))
+                dropped = max(0, dropped - len(part.processed))
+            else:
+                segments.append(part)
+        return Segment.join(segments)
 
     def _encode_anew(self, text: str, grids: tuple[Grid, ...]) -> tuple[Array, Array]:
         """Ids and positions."""

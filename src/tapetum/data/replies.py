@@ -81,7 +81,7 @@ class ReplyBuilder:
         else:
             parts[1::2] = [Rendered([self._with_model_boxes(text, images)], []) for text in texts[1::2]]
         prompt = builder.tokenize(parts[0], builder.images_to_drop(parts[:1]))
-        history = History(builder, parts[0], prompt)
+        history = History(builder, parts[:1], prompt)
         for number, place in enumerate(places):
             if number:
                 between = parts[2 * number]

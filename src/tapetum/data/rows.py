@@ -15,7 +15,7 @@ from tapetum.config.data import DataConfig
 from tapetum.data.pages import pages_of
 from tapetum.data.references import KNOWN_OPTIONS, MediaRef, holds_media, read_options, same_media
 from tapetum.errors import RowError, UserError, brief
-from tapetum.interop.media import as_list, is_clip, is_still, looks_like_media, unwrap
+from tapetum.interop.media import as_list, is_clip, is_pdf_cell, is_still, looks_like_media, unwrap
 from tapetum.interop.messages import chat_messages
 from tapetum.interop.rows import Example, Numbered, names_for, read_example
 from tapetum.types import Task
@@ -187,6 +187,8 @@ class RowReader:
             if str(column).strip().lower() in map(str.lower, known) or not looks_like_media(cell):
                 continue
             items = [item for item in as_list(cell) if holds_media(item, folders)]
+            if all(map(is_pdf_cell, as_list(cell))) and (media or not items):  # it says where the row comes from
+                continue
             if not media or not all(any(same_media(item, one.cell, folders) for one in media) for item in items):
                 name = brief(str(column))
                 other = "the column that is meant, to leave it out" if media else "'' to train on the text alone"

@@ -166,7 +166,7 @@ def _shards(folder: Path, split: str, key: str) -> list[Path]:
     accounted = {*chosen, *(file for name, own in by_split.items() for file in own)}
     stems = {file.with_suffix("") for file in accounted}  # the same rows are often saved in two formats
     others = [p for p in found if p.suffix.lower() in READERS and p.with_suffix("") not in stems]
-    passed_over = [p for p in others if p.name not in _METADATA and _may_hold_rows(p)]
+    passed_over = [p for p in others if p.name not in _METADATA and may_hold_rows(p)]
     if passed_over:
         names = brief(", ".join(str(file.relative_to(folder)) for file in passed_over), 300)
         raise UserError(
@@ -176,7 +176,7 @@ def _shards(folder: Path, split: str, key: str) -> list[Path]:
     return chosen
 
 
-def _may_hold_rows(path: Path) -> bool:
+def may_hold_rows(path: Path) -> bool:
     """A JSON file that is one object, such as a map of labels, has none."""
     with suppress(ValueError):
         return not (

@@ -1,41 +1,63 @@
 """The workers that play episodes."""
 
+import importlib.util
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tapetum.chat.formats import ChatFormat
-from tapetum.config.schema import Config
+from tapetum.config.schema import Config, McpTools, Tool
+from tapetum.envs.mcp import McpServer
 from tapetum.envs.session import Session, Setup
 from tapetum.errors import UserError
 from tapetum.workers.pool import CallFailed, ProcessPool
 
+Service = TypeVar("Service")
 # A fork cannot follow a library's threads, and there are enough processes to fill the cores.
 _VARIABLES = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-def _require_code(key: str, code: Any, built_in: bool) -> None:
-    if isinstance(code, str) and not built_in:
+def require_code(key: str, code: Any, built_in: str = "") -> None:
+    """`built_in` says what else the key could have been."""
+    if isinstance(code, str):
         file = code.rpartition(":")[0]
         if not file.endswith(".py"):
-            known = "gymnasium:ID" if key == "environment" else "zoom"
-            raise UserError(f"{key}: {code} is neither file.py:name nor built in ({known})")
+            raise UserError(
+                f"{key}: {code} is neither file.py:name nor built in ({built_in})"
+                if built_in
+                else f"{key}: {code} is not file.py:function"
+            )
         if not Path(file).is_file():
             raise UserError(f"{key}: there is no file {file}")
 
 
+def episode_pool(
+    key: str, make_service: Callable[[], Service], config: Config, variables: Mapping[str, str] = {}
+) -> ProcessPool[Service]:
+    """The user's code is loaded once, and a worker is forked for each episode under way."""
+    size = max(config.rollout.env_workers, config.rollout.group, config.eval.samples)
+    return ProcessPool(key, make_service, size, preload=True, variables={**_VARIABLES, **variables})
+
+
 class Environments:
-    """The user's code is loaded once, in the background, and a worker is forked for each episode under way."""
+    """Their code is loaded in the background."""
 
     def __init__(self, config: Config, chat_format: ChatFormat) -> None:
-        _require_code("environment", config.environment, str(config.environment).startswith("gymnasium:"))
-        for tool in config.tools:
-            _require_code("tools", tool.function, tool.function == "zoom")
-        tools = [(tool.function, tool.kwargs) for tool in config.tools]
-        setup = Setup(config.environment, config.environment_kwargs, tools, chat_format, config.data.max_image_pixels)
-        size = max(config.rollout.env_workers, config.rollout.group, config.eval.samples)
+        if not str(config.environment).startswith("gymnasium:"):
+            require_code("environment", config.environment, "gymnasium:ID")
+        tools = [(tool.function, tool.kwargs) for tool in config.tools if isinstance(tool, Tool)]
+        for function, _ in tools:
+            if function != "zoom":
+                require_code("tools", function, "zoom")
+        servers = [McpServer(one.address, one.env, one.headers) for one in config.tools if isinstance(one, McpTools)]
+        if servers and not importlib.util.find_spec("mcp"):
+            raise UserError("tools: an MCP server needs the package mcp: install the extra named mcp")
+        setup = Setup(
+            config.environment, config.environment_kwargs, tools, servers, chat_format, config.data.max_image_pixels
+        )
         self.key = "tools" if config.environment is None else "environment"
-        self.pool = ProcessPool(self.key, partial(Session, setup), size, preload=True, variables=_VARIABLES)
+        self.pool = episode_pool(self.key, partial(Session, setup), config)
         self.tool_schemas: list[dict[str, Any]] = []
 
     async def load(self) -> None:

@@ -2,15 +2,11 @@
 
 import asyncio
 import inspect
-import math
-import random
-import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from operator import attrgetter
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +14,15 @@ import numpy as np
 from tapetum.chat.calls import Call
 from tapetum.chat.formats import ChatFormat
 from tapetum.chat.replies import parse_reply
+from tapetum.envs.calling import OneTask, arguments_for, as_number, find, seed_everything
 from tapetum.envs.gym import Gymnasium
+from tapetum.envs.mcp import Connections, McpServer
 from tapetum.envs.observations import Nonsense, Part, observation_parts, result_parts
 from tapetum.envs.tools import PromptImage, function_schema, zoom, zoom_schema
 from tapetum.errors import brief
-from tapetum.interop.trl import open_images
 from tapetum.interop.verl import VerlTool, provide_verl, verl_tool
 from tapetum.rewards.snapshots import Snapshot
 from tapetum.utils.secrets import expanded, redacted
-from tapetum.utils.user_code import load_file
 from tapetum.workers.server import USER_ERRORS
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
@@ -38,6 +34,7 @@ class Setup(NamedTuple):
     environment: Any
     kwargs: dict[str, Any]
     tools: list[tuple[Any, dict[str, Any]]]
+    servers: list[McpServer]
     format: ChatFormat
     max_image_pixels: int
 
@@ -56,32 +53,26 @@ class Reply:
     call_errors: int = 0
 
 
-def _find(code: Any) -> Any:
-    if not isinstance(code, str):
-        return code
-    file, _, name = code.rpartition(":")
-    module = load_file(Path(file))
-    return attrgetter(name)(module)
-
-
 class Toolkit:
     """The user's code, loaded once."""
 
     def __init__(self, setup: Setup) -> None:
         provide_verl()
         self.setup = setup = setup._replace(kwargs=expanded(setup.kwargs))
+        if setup.servers:
+            __import__("mcp")  # now, and not in every process
         self.make_environment: Callable[[], Any] | None = None
         if isinstance(setup.environment, str) and setup.environment.startswith("gymnasium:"):
             self.make_environment = partial(Gymnasium, setup.environment.removeprefix("gymnasium:"), **setup.kwargs)
             with suppress(ImportError):  # now, and not in every process; making one names what is missing
                 __import__("gymnasium")
         elif setup.environment is not None:
-            self.make_environment = partial(_find(setup.environment), **setup.kwargs)
+            self.make_environment = partial(find(setup.environment), **setup.kwargs)
         self.tools: dict[str, Any] = {}
         self.schemas: dict[str, dict[str, Any]] = {}
         for code, given in setup.tools:
             kwargs = expanded(given)
-            tool = zoom if code == "zoom" else _find(code)
+            tool = zoom if code == "zoom" else find(code)
             if tool is zoom:
                 schema = zoom_schema(setup.format.boxes_in_pixels)
             elif adapted := verl_tool(tool, kwargs):
@@ -113,50 +104,43 @@ class Toolkit:
                 asyncio.run(closing)  # type: ignore[arg-type]
 
 
-def _number(value: Any, what: str) -> float:
-    with suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, str | bytes) and math.isfinite(float(value)):
-            return float(value)
-    raise Nonsense(f"{what} must be a finite number, not {brief(repr(value))}")
-
-
 class Session:
     """A worker's service, which plays one episode at a time."""
 
     def __init__(self, setup: Setup) -> None:
         self.toolkit = Toolkit(setup)
-        self.runner = asyncio.Runner()
         self.environment: Any = None
+        self.connections: Connections | None = None
 
-    def _await(self, result: Any) -> Any:
-        async def awaited() -> Any:
-            return await result
-
-        return self.runner.run(awaited()) if inspect.isawaitable(result) else result
+    @cached_property
+    def _await(self) -> OneTask:
+        """Not made before the fork, which would share its event loop among the workers."""
+        return OneTask()
 
     def tool_schemas(self) -> list[dict[str, Any]]:
-        return [*self.toolkit.schemas.values(), *self.toolkit.describe_methods()]
+        """Each of a server's has that server's number under `mcp`."""
+        served = self._await(Connections(self.toolkit.setup.servers, [], 0).tool_schemas())
+        schemas = [*self.toolkit.schemas.values(), *self.toolkit.describe_methods(), *served]
+        for name, count in Counter(schema["function"]["name"] for schema in schemas).items():
+            if count > 1:
+                raise Nonsense(f"two tools are named {name}")
+        return schemas
 
     def reset(
         self, row: dict[str, Any], seed: int, images: list[PromptImage], schemas: list[dict[str, Any]]
     ) -> list[Part]:
         """`schemas` are those of all tools, the environment's methods among them."""
-        random.seed(seed)
-        np.random.seed(seed)
-        if "torch" in sys.modules:
-            sys.modules["torch"].default_generator.manual_seed(seed)
+        seed_everything(seed)
         self.row = row
         self.images = images
         self.schemas = {schema["function"]["name"]: schema["function"] for schema in schemas}
+        self.served = {schema["function"]["name"]: schema["mcp"] for schema in schemas if "mcp" in schema}
+        setup = self.toolkit.setup
+        self.connections = Connections(setup.servers, images, setup.max_image_pixels) if self.served else None
         if self.toolkit.make_environment is None:
             return []
         self.environment = self.toolkit.make_environment()
-        parameters = inspect.signature(self.environment.reset).parameters
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        offered = {**row, "seed": seed if row.get("seed") is None else row["seed"]}
-        given = {str(name): value for name, value in offered.items() if takes_any or name in parameters}
-        given |= {name: open_images(given[name]) for name in given.keys() & {"image", "images"}}
-        observation = self._await(self.environment.reset(**given))
+        observation = self._await(self.environment.reset(**arguments_for(self.environment.reset, row, seed)))
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             observation = observation[0] if "type" not in observation[1] else observation  # Gymnasium's, with its info
         return [] if observation is None else observation_parts(observation)
@@ -175,7 +159,7 @@ class Session:
                 reward = None
                 reply.call_errors += 1
             if reward is not None:
-                reply.reward = (reply.reward or 0.0) + _number(reward, "a tool's reward")
+                reply.reward = (reply.reward or 0.0) + as_number(reward, "a tool's reward")
             reply.messages.append({"role": "tool", "name": call.name, "content": parts})
         if not calls and hasattr(self.environment, "step"):
             self._step_environment(answer if isinstance(self.environment, Gymnasium) else text, reply)
@@ -188,6 +172,8 @@ class Session:
             raise ValueError(
                 call.fault or f"there is no tool {brief(call.name)}. The tools are {', '.join(self.schemas)}"
             )
+        if self.connections is not None and call.name in self.served:
+            return observation_parts(self._await(self.connections.call(self.served[call.name], call))), None
         tool = self.toolkit.tools.get(call.name) or getattr(self.environment, call.name)
         if isinstance(tool, VerlTool):
             observation, reward = self._await(tool(call.arguments, self.row))
@@ -208,7 +194,7 @@ class Session:
         flags = result[2:4] if len(result) == 5 else [done]
         if not all(isinstance(flag, bool | int | np.bool_) for flag in flags):
             raise Nonsense(f"done must be true or false, not {brief(repr(done))}")
-        reply.reward = _number(reward, "a step's reward")
+        reply.reward = as_number(reward, "a step's reward")
         reply.done = any(flags)
         reply.truncated = reply.done and not done
         if not reply.done:
@@ -220,9 +206,12 @@ class Session:
         code = self.toolkit.setup.environment
         copied = Snapshot.of(self.environment, code) if snapshot and self.environment is not None else None
         self.close()
-        return None if reward is None else _number(reward, "get_reward's result"), copied
+        return None if reward is None else as_number(reward, "get_reward's result"), copied
 
     def close(self) -> None:
-        environment = self.environment
-        self.environment = None
-        self._await(getattr(environment, "close", lambda: None)())
+        environment, connections = self.environment, self.connections
+        self.environment = self.connections = None
+        try:
+            self._await(connections and connections.close())  # first, since they were opened last
+        finally:
+            self._await(getattr(environment, "close", lambda: None)())

@@ -17,13 +17,19 @@ from tapetum.data.order import Cursor
 from tapetum.errors import Diverged, UserError
 from tapetum.evaluation.outcomes import Outcome, named, outcomes, require_a_reward, reward_metrics
 from tapetum.rollout.engine import SamplingParams
-from tapetum.rollout.player import EVALUATION_STREAM, Player, sampling_params
+from tapetum.rollout.player import EVALUATION_STREAM, Player, greedy, sampling_params
 from tapetum.types import Group, Problem
 from tapetum.utils.event_loop import EventLoopThread, gather
+from tapetum.utils.intervals import mean_interval
 from tapetum.utils.secrets import masked
 
 Chunk = list[tuple[int, Problem]]  # each with its number in the dataset
 Sums = dict[str, tuple[float, float]]  # for each metric, a sum and what it is divided by
+Advance = Callable[[int], None]  # is told how many more rows are done
+
+
+def _unshown(rows: int) -> None:
+    return
 
 
 class HeldOut:
@@ -42,14 +48,17 @@ class HeldOut:
         rewards = [{**term, "function": Path(term["function"]).name} for term in terms]  # its file may move
         return hashlib.sha256(repr((self.dataset.digest(sizes=self.sizes), masked(rewards))).encode()).hexdigest()[:12]
 
-    def _chunks(self, number: int) -> Iterator[Chunk]:
+    def _chunks(self, number: int, advance: Advance) -> Iterator[Chunk]:
         start = self.dataset.starts[number]
         loader = PromptLoader(self.dataset, None, Cursor(drawn=start))
         usable = False
+        counted = start
         at_once = 256 if self.dataset.preprocess.workers else 16
         while chunk := self.thread.run(loader.take(at_once, until=start + self.sizes[number])):
             usable = True
             yield chunk
+            advance(loader.cursor.drawn - counted)
+            counted = loader.cursor.drawn
         if not usable:
             raise UserError(f"{self.dataset.sets[number].label} has no usable row")
 
@@ -65,11 +74,15 @@ class HeldOut:
             line |= named(rows.name, with_skipped(slice(number, number + 1)))
         return line
 
-    def losses(self, step: int, measure: Callable[[list[Problem]], Sums]) -> dict[str, Any]:
+    def losses(
+        self, step: int, measure: Callable[[list[Problem]], Sums], advance: Advance = _unshown
+    ) -> dict[str, Any]:
         """The metrics that a method measures on the rows' own replies."""
         by_set = []
         for number in range(len(self.sizes)):
-            measured = [(len(chunk), measure([problem for _, problem in chunk])) for chunk in self._chunks(number)]
+            measured = [
+                (len(chunk), measure([problem for _, problem in chunk])) for chunk in self._chunks(number, advance)
+            ]
             by_set.append(measured)
 
         def figures(sets: slice) -> dict[str, Any]:
@@ -81,28 +94,32 @@ class HeldOut:
             raise Diverged(step)
         return line
 
-    def rewards(self, step: int, player: Player, keep: Callable[[Group], None], lowest: float = 0.0) -> dict[str, Any]:
+    def rewards(
+        self, step: int, player: Player, keep: Callable[[Group], None], lowest: float = 0.0, advance: Advance = _unshown
+    ) -> dict[str, Any]:
         """Greedy, and with `eval.samples` also sampled. `keep` takes each row's completions, the greedy one first.
 
         A failure counts as the lowest reward that has been seen, which is `lowest` so far.
         """
         settings = self.config.eval
-        greedy: list[list[Outcome]] = [[] for _ in self.sizes]
+        firsts: list[list[Outcome]] = [[] for _ in self.sizes]
         passed: list[list[int]] = [[] for _ in self.sizes]
         for number in range(len(self.sizes)):
-            for chunk in self._chunks(number):
+            for chunk in self._chunks(number, advance):
                 for group in self.thread.run(self._play(player, chunk, step)):
                     keep(group)
-                    greedy[number].append(outcomes([group])[0])
+                    firsts[number].append(outcomes([group])[0])
                     scores = [verdict.score for verdict in group.verdicts[1:] if verdict.score is not None]
                     passed[number].append(sum(score >= settings.pass_reward for score in scores))
-            require_a_reward(greedy[number])
-        lowest = min([lowest, *(one.verdict.score for one in chain(*greedy) if one.verdict.score is not None)])
+            require_a_reward(firsts[number])
+        lowest = min([lowest, *(one.verdict.score for one in chain(*firsts) if one.verdict.score is not None)])
 
         def figures(sets: slice) -> dict[str, Any]:
-            results = list(chain(*greedy[sets]))
+            results = list(chain(*firsts[sets]))
             passes = pass_at_k(list(chain(*passed[sets])), settings.samples) if settings.samples else {}
-            return {**reward_metrics(results, lowest), "rows": len(results), **passes}
+            scores = [lowest if one.verdict.score is None else one.verdict.score for one in results]
+            interval = dict(zip(("reward_low", "reward_high"), mean_interval(scores) or (None, None), strict=True))
+            return {**reward_metrics(results, lowest), **interval, "rows": len(results), **passes}
 
         return {**self._by_set(figures), "lowest_reward": lowest}
 
@@ -112,8 +129,7 @@ class HeldOut:
             return _without_pixels(await player.score(group, step))
 
         params = replace(sampling_params(self.config, self.config.eval.samples), exact=True)
-        greedily = replace(params, n=1, temperature=1.0, top_k=1, top_p=1.0)
-        groups = await gather(scored(*row, greedily) for row in chunk)
+        groups = await gather(scored(*row, greedy(params)) for row in chunk)
         if not params.n:
             return groups
         sampled = await gather(scored(*row, params) for row in chunk)

@@ -52,8 +52,8 @@ def require_a_reward(results: Sequence[Outcome]) -> None:
     errors = Counter(result.verdict.error for result in results)
     if None not in errors:
         cause = str(errors.most_common(1)[0][0])
-        key = "environment" if cause.startswith("environment") else "reward"
-        raise UserError(f"{key}: every completion failed. {cause.removeprefix('environment: ')}")
+        key = cause.partition(": ")[0] if cause.startswith(("environment: ", "agent: ")) else "reward"
+        raise UserError(f"{key}: every completion failed. {cause.removeprefix(f'{key}: ')}")
 
 
 def named(name: str | None, figures: dict[str, Any]) -> dict[str, Any]:

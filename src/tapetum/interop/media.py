@@ -9,14 +9,16 @@ from PIL import Image
 from tapetum.errors import RowError, brief
 from tapetum.interop.cells import parse_list
 
-STILL = re.compile(r"data:image/(?!gif).*|.*\.(png|jpe?g|jfif|webp|bmp|tiff?|avif|heic|ppm|pgm)", re.I | re.S)
+STILL = re.compile(
+    r"data:(image/(?!gif)|application/pdf).*|.*\.(png|jpe?g|jfif|webp|bmp|tiff?|avif|heic|ppm|pgm|pdf)", re.I | re.S
+)
 CLIP = re.compile(
     r"data:video/.*|.*\.(mp4|m4v|mkv|mov|avi|webm|flv|wmv|mpe?g|m2?ts|3gp|ogv|h26[45]|hevc|y4m)", re.I | re.S
 )
 ENCODED_IMAGE = re.compile(
-    r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk[0-3]|SUkqA|TU0AK|AAAA..Z0eXB)[\w+/\s-]{24,}={0,2}\s*", re.A
+    r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk[0-3]|SUkqA|TU0AK|JVBERi0|AAAA..Z0eXB)[\w+/\s-]{24,}={0,2}\s*", re.A
 )
-_IMAGE_BYTES = (b"\x89PNG", b"\xff\xd8\xff")
+_IMAGE_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"%PDF-")
 _HOLDERS = ("bytes", "image", "video", "path", "url", "image_url", "video_url")  # as `datasets` and verl keep media
 NO_OPTIONS = {*_HOLDERS, "type", "detail"}
 
@@ -46,6 +48,11 @@ def is_still(cell: Any) -> bool:
     if isinstance(cell, str | Path):
         return bool(STILL.fullmatch(str(cell)) or ENCODED_IMAGE.fullmatch(str(cell)))
     return isinstance(cell, Image.Image) or (isinstance(cell, bytes) and cell.startswith(_IMAGE_BYTES))
+
+
+def is_pdf_cell(cell: Any) -> bool:
+    cell, _ = unwrap(cell)
+    return cell.startswith(b"%PDF-") if isinstance(cell, bytes) else str(cell).lower().endswith(".pdf")
 
 
 def is_clip(cell: Any) -> bool:

@@ -15,7 +15,7 @@ from tapetum.types import ListText, Task
 _CONVERSATIONS = ["messages", "conversations", "conversation"]
 USUAL_NAMES = {
     "prompt": ["prompt", "problem", "question", *_CONVERSATIONS, "query", "instruction", "contents", "texts", "input"],
-    "images": ["images", "decoded_image", "image"],
+    "images": ["images", "decoded_image", "image", "pdf"],
     "videos": ["videos", "video"],
     "answer": ["reward_model.ground_truth", "answer", "solution", "ground_truth"],
     "response": ["response", "completion", "output"],

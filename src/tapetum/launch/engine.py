@@ -3,7 +3,7 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -107,6 +107,12 @@ class DistributedEngine(Engine):
 
     def release(self, sequence: SequenceId) -> None:
         self._call(self._ranks.pop(sequence), "release", sequence)
+
+    def drawn(self, sequence: SequenceId) -> Sequence[int]:
+        return self.local.drawn(sequence)
+
+    def cut(self, sequence: SequenceId) -> None:
+        self._call(self._ranks[sequence], "cut", sequence)
 
     def _call(self, rank: int, method: str, *arguments: Any) -> None:
         """Calls to another rank wait for the next step, so that it batches them the same way in every run."""

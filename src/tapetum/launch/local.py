@@ -18,7 +18,7 @@ import torch
 
 from tapetum.config.base import describe
 from tapetum.config.paths import ROWS
-from tapetum.config.schema import Config
+from tapetum.config.schema import Config, Tool
 from tapetum.parallel.world import World
 from tapetum.utils.network import local_only
 from tapetum.workers.child import python_module, start_child
@@ -32,8 +32,8 @@ class _ForOtherRanks(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], config: Config) -> None:
         super().__init__(file)
         terms: list[Any] = [term for key in ROWS for terms in config.rewards(key).values() for term in terms]
-        code = [config.environment, config.algorithm.advantage, *config.callbacks]
-        for term in (*terms, *config.reward, *config.tools):
+        code = [config.environment, config.agent, config.algorithm.advantage, *config.callbacks]
+        for term in (*terms, *config.reward, *(tool for tool in config.tools if isinstance(tool, Tool))):
             code += [term.function, *term.kwargs.values()]
         self._left_out = {id(part) for part in (*code, *config.environment_kwargs.values()) if callable(part)}
 

@@ -37,3 +37,9 @@ def slot_bytes(spec: Spec, dtype: torch.dtype) -> int:
         return 0
     pending = 4 * math.prod(pending_shape(delta.value_heads, delta.key_size, delta.value_size))
     return state_bytes(spec, dtype) + len(spec.delta_layers) * pending
+
+
+def longest_sequence(spec: Spec, dtype: torch.dtype, cache_bytes: int) -> int:
+    """The tokens of a prompt with its reply that a cache can always hold. Slots take up to half of it."""
+    for_pages = cache_bytes // 2 if slot_bytes(spec, dtype) else cache_bytes
+    return (for_pages // page_bytes(spec, dtype) - 2) * PAGE

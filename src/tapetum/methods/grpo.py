@@ -38,7 +38,7 @@ class Grpo(Method):
     def vet(self) -> None:
         config = self.config
         custom_advantage(config.algorithm)
-        if config.environment is None:
+        if not config.sets_problems:
             require(config, "data.train")
             if not config.teacher.path and not all(config.rewards("data.train").values()):
                 require(config, "reward")

@@ -29,7 +29,11 @@ class Sft(Method):
     def vet(self) -> None:
         config = self.config
         require(config, "data.train")
-        plays = {"environment": config.environment, "tools": config.tools} if not self.samples else {}
+        plays = (
+            {"environment": config.environment, "tools": config.tools, "agent": config.agent}
+            if not self.samples
+            else {}
+        )
         for key, value in {"teacher.path": config.teacher.path, **plays}.items():
             if value:
                 raise UserError(f"{key} has no use in {config.method}, which learns from the replies in data.train")

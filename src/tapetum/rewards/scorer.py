@@ -123,6 +123,9 @@ class Scorer:
     def wants_environments(self) -> bool:
         return any(one.wants_environments for one in self._signatures)
 
+    def scores(self, task: Task) -> bool:
+        return bool(self._terms.get((task.key, task.set_name), self._usual))
+
     def vet(self, task: Task, has_images: bool) -> None:
         """Refuse a row whose reward could only be a guess."""
         for term in self._terms.get((task.key, task.set_name), self._usual):

@@ -31,6 +31,7 @@ class Request:
     params: SamplingParams
     limits: Sequence[int] | None = None  # in place of `max_new_tokens`, a limit for each sequence
     multi_turn: bool = False  # after a turn, a sequence waits for `extend` or `release`
+    seeds: Sequence[tuple[int, ...]] | None = None  # for each sequence, in place of `seed` with its number
     id: int = field(default_factory=count().__next__)
 
     @property
@@ -72,6 +73,14 @@ class Engine(Protocol):
     def release(self, sequence: SequenceId) -> None:
         """Forget a sequence that waits."""
 
+    def drawn(self, sequence: SequenceId) -> Sequence[int]:
+        """The ids so far of a turn that is under way, where the engine can see them."""
+        return ()
+
+    def cut(self, sequence: SequenceId) -> None:
+        """End a turn that is under way with its next token, where the engine can."""
+        return
+
     async def step(self) -> list[Turn]:
         """Do some work, and give the turns that have ended, if any. It awaits the device."""
 
@@ -81,6 +90,7 @@ class Engine(Protocol):
 
     def refresh(self, version: int) -> None:
         """The learner's weights have changed; tokens that they sample carry `version`."""
+        return
 
     def during_update(self) -> AbstractContextManager[object]:
         """The learner changes its weights inside this, and may need memory that the engine holds."""

@@ -42,11 +42,11 @@ class LiveEpisode:
         pairs = zip(row.media, processed, strict=True)
         images = [PromptImage(reference, item.seen_size) for reference, item in pairs if reference.kind == "image"]
         with self.failing_alone(excused=True):
-            return await self._call(Session.reset, _with_found_paths(row), seed, images, tools)
+            return await self._call(Session.reset, with_found_paths(row), seed, images, tools)
         return []
 
     def open(self, opening: Opening) -> None:
-        self.history = History(self.builder, opening.rendered, opening.problem.prompt)
+        self.history = History(self.builder, [opening.rendered], opening.problem.prompt)
         self.transcript.opening = opening.added_text
         self.transcript.opening_images = opening.added_images
         self.transcript.shown = [opening.shown]
@@ -162,7 +162,7 @@ class LiveEpisode:
             self.transcript.failure = self.transcript.failure or Verdict(error=f"environment: {error}", excused=excused)
 
 
-def _with_found_paths(row: Row) -> dict[str, Any]:
+def with_found_paths(row: Row) -> dict[str, Any]:
     """So that an environment can open the row's images from any folder."""
     paths = {item.cell: path for item in row.media if isinstance(item.cell, str) and (path := stored_form(item))}
 

@@ -15,7 +15,7 @@ from tapetum.model.hf.cache import SPARE_TOKENS, grow_in_place
 from tapetum.model.hf.model import Context, HfModel
 from tapetum.rollout.engine import Request, SequenceId, Turn
 from tapetum.rollout.local import LocalEngine
-from tapetum.rollout.native.sequence import Sequence, SequenceGroup
+from tapetum.rollout.sequence import Sequence, SequenceGroup
 from tapetum.types import Segment
 from tapetum.utils.device import upload
 
@@ -50,6 +50,9 @@ class HfEngine(LocalEngine):
 
     def release(self, sequence: SequenceId) -> None:
         del self._paused[sequence]
+
+    def _sequence(self, sequence: SequenceId) -> Sequence | None:
+        return next((one for one in (*self._running, *self._waiting) if one.id == sequence), None)
 
     async def step(self) -> list[Turn]:
         """One token for each running sequence."""

@@ -13,7 +13,8 @@ from tapetum.config.schema import RolloutConfig
 from tapetum.memory.plan import MemoryPlan
 from tapetum.model.base import TrainableModel
 from tapetum.model.files.pretrained import Pretrained
-from tapetum.rollout.engine import Engine
+from tapetum.rollout.engine import Engine, SequenceId
+from tapetum.rollout.sequence import Sequence
 
 _UPDATE_POLL_SECONDS = 0.005
 
@@ -56,6 +57,17 @@ class LocalEngine(Engine):
         self.decode_seconds = 0.0
         self.decode_steps = 0
         self._updating = threading.Lock()  # an update counts on the memory that was free at its start
+
+    def _sequence(self, sequence: SequenceId) -> Sequence | None:
+        raise NotImplementedError
+
+    def drawn(self, sequence: SequenceId) -> list[int]:
+        found = self._sequence(sequence)
+        return found.ids if found is not None and found.remaining else []
+
+    def cut(self, sequence: SequenceId) -> None:
+        if (found := self._sequence(sequence)) is not None and found.remaining:
+            found.limit = len(found.ids) + 1
 
     def refresh(self, version: int) -> None:
         self.version = version

@@ -12,6 +12,7 @@ from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.prompts import Rendered
 from tapetum.envs.observations import Part
 from tapetum.envs.pool import Environments
+from tapetum.interop.cells import without
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.rollout.episode import LiveEpisode
@@ -33,10 +34,19 @@ def sampling_params(config: Config, n: int) -> SamplingParams:
     return SamplingParams(n, limit, rollout.temperature, rollout.top_k, rollout.top_p, tuple(rollout.stop))
 
 
+def greedy(params: SamplingParams) -> SamplingParams:
+    """As a model is evaluated and used."""
+    return replace(params, n=1, temperature=1.0, top_k=1, top_p=1.0, exact=True)
+
+
+def environment_seed(seed: tuple[int, ...]) -> int:
+    return int(np.random.SeedSequence(seed).generate_state(1)[0] >> 1)
+
+
 class Player:
     """Plays episodes of one turn."""
 
-    def __init__(self, config: Config, sampler: Sampler, preprocess: Preprocessor, scorer: Scorer) -> None:
+    def __init__(self, config: Config, sampler: Sampler, preprocess: Preprocessor, scorer: Scorer | None) -> None:
         self.config = config
         self.sampler = sampler
         self.preprocess = preprocess
@@ -61,6 +71,7 @@ class Player:
 
     async def score(self, group: Group, step: int) -> Group:
         """An episode whose environment failed is not shown to the rewards."""
+        assert self.scorer is not None
         failures = [episode.transcript and episode.transcript.failure for episode in group.episodes]
         played = [episode for episode, failure in zip(group.episodes, failures, strict=True) if not failure]
         opened = group.problem.in_thought
@@ -73,7 +84,12 @@ class EnvironmentPlayer(Player):
     """Plays episodes of several turns. Each goes on as soon as its own observation comes."""
 
     def __init__(
-        self, config: Config, sampler: Sampler, preprocess: Preprocessor, scorer: Scorer, environments: Environments
+        self,
+        config: Config,
+        sampler: Sampler,
+        preprocess: Preprocessor,
+        scorer: Scorer | None,
+        environments: Environments,
     ) -> None:
         super().__init__(config, sampler, preprocess, scorer)
         self.environments = environments
@@ -87,7 +103,7 @@ class EnvironmentPlayer(Player):
                     held = await gather(
                         workers.enter_async_context(self.environments.pool.worker()) for _ in range(params.n)
                     )
-                snapshot = self.scorer.wants_environments
+                snapshot = self.scorer is not None and self.scorer.wants_environments
                 lives = [LiveEpisode(worker, self.preprocess, self.config.rollout, snapshot) for worker in held]
                 openings = await open_group(lives, problem, seed, self.environments)
                 requests = self._requests(lives, openings, seed, params)
@@ -124,7 +140,8 @@ async def open_group(
 ) -> list[Opening]:
     """Resets the episodes and renders their prompts. Those that start alike share one."""
     tools = environments.tool_schemas
-    own_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] >> 1)
+    shown_tools = [without(schema, "mcp") for schema in tools]
+    own_seed = environment_seed(seed)
     openings: list[Opening] = []
     first: list[Part] | None = None
     for live, parts in zip(lives, await gather(live.reset(problem, own_seed, tools) for live in lives), strict=True):
@@ -132,7 +149,7 @@ async def open_group(
         with live.failing_alone(excused=True):
             if opening is None and live.transcript.failure is None:
                 images = await live.preprocess(render_images, parts) if any("image" in part for part in parts) else []
-                opening = open_episode(live.builder, problem, parts, images, tools)
+                opening = open_episode(live.builder, problem, parts, images, shown_tools)
                 first = first if openings else parts
         openings.append(opening or Opening(problem, Rendered([problem.text], []), Shown([], []), "", ()))
         live.open(openings[-1])

@@ -52,6 +52,10 @@ class Sampler:
         self._calls.append((self._seeds.pop(sequence), partial(self.engine.release, sequence)))
         self._returned(sequence)
 
+    def cut(self, sequence: SequenceId) -> None:
+        """Nobody waits for the rest of this turn, of a sequence that may have several."""
+        self._calls.append((self._seeds[sequence], partial(self.engine.cut, sequence)))
+
     @contextmanager
     def expecting(self) -> Iterator[None]:
         """A request is about to come, and is waited for as an observation is."""
@@ -69,7 +73,7 @@ class Sampler:
     def _next_turn(self, sequence: SequenceId) -> asyncio.Future[Turn]:
         self._turns[sequence] = turn = asyncio.get_running_loop().create_future()
         if self._failure is not None:
-            raise self._failure
+            self._turns.pop(sequence).set_exception(self._failure)
         self._returned(sequence)
         return turn
 

@@ -29,6 +29,11 @@ def import_trackers(config: Config) -> dict[str, Any]:
     return modules
 
 
+def _interval(line: dict[str, Any], key: str) -> str:
+    low, high = line.get(f"{key}_low"), line.get(f"{key}_high")
+    return "" if low is None else f" (95%: {low:.3f} to {high:.3f})"
+
+
 class Monitors:
     def __init__(self, config: Config, step: int, run_id: str, cleanup: ExitStack) -> None:
         self.steps = config.steps
@@ -67,7 +72,7 @@ class Monitors:
     def evaluation(self, line: dict[str, Any]) -> None:
         self._track("eval", line)
         shown = [key for key in line if key.rpartition("/")[2] in ("reward", "loss") or key.startswith("pass@")]
-        scores = ", ".join(f"{key} {line[key]:.3f}" for key in shown)
+        scores = ", ".join(f"{key} {line[key]:.3f}{_interval(line, key)}" for key in shown)
         failed = f", {line['failed']} failed" if line.get("failed") else ""
         log.info("evaluation at step %d | %s on %d rows%s", line["step"], scores, line["rows"], failed)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tapetum.errors import as_text, valid_text
-from tapetum.types import Group
+from tapetum.types import Group, Sample, Window
 
 WriteImage = Callable[[bytes], str]  # takes a thumbnail, and gives its name
 
@@ -32,7 +32,7 @@ def evaluation_record(group: Group, write_image: WriteImage | None) -> dict[str,
     record = group_record(group, write_image)
     del record["prompt_ids"]
     for episode, completion in zip(group.episodes, record["completions"], strict=True):
-        for key in ("ids", "logprobs", "mask", "prompt_ids", "advantage"):
+        for key in ("ids", "logprobs", "mask", "prompt_ids", "advantage", "branches"):
             completion.pop(key, None)
         completion |= {"tokens": episode.length, "greedy": episode is group.episodes[0]}
     return record
@@ -63,6 +63,23 @@ def _episode_record(group: Group, number: int, write_image: WriteImage | None) -
             {**turn, "images": list(map(write_image, turn["images"])) if write_image else []}
             for turn in episode.transcript.turns
         ]
+        sampled = [turn for turn in record["turns"] if turn["role"] == "assistant"]
+        for turn, advantage in zip(
+            sampled, group.turn_advantages[number] if group.turn_advantages else (), strict=False
+        ):
+            turn["advantage"] = float(advantage)
+        if any("branch" in turn for turn in sampled):
+            record["branches"] = list(map(_window_record, episode.windows))
         if episode.windows and (own := episode.windows[0].prompt) is not group.problem.prompt:
             record["prompt_ids"] = own.ids.tolist()  # its reset differed from the others'
     return record
+
+
+def _window_record(window: Window) -> dict[str, Any]:
+    sample = Sample.of(window)
+    return {
+        "prompt_ids": window.prompt.ids.tolist(),
+        "ids": sample.tokens.ids.tolist(),
+        "mask": sample.mask.astype(int).tolist(),
+        "logprobs": sample.logprobs.tolist(),
+    }

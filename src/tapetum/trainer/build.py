@@ -60,7 +60,7 @@ def build_trainer(parts: Parts, start_ranks: StartRanks) -> Trainer:
         require_ranks(config, parts.device, parts.memory, local_ranks)
     on_vllm = method.samples and config.rollout.engine == "vllm"
     servers = find_servers(parts, local_ranks) if on_vllm else None
-    _ = parts.environments
+    parts.start_user_code()
     dataset, *held_out = parts.datasets()
     for rows in (dataset, *held_out):
         rows.vet()

@@ -14,6 +14,7 @@ from tapetum.config.schema import Config, ModelConfig
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.prompts import PromptBuilder
+from tapetum.endpoint.agents import AgentPlayer, Agents
 from tapetum.envs.pool import Environments
 from tapetum.errors import UserError
 from tapetum.kernels.delta_rule import use_tuned_scan
@@ -163,13 +164,13 @@ class Parts:
 
     def _open_dataset(self, key: str, replies: bool = False, teacher: bool = False) -> PromptDataset:
         config = self.config
-        if config.data.train is None and key == "data.train" and config.environment is not None:
+        if config.data.train is None and key == "data.train" and config.sets_problems:
             sources = [DataSource(path=[{}])]  # the environment sets each problem from its seed
         else:
             require(config, key)
             sources = config.data.sources(key)
         preprocess = self.teacher_preprocess if teacher else self.preprocess
-        return PromptDataset(sources, key, preprocess, replies, needs_prompt=replies or config.environment is None)
+        return PromptDataset(sources, key, preprocess, replies, needs_prompt=replies or not config.sets_problems)
 
     def datasets(self) -> list[PromptDataset]:
         """Those of a training run. The training rows come first."""
@@ -191,7 +192,7 @@ class Parts:
     def open_scorer(self, held_out_reward: list[RewardTerm] | None = None) -> Scorer:
         """Its functions load in the background."""
         config = self.config
-        if self.method.on_policy and config.environment is None and not all(config.rewards("data.eval").values()):
+        if self.method.on_policy and not config.sets_problems and not all(config.rewards("data.eval").values()):
             if config.teacher.path:
                 raise UserError("eval.reward is not set, and data.eval has no other reward to be scored with")
             require(config, "reward")
@@ -203,15 +204,30 @@ class Parts:
     @cached_property
     def environments(self) -> Environments | None:
         """Their code loads in the background."""
-        if not self.config.multi_turn:
+        if self.config.environment is None and not self.config.tools:
             return None
         environments = Environments(self.config, self.pretrained.format)
         self._closed_at_the_end(environments.pool)
         self._loading.append(self.thread.start(environments.load()))
         return environments
 
+    @cached_property
+    def agents(self) -> Agents | None:
+        if self.config.agent is None:
+            return None
+        agents = Agents(self.config)
+        self._closed_at_the_end(agents.pool)
+        thread = self.thread
+        self.cleanup.callback(lambda: thread.run(agents.endpoint.close()))
+        self._loading.append(thread.start(agents.load()))
+        return agents
+
+    def start_user_code(self) -> None:
+        """The environment with its tools, or the agent, loads in the background."""
+        _ = self.environments, self.agents
+
     def wait_for_user_code(self) -> None:
-        """Raises what went wrong in loading the rewards, the environment and the tools."""
+        """Raises what went wrong in loading those, and the rewards."""
         for loading in self._loading:
             loading.result()
 
@@ -249,9 +265,14 @@ class Parts:
         batch = rollout.prompts // (self.layout or Layout()).ranks * rollout.group if overlaps else 0
         return self.local_engine(replica, Replica(backend.copy_weight, batch))
 
-    def player(self, engine: Engine, scorer: Scorer) -> Player:
+    def sampler(self, engine: Engine) -> Sampler:
         self._closed_at_the_end(engine)
-        sampler = Sampler(engine, self.thread, on_gpu=self.sampling_device.type == "cuda")
+        return Sampler(engine, self.thread, on_gpu=self.sampling_device.type == "cuda")
+
+    def player(self, engine: Engine, scorer: Scorer | None) -> Player:
+        sampler = self.sampler(engine)
+        if self.agents is not None:
+            return AgentPlayer(self.config, sampler, self.preprocess, scorer, self.agents)
         if self.environments is None:
             return Player(self.config, sampler, self.preprocess, scorer)
         return EnvironmentPlayer(self.config, sampler, self.preprocess, scorer, self.environments)

@@ -1,9 +1,17 @@
 """Addresses for processes that talk to each other on one machine."""
 
+import ipaddress
 import socket
 import sys
 
 LOOPBACK = "127.0.0.1"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def free_port(host: str) -> int:

@@ -31,7 +31,7 @@ def _is_secret(name: str, value: str) -> bool:
 
 def masked(value: Any, name: str = "", in_kwargs: bool = False) -> Any:
     """The settings under `name`, as they may be written down. A `${VARIABLE}` is no secret, and stays."""
-    in_kwargs = in_kwargs or bool(re.search(r"(?<!template_)kwargs|vllm(\.|$)|(^|\.)(url|mcp)$", name))
+    in_kwargs = in_kwargs or bool(re.search(r"(?<!template_)kwargs|vllm(\.|$)|(^|\.)(url|mcp|env|headers)$", name))
     if isinstance(value, Mapping):
         inherited = name if in_kwargs and _SECRET_NAME.search(name.lower()) else ""
         return {key: masked(item, f"{inherited}{key}", in_kwargs) for key, item in value.items()}

@@ -141,7 +141,10 @@ def describe_error(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not re.search(r"^<frozen|/tapetum/(utils|rewards|envs|algorithm)/|/asyncio/", frame.filename)
+        if not re.search(
+            r"^<frozen|/tapetum/(utils|rewards|envs|algorithm|workers)/|/asyncio/|/site-packages/openai/",
+            frame.filename,
+        )
     ]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {brief(redacted(str(error)), 400)}{place}"

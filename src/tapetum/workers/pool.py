@@ -41,6 +41,9 @@ class Worker(Protocol[Service]):
     async def call(self, timeout: float | None, function: Callable[..., Result], *arguments: Any) -> Result:
         """Runs `function(service, *arguments)` there."""
 
+    async def end(self) -> None:
+        """Ends it, and whatever it has started, also during a call."""
+
 
 class WorkerPool(ABC, Generic[Service]):
     """Up to `size` workers, started as they are needed and used again. One that has died is replaced.
@@ -160,7 +163,7 @@ class _Process:
             if message is not None:
                 await asyncio.get_running_loop().sock_sendall(self._connection, len(message).to_bytes(HEADER) + message)
             if not await self._reply_begins(timeout):
-                await asyncio.to_thread(self._end)
+                await self.end()
                 raise CallTimedOut("loading it timed out" if message is None else "it timed out")
             size = int.from_bytes(await self._fill(bytearray(HEADER)))
             reader = _ReplyReader(await self._fill(bytearray(size)), self._pin)
@@ -168,7 +171,7 @@ class _Process:
             for tensor in reader.tensors:
                 await self._fill(tensor_bytes(tensor))
         except (EOFError, OSError):
-            await asyncio.to_thread(self._end)
+            await self.end()
             raise CallFailed("its process died" + (" while loading it" if message is None else "")) from None
         self.alive = True
         if not worked:
@@ -193,6 +196,10 @@ class _Process:
                 raise EOFError
             rest = rest[count:]
         return buffer
+
+    async def end(self) -> None:
+        self.alive = False
+        await asyncio.to_thread(self._end)
 
     def _end(self) -> None:
         """The pool's keeper ends any descendant that this misses."""

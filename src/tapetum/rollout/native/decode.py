@@ -20,10 +20,11 @@ from tapetum.model.native.decoder import Model
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.dedup import DistinctRows
 from tapetum.rollout.native.scheduler import MOST_STEPS
-from tapetum.rollout.native.sequence import Distribution, Sequence, SequenceGroup, by_group
+from tapetum.rollout.sequence import Distribution, Sequence, SequenceGroup, by_group
 from tapetum.utils.device import CAPTURE_LOCK, GIB, Event, Mirrored, download, upload
 
 _CAPTURE_ROOM = 2 * GIB
+_MOST_GRAPHS = 128  # each client of a server may bring its own temperature
 _CPU_STEPS = 1  # nothing is gained by running ahead
 _QUEUED_STEPS = 48  # on the device. A longer queue could block the host, which has other coroutines to run
 
@@ -212,6 +213,8 @@ class Decoder:
     def _batch(self, shape: _Shape) -> _Batch:
         if shape in self._batches:
             return self._batches[shape]
+        if len(self._batches) >= _MOST_GRAPHS:
+            del self._batches[next(iter(self._batches))]
         batch = _Batch(self.model, self.cache, shape, self.span, self.most_steps, self._is_stop)
         if self.graphed:
             batch.graph = self._capture(batch)

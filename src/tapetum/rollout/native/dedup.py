@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tapetum.kernels.types import DeltaInputs, Scale
 from tapetum.model.native.mixers import AttentionBackend
-from tapetum.rollout.native.sequence import Sequence
+from tapetum.rollout.sequence import Sequence
 from tapetum.utils.device import upload
 
 _LONGEST = 16  # later, hardly any still agree

@@ -16,7 +16,7 @@ from tapetum.rollout.local import LocalEngine
 from tapetum.rollout.native.decode import most_steps
 from tapetum.rollout.native.runner import Runner
 from tapetum.rollout.native.scheduler import Limits, Scheduler
-from tapetum.rollout.native.sequence import Sequence, SequenceGroup
+from tapetum.rollout.sequence import Sequence, SequenceGroup
 from tapetum.types import Segment
 
 _GPU_EXTEND_TOKENS = 4096
@@ -80,9 +80,13 @@ class NativeEngine(LocalEngine):
     def release(self, sequence: SequenceId) -> None:
         self.scheduler.remove(self._between_turns(sequence))
 
+    def _sequence(self, sequence: SequenceId) -> Sequence | None:
+        group = self.scheduler.groups.get(sequence.request)
+        return None if group is None else group.sequences.get(sequence.number)
+
     def _between_turns(self, sequence: SequenceId) -> Sequence:
-        found = self.scheduler.groups[sequence.request].sequences[sequence.number]
-        assert not found.remaining, "its turn has not ended"
+        found = self._sequence(sequence)
+        assert found is not None and not found.remaining, "its turn has not ended"
         return found
 
     async def step(self) -> list[Turn]:

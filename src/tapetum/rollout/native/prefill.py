@@ -15,7 +15,7 @@ from tapetum.model.native.decoder import Decoded, Model
 from tapetum.model.native.trees import Tree, TreeRow
 from tapetum.rollout.native.cache import Cache, places
 from tapetum.rollout.native.dedup import DistinctRows
-from tapetum.rollout.native.sequence import Sequence, by_group
+from tapetum.rollout.sequence import Sequence, by_group
 from tapetum.types import Array
 from tapetum.utils.device import Event, download, upload
 

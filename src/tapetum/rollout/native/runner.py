@@ -9,7 +9,7 @@ from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.decode import Decoder
 from tapetum.rollout.native.prefill import Draws, ExtendRow, PrefillRow
 from tapetum.rollout.native.scheduler import MOST_STEPS
-from tapetum.rollout.native.sequence import Sequence
+from tapetum.rollout.sequence import Sequence
 
 
 class Runner:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tapetum.errors import UserError
 from tapetum.memory.cache import pages_for
-from tapetum.rollout.native.sequence import Sequence, SequenceGroup
+from tapetum.rollout.sequence import Sequence, SequenceGroup
 
 # Decoding runs several steps between two decisions. That wastes the rows that end meanwhile, and delays new ones.
 FEWEST_STEPS = 16

@@ -105,7 +105,7 @@ class SequenceGroup:
         self.pages: list[int] = []
         self.routes: Array | None = None
         self.sequences = {
-            number: Sequence(self, number, (*request.seed, number), limit)
+            number: Sequence(self, number, request.seeds[number] if request.seeds else (*request.seed, number), limit)
             for number, limit in enumerate(request.max_tokens)
         }
 

@@ -1,0 +1,170 @@
+"""The body of a chat completion request. Each parameter is honoured, or refused by name."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic_core import from_json
+from xxhash import xxh3_128_hexdigest
+
+from tapetum.chat.messages import Message
+from tapetum.config.base import listed
+from tapetum.data.pages import pages_of
+from tapetum.data.references import MediaRef, read_options
+from tapetum.errors import RowError, brief
+from tapetum.interop.cells import without
+from tapetum.interop.media import unwrap
+from tapetum.interop.messages import chat_messages, read_turns, tool_schemas
+
+MAX_BYTES = 64 * 2**20
+MAX_IMAGES = 128
+MAX_MESSAGES = 4096
+MAX_CHOICES = 16
+# By their first bytes: PNG, JPEG, GIF, WebP and BMP; then TIFF and PDF. Pillow hands some other formats to a program.
+_DATA_URL = re.compile(r"data:[\w/+.=;-]{0,100};base64,(?:iVBOR|/9j/|R0lGOD|UklGR|Qk|(?P<paged>SUkq|TU0A|JVBER))")
+_KEPT_BY_CLIENTS = ("parsed", "parsed_arguments", "provider_specific_fields")  # in a reply that is sent again
+_NO_EFFECT = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+# These are taken only with the values that ask for nothing.
+_NEUTRAL = {
+    "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0, "logit_bias": {},
+    "top_logprobs": 0, "response_format": {"type": "text"}, "modalities": ["text"],
+}  # fmt: skip
+
+
+class Refusal(Exception):
+    """It is answered in OpenAI's error form."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class NoRoom(Refusal):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "messages", code="context_length_exceeded")
+
+
+class Parameters(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    model: str = "policy"
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=32), BeforeValidator(listed)
+    ] = []
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    seed: int | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    logprobs: bool = False
+    stream: bool = False
+    stream_options: dict[str, bool | None] = {}
+    chat_template_kwargs: dict[str, bool | int | str] = {}
+
+
+class Picture(NamedTuple):
+    key: str  # a digest of what was sent
+    reference: MediaRef
+
+
+@dataclass(frozen=True)
+class Chat:
+    parameters: Parameters
+    messages: list[Message]  # as a template takes them, but that an image's part has its `picture`
+    tools: list[dict[str, Any]]
+
+    def limit(self, default: int) -> int:
+        return self.parameters.max_completion_tokens or self.parameters.max_tokens or default
+
+
+def read_chat(body: bytes) -> Chat:
+    try:
+        fields = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise Refusal(f"The body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise Refusal("The body must be a JSON object")
+    parameters = _parameters({name: value for name, value in fields.items() if value is not None})
+    try:
+        messages = _messages(parameters.messages)
+        tools = tool_schemas(parameters.tools)
+    except RowError as error:
+        raise Refusal(re.sub(r"\.[^.]*data\.ignore.*", "", str(error)), "messages") from None
+    if len(tools) != len(parameters.tools):
+        raise Refusal("tools: each must be a function with a name", "tools")
+    return Chat(parameters, messages, tools if parameters.tool_choice == "auto" else [])
+
+
+def _parameters(fields: dict[str, Any]) -> Parameters:
+    for name in fields.keys() - Parameters.model_fields.keys() - set(_NO_EFFECT):
+        if fields[name] != _NEUTRAL.get(name):
+            raise Refusal(f"{brief(name)} cannot be honoured. Leave it out.", brief(name), code="unsupported_parameter")
+    try:
+        return Parameters.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        raise Refusal(f"{fault['loc'][0]} cannot be honoured: {fault['msg']}", str(fault["loc"][0])) from None
+
+
+def _messages(sent: list[Message]) -> list[Message]:
+    messages = chat_messages(read_turns(list(map(_with_files_as_images, sent))), _KEPT_BY_CLIENTS)
+    names: dict[str | None, str] = {}
+    pictures = 0
+    for message in messages:
+        if message["role"] not in ("system", "user", "assistant", "tool"):
+            raise RowError(f"there is no role {brief(message['role'])}")
+        # Results are now in the order of their calls. Ids differ from run to run, and some templates show them.
+        names |= {call.pop("id", None): call["function"]["name"] for call in message.get("tool_calls", ())}
+        if message["role"] == "tool" and (name := names.get(message.pop("tool_call_id", None))):
+            message.setdefault("name", name)
+        content = []
+        for part in message["content"]:
+            pages = [] if part["type"] == "text" else _pictures(part)
+            content += [{"type": "image", "picture": page} for page in pages] or [part]
+            if (pictures := pictures + len(pages)) > MAX_IMAGES:
+                raise RowError(f"a request may have {MAX_IMAGES} images and pages, and this has more")
+        message["content"] = content
+    return [without(message, "loss", "pieces") for message in messages]
+
+
+def _with_files_as_images(message: Message) -> Message:
+    """OpenAI's form for a PDF."""
+
+    def read(part: Any) -> Any:
+        is_file = isinstance(part, dict) and part.get("type") == "file" and isinstance(part.get("file"), dict)
+        return {"type": "image", "image": part["file"].get("file_data")} if is_file else part
+
+    content = message.get("content")
+    return {**message, "content": list(map(read, content))} if isinstance(content, list) else message
+
+
+def _pictures(part: dict[str, Any]) -> list[Picture]:
+    url, beside = unwrap(part["cell"])
+    if part["type"] != "image":
+        raise RowError("a video cannot be sent. Send its frames as images")
+    if not isinstance(url, str) or not (kind := _DATA_URL.match(url)):
+        raise RowError(
+            "an image must be a base64 data URL of a PNG, JPEG, GIF, WebP, BMP, TIFF or PDF file. "
+            "Other URLs and paths are not opened"
+        )
+    options, unknown = read_options("image", beside | part.get("options", {}))
+    if unknown:
+        raise RowError(f"the image option {brief(unknown[0])} is unknown")
+    reference = MediaRef("image", url, (), options)
+    key = f"{url_key(url)}{sorted(options.items()) or ''}"
+    return [
+        Picture(f"{key}{page.page or ''}", page) for page in (pages_of(reference) if kind["paged"] else [reference])
+    ]
+
+
+def url_key(url: str) -> str:
+    return xxh3_128_hexdigest(url.encode())

@@ -1,0 +1,37 @@
+"""The user's agent, inside the process that runs it."""
+
+import asyncio
+import inspect
+import os
+import sys
+from typing import Any
+
+from tapetum.envs.calling import arguments_for, as_number, find, seed_everything
+from tapetum.utils.user_code import forget_user_code
+
+
+class Agent:
+    """A worker's service, which plays one episode at a time."""
+
+    def __init__(self, code: Any, base_url: str) -> None:
+        self.code = code
+        self.base_url = base_url
+        self.function = find(code)
+        self.parameters = inspect.signature(self.function).parameters
+
+    def wants(self, name: str) -> bool:
+        return name in self.parameters or any(one.kind == one.VAR_KEYWORD for one in self.parameters.values())
+
+    def play(self, api_key: str, row: dict[str, Any], seed: int) -> float | None:
+        seed_everything(seed)
+        os.environ["OPENAI_API_KEY"] = api_key
+        if "openai" in sys.modules:  # its module-level client would keep the first key that it read
+            vars(sys.modules["openai"])["api_key"] = api_key
+        if "api_key" not in self.parameters:  # and so may a client that the user's files keep
+            forget_user_code()
+            self.function = find(self.code)
+        offered = {**row, "base_url": self.base_url, "api_key": api_key}
+        reward = self.function(**arguments_for(self.function, offered, seed))
+        if inspect.iscoroutine(reward):
+            reward = asyncio.run(reward)
+        return None if reward is None else as_number(reward, "what it returns is its reward, and")
