@@ -44,7 +44,9 @@ def configure(workload, model, rows, output):
     }
     if workload.supervised:
         keys |= {"method": "sft", "sft.rows": workload.prompts, "rollout": {}, "reward": []}
-    if workload.turns > 1:
+    if workload.owns_loop:
+        keys["agent"] = f"{Path(__file__).with_name('agent.py')}:play"
+    elif workload.turns > 1:
         keys["environment"] = f"{Path(__file__).with_name('environment.py')}:Screens"
         keys |= {"environment_kwargs.median": workload.wait, "rollout.max_turns": workload.turns}
     return load_config(Path(demo.__file__).with_name("config.yaml") if workload.family == "demo" else None, keys)

@@ -30,6 +30,7 @@ class Workload:
     mean_length: int = 0  # of geometric lengths, which `new_tokens` cuts
     card: int = 0  # GB of a simulated smaller GPU
     turns: int = 1  # with a new image between any two
+    owns_loop: bool = False  # it calls the endpoint, and is no environment
     wait: float = 0.0  # the environment's median, in seconds
     supervised: bool = False  # `prompts` rows a step, each with a reply of `new_tokens` tokens
     trl: bool = False
@@ -84,6 +85,7 @@ GPU = {
     "8b-lora-sharded": Workload("qwen3_vl", "8b", steps=3, one_rank=True, keys=LORA),
     "megatron": Workload("qwen3_vl", "2b", keys={"parallel.backend": "megatron"}),
     "agent": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, trl=True, steps=8),
+    "agent-endpoint": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, owns_loop=True, steps=8),
     "agent-waiting": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, wait=0.5, steps=4),
     "sft": Workload("qwen3_vl", "2b", 64, 1, 512, 448, supervised=True, trl=True),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
@@ -97,6 +99,7 @@ CPU = {
     "tiny-tail-stale": Workload("qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, steps=12, keys=STALE),
     "tiny-sft": Workload("qwen3_vl", "tiny", 16, 1, 64, 448, supervised=True, trl=True),
     "tiny-agent": Workload("qwen3_vl", "tiny", 2, 4, 8, 448, turns=4, trl=True, steps=3),
+    "tiny-agent-endpoint": Workload("qwen3_vl", "tiny", 2, 4, 8, 448, turns=4, owns_loop=True, steps=3),
 }
 ALL = {**GPU, **CPU}
 

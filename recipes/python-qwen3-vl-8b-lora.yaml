@@ -1,14 +1,15 @@
 # Give data.train: questions about details of large images. Its accuracy is unmeasured.
-output: runs/zoom
+# The model's Python runs with your rights. That is no sandbox: train in a container that you can afford to lose.
+output: runs/python
 steps: 200
 
 model:
   path: Qwen/Qwen3-VL-8B-Instruct
   lora: {rank: 32}
-  processor: {max_pixels: 1003520}  # the model sees this much, and the tool crops the original
+  processor: {max_pixels: 1003520}  # the model sees this much, and its code gets the original
 
 data:
-  template: "{{ content }} Zoom in if you need to, then give your answer inside <answer></answer>."
+  template: "{{ content }} Run Python on the image if you need to, then give your answer inside <answer></answer>."
 
 tools: [{mcp: python python_server.py}]
 reward: exact_match

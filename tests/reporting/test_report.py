@@ -1,11 +1,14 @@
 """`report.html` in Chromium."""
 
 import json
+import re
 import shutil
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 from playwright.sync_api import sync_playwright
+from scipy.stats import ttest_rel
 from support import encoded, noise, write_lines
 
 import tapetum
@@ -221,3 +224,147 @@ def test_a_long_run_stays_small_and_says_what_it_leaves_out(page, tmp_path, monk
     assert page.locator("article").count() == 32
     page.click("#next")
     assert page.locator("article").count() == 64
+
+
+def focused(page):
+    return page.evaluate("document.activeElement.id || document.activeElement.textContent")
+
+
+@pytest.mark.parametrize("again", ["go_back", "reload"])
+def test_back_returns_to_the_same_place_among_the_added_cards(page, tmp_path, again):
+    page.goto(write_run(tmp_path / "run", 20).as_uri() + "#every=1")
+    page.click("#next")
+    link = page.locator("article a").nth(50)
+    link.scroll_into_view_if_needed()
+    page.wait_for_function("() => history.state?.top === scrollY")
+    place = link.bounding_box()["y"]
+    if again == "go_back":
+        link.click()
+        assert set(listed(page)) == {"row 0"}
+    getattr(page, again)()
+    page.wait_for_function("() => !restoring")
+    assert page.locator("article").count() == 64 and link.bounding_box()["y"] == pytest.approx(place, abs=1)
+
+
+def test_a_click_on_the_second_runs_curve_opens_that_run_and_each_card_names_it(page, tmp_path):
+    first, second = write_run(tmp_path / "short", 3).parent, write_run(tmp_path / "long", 6).parent
+    page.goto(tapetum.report(first, second).as_uri())
+    for number, name, step in ((1, "long", 5), (0, "short", 2), (1, "long", 2)):
+        curve = figure(page, "reward").locator(".curve").nth(number)
+        curve.scroll_into_view_if_needed()
+        spot = curve.evaluate(
+            """(path, step) => {
+                const [x, y] = path.getAttribute("d").split(/[ML]/)[step].split(",");
+                const spot = new DOMPoint(x, y).matrixTransform(path.getScreenCTM());
+                return [spot.x, spot.y];
+            }""",
+            step,
+        )
+        page.mouse.click(*spot)
+        heads = page.locator("article > div > .soft:first-child").all_text_contents()
+        assert [head.split(",")[0] for head in heads] == [f"{name}: step {step}"] * 5
+        assert page.locator("#notice").is_hidden()
+    for key in ("ArrowUp", "Enter"):
+        figure(page, "reward").locator("svg").press(key)
+    assert page.input_value("#run") == "0"
+
+
+def test_a_curve_opens_its_steps_groups_whatever_the_filters_were(page, tmp_path):
+    page.goto(write_run(tmp_path / "run", 3).as_uri() + "#show=truncated&search=same+1&row=7")
+    figure(page, "reward").locator("svg").click()
+    assert len(listed(page)) == 5
+
+
+def write_episodes(run, step, rewards, groups=1, size=8):
+    def turns(own, seed):
+        (run / f"rollouts/images/{seed}.jpg").write_bytes(encoded(noise(seed, (size, size)), "JPEG"))
+        seen = {"role": "user", "text": "", "images": [f"images/{seed}.jpg"], "reward": None}
+        return [turn for one in own for turn in (seen, {"role": "assistant", "text": "a", "images": [], "reward": one})]
+
+    lines = [group(row, *(("a", sum(own)) for own in rewards)) for row in range(groups)]
+    for row, line in enumerate(lines):
+        for completion, own in zip(line["completions"], rewards, strict=True):
+            completion["turns"] = turns(own, 1000 * step + row)
+    write_lines(run / f"rollouts/step-{step:06}.jsonl", lines)
+
+
+def test_a_partly_rewarded_episode_shows_its_share_and_each_turns_reward(page, tmp_path):
+    run = write_run(tmp_path / "run", 1).parent
+    write_episodes(run, 1, [[1, 1], [1, 0], [0, 0]])
+    page.goto(tapetum.report(run).as_uri())
+    partly = page.locator(".completion").nth(1)
+    assert partly.locator(".said .soft").all_text_contents() == ["assistant, reward 1", "assistant, reward 0"]
+    assert "50% of the best, 2" in partly.text_content() and "right" not in partly.text_content()
+    assert "1 of 3 as good as the best" in page.text_content("article")
+
+
+def test_a_match_deep_in_a_completion_is_in_view_and_the_page_says_where_it_looked(page, tmp_path):
+    run = write_run(tmp_path / "run", 3).parent
+    deep = ("line\n" * 200 + "a needle" + "\nline" * 200, 0)
+    for step in (1, 3):
+        write_lines(run / f"rollouts/step-{step:06}.jsonl", [group(0, *((f"{n}\n" * 30, 1) for n in range(8)), deep)])
+    page.goto(tapetum.report(run).as_uri())
+    page.fill("#search", "needle")
+    mark, box = page.locator("mark").bounding_box(), page.locator(".completion pre").first.bounding_box()
+    assert box["y"] <= mark["y"] <= box["y"] + box["height"] - mark["height"]
+    assert "Searched step 3 only" in page.text_content("#count")
+    page.click("text=Search all 3 steps")
+    assert page.locator("mark").count() == 2 and "Searched 3 steps" in page.text_content("#count")
+
+
+def test_the_focus_follows_the_view(page, tmp_path):
+    page.goto(write_run(tmp_path / "run", 20).as_uri())
+    figure(page, "reward").locator("svg").press("Enter")
+    assert focused(page) == "completions"
+    page.locator("article a").nth(2).press("Enter")
+    assert focused(page) == "completions" and set(listed(page)) == {"row 2"}
+    page.go_back()
+    assert focused(page) == "row 2"
+    page.locator("#every").press("Space")
+    page.locator("#next").press("Enter")
+    assert page.locator("article").nth(32).evaluate("card => card.contains(document.activeElement)")
+
+
+def test_a_long_run_of_episodes_stays_within_the_stated_size(page, tmp_path):
+    run = write_run(tmp_path / "run", 3).parent
+    for step in (1, 2, 3):
+        write_episodes(run, step, [[0, 1]], groups=50, size=900)
+    assert sum(file.stat().st_size for file in run.glob("rollouts/images/*")) > 59 * 2**20
+    path = tapetum.report(run)
+    assert 20 * 2**20 < path.stat().st_size < 24.1 * 2**20
+    page.goto(path.as_uri())
+    assert "Some groups did not fit" in page.text_content("#count") and page.locator("article").count() > 10
+
+
+def write_evaluations(run, held_out="same", **steps):
+    lines = [{"step": int(step[1:]), "reward": 0, "rows": 0, "held_out": held_out} for step in steps]
+    write_lines(run / "eval.jsonl", lines)
+    (run / "evaluations").mkdir()
+    for line, rewards in zip(lines, steps.values(), strict=True):
+        groups = [group(row, ("a", reward), ("sampled", 9)) for row, reward in enumerate(rewards)]
+        write_lines(run / f"evaluations/step-{line['step']:06}.jsonl", groups)
+    return run
+
+
+def test_the_paired_difference_is_scipys(page, tmp_path):
+    before, middle, after = [0, 0, 1, 0, 0.5, None, 0, 1], [1, 0, 0, 0, 0.5, 0, 0, 1], [1, 1, 1, 0, 1, 1, 1, 1]
+
+    def assert_shown(first, second):
+        first = [value or 0 for value in first]
+        gain, interval = fmean(second) - fmean(first), ttest_rel(second, first).confidence_interval()
+        shown = re.search(r": (\S+), with a 95% interval from (\S+) to (\S+)\. ", page.text_content("#difference"))
+        assert list(map(float, shown.groups())) == pytest.approx([gain, *interval], rel=5e-3)
+
+    one = write_evaluations(write_run(tmp_path / "one", 2).parent, s0=before, s1=middle, s2=after)
+    page.goto(tapetum.report(one).as_uri())
+    assert_shown(before, after)
+    assert "5 got better and 0 worse. The interval leaves out 0" in page.text_content("#difference")
+    page.select_option("#after", label="step 1")
+    assert_shown(before, middle)
+    assert "may be chance" in page.text_content("#difference")
+    two = write_evaluations(write_run(tmp_path / "two", 2).parent, s2=middle)
+    page.goto(tapetum.report(one, two).as_uri())
+    assert_shown(after, middle)
+    other = write_evaluations(write_run(tmp_path / "other", 2).parent, "other rows", s2=middle)
+    page.goto(tapetum.report(other, one).as_uri())
+    assert "cannot be paired" in page.text_content("#difference")

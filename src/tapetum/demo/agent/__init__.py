@@ -28,5 +28,5 @@ def draw_problem(rng: random.Random, split: str, index: int) -> tuple[Image.Imag
 
 
 def write_task(folder: Path) -> Path:
-    copied = [Path(__file__).with_name(name) for name in ("config.yaml", "environment.py")]
+    copied = [Path(__file__).with_name(name) for name in ("config.yaml", "environment.py", "agent.py")]
     return write_folder(folder, draw_problem, {"train": 64, "eval": 64}, copied, column="image")

@@ -35,10 +35,13 @@ function resolve(view) {
   const scored = lines.some(line => "reward" in line) || !lines.length;  // a teacher alone, or written replies, give none
   const terms = distinct(lines.flatMap(Object.keys)).filter(key => key.startsWith("reward/")).map(key => key.slice(7));
   const term = terms.includes(view.term) ? view.term : "";
-  const pass = [view.pass, run.settings["eval.pass_reward"], 0.5].map(parseFloat).find(Number.isFinite);
+  // An episode's reward is a sum over its turns, of which a part is not yet right.
+  const best = term ? 0 : run.groups[from].best_episode;
+  const usual = best && !run.chosen.includes("eval.pass_reward") ? best : run.settings["eval.pass_reward"];
+  const pass = [view.pass, usual, 0.5].map(parseFloat).find(Number.isFinite);
   const value = completion => term ? completion.scores?.[term] : completion.reward;
   return {
-    run, sources, from, steps, asked, scored, terms, term, pass, value,
+    run, sources, from, steps, asked, scored, terms, term, best, pass, value,
     step: steps.length && Number.isFinite(asked) ? nearest(steps, asked) : steps.at(-1),
     every: Boolean(view.every),
     show: FILTERS.has(view.show) ? view.show : "all",
@@ -96,8 +99,7 @@ function drawNotice(look, view) {
 }
 
 function textsOf(group) {
-  const own = completion => [completion.text, completion.error, ...(completion.turns ?? []).map(turn => turn.text)];
-  return [group.prompt, group.answer, ...group.completions.flatMap(own)].filter(Boolean);
+  return [group.prompt, group.answer, ...group.completions.flatMap(textsOfCompletion)].filter(Boolean);
 }
 
 function historyChart(look, groups) {
@@ -107,12 +109,13 @@ function historyChart(look, groups) {
     return [step, values.length ? mean(values) : null];
   });
   const series = [{name: "", colour: colour(0), points}];
-  return chart(`row ${look.row}: mean ${look.term || "reward"}`, series, {open: opener(look.from)});
+  return chart(`row ${look.row}: mean ${look.term || "reward"}`, series, {open: opener(look.from, {run: runs.indexOf(look.run) || "", row: look.row, set: look.set})});
 }
 
-function browse() {
+function browse(cards = 0) {
   const view = currentView();
   const look = resolve(view);
+  drawGain(view);
   drawControls(look, view);
   drawNotice(look, view);
   const groups = look.load(look.every ? look.steps.toReversed() : [look.step]);
@@ -120,16 +123,36 @@ function browse() {
   const matching = ofRow
     .filter(FILTERS.get(look.show)[1](look))
     .filter(group => !look.search || textsOf(group).some(text => look.search.test(text)));
-  const {recorded, folder} = look.run.groups[look.from];
-  const partial = look.steps.length < recorded ? `. This page holds ${look.steps.length} of ${recorded} steps; ${folder}/ has them all.` : "";
-  byId("count").textContent = `${matching.length} of ${counted(groups.length, "group")}${partial}`;
+  drawCount(look, `${matching.length} of ${counted(groups.length, "group")}`);
   byId("history").replaceChildren(historyChart(look, ofRow));
   byId("groups").replaceChildren();
-  byId("next").onclick = () => {
-    byId("groups").append(...matching.splice(0, AT_ONCE).map(group => card(group, look)));
+
+  function addCards(count) {
+    const added = matching.splice(0, count).map(group => card(group, look));
+    byId("groups").append(...added);
     byId("next").hidden = !matching.length;
+    for (const box of added.flatMap(one => [...one.querySelectorAll("pre:has(mark)")])) {
+      box.scrollTop = box.querySelector("mark").offsetTop - 40;
+    }
+    return added;
+  }
+
+  byId("next").onclick = () => {
+    addCards(AT_ONCE)[0].querySelector("a").focus({preventScroll: true});
+    keepPlace();
   };
-  byId("next").onclick();
+  addCards(Math.max(cards, AT_ONCE));
+}
+
+function drawCount(look, count) {
+  const {recorded, folder, cut} = look.run.groups[look.from];
+  const said = [count];
+  const others = look.search && !look.every && look.steps.length > 1;
+  if (look.search) said.push(look.every ? `Searched ${counted(look.steps.length, "step")}` : `Searched step ${look.step} only`);
+  if (look.steps.length < recorded) said.push(`This page holds ${look.steps.length} of ${recorded} steps`);
+  if (cut.some(step => look.every || step === look.step)) said.push("Some groups did not fit on this page");
+  if (look.steps.length < recorded || cut.length) said.push(`${folder}/ has them all`);
+  byId("count").replaceChildren(`${said.join(". ")}. `, others ? link({every: 1}, "", `Search all ${look.steps.length} steps`) : "");
 }
 
 function listenToControls() {
@@ -145,6 +168,8 @@ function listenToControls() {
     event.preventDefault();
     go({show: "", search: "", row: "", set: "", every: ""});
   };
-  byId("groups").addEventListener("click", event => event.target.closest("a") && byId("completions").scrollIntoView());
+  byId("search").onkeydown = event => {
+    if (event.key === "Enter") document.querySelector("mark")?.scrollIntoView({block: "center"});
+  };
   byId("enlarged").onclick = () => byId("enlarged").close();
 }

@@ -6,6 +6,7 @@ function marked(text, search) {
   return text.split(search).map((piece, index) => index % 2 ? make("mark", {}, piece) : piece);
 }
 
+const textsOfCompletion = ({text, error, turns}) => [text, error, ...(turns ?? []).map(turn => turn.text)].filter(Boolean);
 const block = (text, look) => make("pre", {}, ...marked(text, look.search));
 
 function drawBoxes(boxes, kind) {
@@ -30,8 +31,9 @@ function picture(name, alt, truth, given) {
 }
 
 function turnBlock(turn, look) {
+  const facts = ["reward", "advantage", "branch"].filter(key => Number.isFinite(turn[key])).map(key => `${key} ${short(turn[key])}`);
   return make("div", {class: `turn ${turn.role === "assistant" ? "said" : "seen"}`},
-    make("div", {class: "soft"}, turn.reward ? `${turn.role}, reward ${short(turn.reward)}` : turn.role),
+    make("div", {class: "soft"}, [turn.role, ...facts].join(", ")),
     ...turn.images.map(name => picture(name, "an observation")),
     block(turn.text, look));
 }
@@ -39,7 +41,9 @@ function turnBlock(turn, look) {
 function completionBlock(completion, copies, group, look) {
   const verdict = look.verdict(completion);
   const scores = Object.entries(completion.scores ?? {});
+  const stepped = (completion.turns ?? []).filter(turn => Number.isFinite(turn.reward));
   const facts = [
+    stepped.length > 1 && `${stepped.filter(turn => turn.reward > 0).length} of ${stepped.length} turns rewarded`,
     completion.greedy && "greedy",
     copies > 1 && `${copies} times`,
     ...(scores.length > 1 ? scores.map(([name, value]) => `${name} ${value === null ? "none" : short(value)}`) : []),
@@ -49,33 +53,36 @@ function completionBlock(completion, copies, group, look) {
     completion.error,
   ];
   const reward = verdict === "right" || verdict === "wrong" ? short(completion.reward) : "";
+  const share = reward && look.best ? completion.reward / look.best : 0;
+  const label = share > 0 ? `${Math.floor(100 * share)}% of the best, ${short(look.best)}` : verdict;
   return make("div", {class: "completion"},
-    make("div", {class: verdict}, make("b", {}, reward), make("div", {}, verdict)),
+    make("div", {class: share > 0 && verdict === "wrong" ? "partly" : verdict}, make("b", {}, reward), make("div", {}, label)),
     make("div", {},
       ...(completion.turns ? completion.turns.map(turn => turnBlock(turn, look)) : [block(completion.text, look)]),
       completion.boxes?.length ? picture(group.images[0], "this completion's boxes", group.boxes, completion.boxes) : "",
       make("div", {class: "soft"}, facts.filter(Boolean).join(" · "))));
 }
 
-// Equal completions are shown once. The greedy one comes first, and then the best.
-function ranked(completions) {
+// Equal completions are shown once. Those that hold the search text come first, then the greedy one, then the best.
+function ranked(completions, search) {
   const equal = Map.groupBy(completions, completion => JSON.stringify(completion));
   const rank = ([completion]) => completion.greedy ? Number.MAX_VALUE : completion.reward ?? -Number.MAX_VALUE;
-  return [...equal.values()].sort((a, b) => Math.sign(rank(b) - rank(a)));
+  const found = ([completion]) => Boolean(search) && textsOfCompletion(completion).some(text => search.test(text));
+  return [...equal.values()].sort((a, b) => found(b) - found(a) || Math.sign(rank(b) - rank(a)));
 }
 
 function card(group, look) {
   const verdicts = group.completions.map(look.verdict);
-  const tally = verdicts.includes("") ? "" : `, ${verdicts.filter(verdict => verdict === "right").length} of ${verdicts.length} right`;
-  const follow = address({row: group.row, set: group.set ?? "", every: 1, show: "", search: ""});
+  const tally = verdicts.includes("") ? "" : `, ${verdicts.filter(verdict => verdict === "right").length} of ${verdicts.length} ${look.best && look.pass === look.best ? "as good as the best" : "right"}`;
+  const follow = {row: group.row, set: group.set ?? "", every: 1, show: "", search: ""};
   const boxed = group.completions.some(completion => completion.boxes?.length) || group.boxes?.length;
   return make("article", {},
     make("div", {},
-      make("div", {class: "soft"}, `step ${group.step}, `,
-        make("a", {href: follow, title: "Follow this row across steps"}, `${group.set ?? ""} row ${group.row}`.trim()), tally),
+      make("div", {class: "soft"}, `${runs.length > 1 ? `${look.run.name}: ` : ""}step ${group.step}, `,
+        link(follow, "Follow this row across steps", `${group.set ?? ""} row ${group.row}`.trim()), tally),
       ...group.images.map((name, index) => picture(name, `image of row ${group.row}`, index ? [] : group.boxes)),
       block(group.prompt, look),
       group.answer === null ? "" : make("p", {}, make("span", {class: "soft"}, "answer "), ...marked(group.answer, look.search)),
       boxed ? make("p", {class: "soft"}, "The answer's boxes are dashed, and a completion's solid.") : ""),
-    make("div", {}, ...ranked(group.completions).map(equal => completionBlock(equal[0], equal.length, group, look))));
+    make("div", {}, ...ranked(group.completions, look.search).map(equal => completionBlock(equal[0], equal.length, group, look))));
 }

@@ -1,4 +1,5 @@
 // One chart. A series has a name, a colour, and points [step, value], where a value may be null.
+// Where several runs are shown, it also has its run's number.
 
 const PLOT = {left: 50, right: 290, top: 12, bottom: 118};
 const SMOOTH_FROM = 150;  // points
@@ -46,7 +47,17 @@ function drawBands(series, tops, place) {
   return bands.reverse();
 }
 
-// `open(step)` is called for a click, a tap or Enter.
+// How far a spot is from the line through these, all as [x, y].
+function distanceTo(line, [x, y]) {
+  return line.reduce((least, [x1, y1], index) => {
+    const [x0, y0] = line[Math.max(0, index - 1)];
+    const along = ((x - x0) * (x1 - x0) + (y - y0) * (y1 - y0)) / ((x1 - x0) ** 2 + (y1 - y0) ** 2 || 1);
+    const share = Math.min(Math.max(along, 0), 1);
+    return Math.min(least, Math.hypot(x0 + share * (x1 - x0) - x, y0 + share * (y1 - y0) - y));
+  }, Infinity);
+}
+
+// `open(step, run)` is called for a click, a tap or Enter.
 function chart(title, allSeries, {stacked = false, note = "", open}) {
   const series = allSeries.filter(one => one.points.some(([, value]) => value !== null));
   if (!series.length) return "";
@@ -75,7 +86,10 @@ function chart(title, allSeries, {stacked = false, note = "", open}) {
   const legend = make("div", {class: "legend"});
   const lookups = series.map(one => new Map(one.points));
   const valuesAt = step => lookups.map(lookup => lookup.get(step) ?? null);
+  const ofRuns = series.every(one => "run" in one) && series.length > 1;
+  const lines = series.map(one => one.points.filter(([, value]) => value !== null).map(([step, value]) => [x(step), y(value)]));
   let shown = last;
+  let picked = 0;
 
   function show(step) {
     shown = step;
@@ -84,29 +98,45 @@ function chart(title, allSeries, {stacked = false, note = "", open}) {
     cursor.setAttribute("x2", x(step));
     if (series.some(one => one.name)) {
       readout.textContent = `step ${step}`;
-      legend.replaceChildren(...series.map((one, index) => make("span", {style: one.colour}, `■ ${one.name} ${texts[index]}`)));
+      legend.replaceChildren(...series.map((one, index) =>
+        make("span", {style: one.colour, class: ofRuns && index === picked ? "picked" : ""}, `■ ${one.name} ${texts[index]}`)));
     } else {
       readout.textContent = `${texts[0]} at step ${step}`;
     }
     svg.setAttribute("aria-valuenow", step);
-    svg.setAttribute("aria-valuetext", `${readout.textContent} ${legend.textContent}`);
+    svg.setAttribute("aria-valuetext", `${readout.textContent} ${legend.textContent}${ofRuns ? `. Enter opens ${series[picked].name}` : ""}`);
   }
 
   function pointAt(event) {
     const box = svg.getBoundingClientRect();
-    const share = ((event.clientX - box.left) / box.width * 300 - PLOT.left) / (PLOT.right - PLOT.left);
-    show(nearest(steps, first + share * (last - first)));
+    const spot = [(event.clientX - box.left) / box.width * 300, (event.clientY - box.top) / box.height * 140];
+    const distances = ofRuns ? lines.map(line => distanceTo(line, spot)) : [0];
+    picked = distances.indexOf(Math.min(...distances));
+    show(nearest(steps, first + (spot[0] - PLOT.left) / (PLOT.right - PLOT.left) * (last - first)));
+  }
+
+  // Another run may have steps that this one lacks.
+  function openShown() {
+    const own = series[picked].points.map(([step]) => step);
+    open(ofRuns ? nearest(own, shown) : shown, series[picked].run);
   }
 
   // A click's position is rounded to whole pixels, which on a long run is another step than the one shown.
   svg.onpointermove = svg.onpointerdown = pointAt;
-  svg.onclick = () => open(shown);
+  svg.onclick = openShown;
   svg.onkeydown = event => {
     const page = Math.ceil(steps.length / 10);
     const moves = {ArrowLeft: -1, ArrowRight: 1, PageDown: -page, PageUp: page, Home: -steps.length, End: steps.length};
-    if (event.key === "Enter") open(shown);
-    else if (event.key in moves) show(steps[Math.min(Math.max(steps.indexOf(shown) + moves[event.key], 0), steps.length - 1)]);
-    else return;
+    if (event.key === "Enter") {
+      openShown();
+    } else if (event.key in moves) {
+      show(steps[Math.min(Math.max(steps.indexOf(shown) + moves[event.key], 0), steps.length - 1)]);
+    } else if (ofRuns && ["ArrowUp", "ArrowDown"].includes(event.key)) {
+      picked = (picked + (event.key === "ArrowDown" ? 1 : series.length - 1)) % series.length;
+      show(shown);
+    } else {
+      return;
+    }
     event.preventDefault();
   };
   show(steps.findLast(step => valuesAt(step).some(value => value !== null)));

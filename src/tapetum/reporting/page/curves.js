@@ -6,15 +6,16 @@ const TIME_PARTS = {data_seconds: "data", sample_seconds: "sampling", reward_sec
 const pointsOf = (lines, value) => lines.map(line => [line.step, Number.isFinite(value(line)) ? value(line) : null]);
 const keysOf = from => distinct(runs.flatMap(run => run[LINES[from]].flatMap(Object.keys))).filter(key => key !== "step");
 
-const opener = (from, run) => step => {
-  go({from, step, every: "", ...(run === undefined ? {} : {run: run || ""})});
-  byId("completions").scrollIntoView();
+// A filter that stayed could hide all of that step's groups.
+const opener = (from, kept = {}) => (step, run) => {
+  go({from, step, run: run || "", every: "", show: "", search: "", row: "", set: "", ...kept});
+  showCompletions();
 };
 
 // One run shows each named set beside the whole. Several runs show one line each.
 function metricChart(from, key) {
   const series = runs.map((run, index) =>
-    ({name: runs.length > 1 ? run.name : "", colour: colour(index), points: pointsOf(run[LINES[from]], line => line[key])}));
+    ({name: runs.length > 1 ? run.name : "", run: index, colour: colour(index), points: pointsOf(run[LINES[from]], line => line[key])}));
   const sets = runs.length > 1 ? [] : setNames(runs[0], from).filter(name => keysOf(from).includes(`${name}/${key}`));
   if (sets.length > 1) {
     series[0].name = "all";
@@ -41,7 +42,7 @@ function timeChart(run, index) {
   ].map((one, order) => ({...one, colour: colour(order)}));
   const title = runs.length > 1 ? `seconds a step: ${run.name}` : "seconds a step";
   const note = overlaps ? "Sampling and rewards run during earlier updates." : "";
-  return chart(title, series, {stacked: true, note, open: opener("training", index)});
+  return chart(title, series, {stacked: true, note, open: opener("training", {run: index || ""})});
 }
 
 function drawCurves() {

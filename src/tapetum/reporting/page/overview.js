@@ -7,7 +7,9 @@ function statusLine(run, index) {
   if (run.finished) state = done < Number(run.settings.steps) ? `Ended early, after ${done}${planned} steps` : counted(done, "step");
   const gains = ["reward", "loss"].flatMap(key => {
     const values = run.evaluations.map(line => line[key]).filter(Number.isFinite);
-    return values.length > 1 ? [`held-out ${key} ${short(values[0])} → ${short(values.at(-1))}`] : [];
+    const [low, high] = ["low", "high"].map(end => run.evaluations.at(-1)?.[`${key}_${end}`]);
+    const interval = Number.isFinite(low) ? ` (95%: ${short(low)} to ${short(high)})` : "";
+    return values.length > 1 ? [`held-out ${key} ${short(values[0])} → ${short(values.at(-1))}${interval}`] : [];
   });
   const name = runs.length > 1 ? make("b", {style: colour(index)}, `■ ${run.name} `) : "";
   return make("p", {class: run.finished ? "soft" : "notice"}, name, [state, ...gains].join(" · "));

@@ -1,5 +1,5 @@
 drawOverview();
 drawCurves();
+listenToGain();
 listenToControls();
-browse();
-if (location.hash.length > 1) byId("completions").scrollIntoView();
+restorePlace();
