@@ -85,3 +85,12 @@ def test_the_demos_final_model_scores_as_the_run_did(tmp_path, capsys):
     print(f"{before['reward']:.3f} before, {after['reward']:.3f} after, {shipped['reward']:.3f} from final/")
     assert shipped["rows"] == 256 and abs(shipped["reward"] - after["reward"]) <= 0.04
     assert after["reward"] > before["reward"] + 0.2
+
+
+def test_the_agent_demo_as_a_function_gains_40_points(tmp_path):
+    assert (
+        main(["demo", "agent", f"output={tmp_path}", "environment=null", f"agent={tmp_path}/task/agent.py:play"]) == 0
+    )
+    before, after = read_lines(tmp_path / "eval.jsonl")
+    print(f"{before['reward']:.3f} before, {after['reward']:.3f} after, with {after['failed']} failed")
+    assert after["reward"] >= before["reward"] + 0.4

@@ -20,6 +20,7 @@ from tapetum.utils.network import LOOPBACK, is_loopback
 
 Respond = Callable[[Chat], Coroutine[Any, Any, list[Draft]]]  # starts a request's choices
 _BACKLOG = 1024
+_BUFFER = 2**22  # so that a body of a few images is read without pauses
 
 
 def _digest(key: str) -> bytes:
@@ -69,7 +70,9 @@ class Endpoint:
     async def start(self) -> None:
         application = web.Application(client_max_size=MAX_BYTES, middlewares=[_errors_as_json])
         application.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
-        self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        self._runner = web.AppRunner(
+            application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, read_bufsize=_BUFFER
+        )
         await self._runner.setup()
         await web.SockSite(self._runner, self._listener, backlog=_BACKLOG).start()
 
