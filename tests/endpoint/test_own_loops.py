@@ -60,7 +60,7 @@ class Played:
 
     def assert_as_transformers(self, images):
         """Each branch holds the first of the `images`, as many as it shows."""
-        oracle = Oracle(self.parts.pretrained.name)
+        oracle = Oracle(self.parts.pretrained.name, self.parts.device)
         tokens = sum(episode.length for episode in self.group.episodes)
         for episode, advantage in zip(self.group.episodes, self.group.advantages, strict=True):
             assert sum(len(Sample.of(window).logprobs) for window in episode.windows) == episode.length
@@ -71,7 +71,7 @@ class Played:
                 logprobs = oracle.logprobs({"problem": "x"}, ids, 1.2, seen, bare=True)[-len(sample.mask) :][
                     sample.mask
                 ]
-                assert np.abs(logprobs.detach().numpy() - sample.logprobs).max() < 1e-4
+                assert np.abs(logprobs.detach().cpu().numpy() - sample.logprobs).max() < 1e-4
                 (-advantage * logprobs.sum() / tokens).backward()
         oracle.assert_gradients(self.model)
 

@@ -52,12 +52,15 @@ class Agents:
         variables = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self.endpoint.url)  # LangChain reads the last
         variables |= {"OPENAI_API_KEY": "no-episode", "NO_PROXY": direct, "no_proxy": direct}
         self.pool = episode_pool("agent", partial(Agent, config.agent, self.endpoint.url), config, variables)
-        self.wants_messages = True
+        self._names: set[str] | None = None
 
     async def load(self) -> None:
         """Waits until the code is loaded, and raises what went wrong."""
         await self.endpoint.start()
-        self.wants_messages = await self.pool.call(None, Agent.wants, "messages")
+        self._names = await self.pool.call(None, Agent.names)
+
+    def wants(self, argument: str) -> bool:
+        return self._names is None or argument in self._names
 
 
 class AgentPlayer(Player):
@@ -72,8 +75,8 @@ class AgentPlayer(Player):
     async def play(self, problem: Problem, seed: tuple[int, ...], params: SamplingParams) -> Group:
         row, processed = problem.source
         renderer = Renderer(self.preprocess, row.variables)
-        offered = with_found_paths(row)
-        if self.agents.wants_messages:
+        offered = {name: cell for name, cell in with_found_paths(row).items() if self.agents.wants(name)}
+        if self.agents.wants("messages"):
             urls = await self.preprocess(_data_urls, row.media) if row.media else []
             renderer.know(dict(zip(map(url_key, urls), processed, strict=True)), several=len(urls) > 1)
             offered["messages"] = _in_openai_form(row, urls)

@@ -20,8 +20,10 @@ class Agent:
         self.function = find(code)
         self.parameters = inspect.signature(self.function).parameters
 
-    def wants(self, name: str) -> bool:
-        return name in self.parameters or any(one.kind == one.VAR_KEYWORD for one in self.parameters.values())
+    def names(self) -> set[str] | None:
+        """Of the arguments that it takes. None if it takes any."""
+        takes_any = any(one.kind == one.VAR_KEYWORD for one in self.parameters.values())
+        return None if takes_any else set(self.parameters)
 
     def play(self, api_key: str, row: dict[str, Any], seed: int) -> float | None:
         seed_everything(seed)

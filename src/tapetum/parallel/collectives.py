@@ -16,6 +16,9 @@ from tapetum.model.native.mixers import AttentionBackend
 # These have gradients. Their Python wrappers differ between releases, and give tensors that Triton cannot read.
 _COLLECTIVES = torch.ops._c10d_functional_autograd
 _wait = torch.ops._c10d_functional.wait_tensor
+# torch 2.14 has new names for these two, and warns of the old ones.
+_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class TokenSplit(NamedTuple):
@@ -33,19 +36,27 @@ class TokenSplit(NamedTuple):
         return 0 if self.group is None else self.group.rank()
 
 
+class _Tokens(torch.autograd.Function):
+    """Gather all ranks' tokens, or sum over the ranks and keep this one's. Each is the other's backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup, gathering: bool) -> Tensor:
+        ctx.reverse = group, not gathering
+        out = x.new_empty(len(x) * group.size() if gathering else len(x) // group.size(), x.shape[1])
+        (_GATHER if gathering else _SCATTER)(out, x.contiguous(), group=group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Tokens.apply(grad, *ctx.reverse), None, None
+
+
 def parallelize_tensor(block: nn.Module, group: ProcessGroup) -> None:
     """The block holds some heads or columns. It gets all its ranks' tokens, and each gets its own back, summed."""
-
-    def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        gathered = _COLLECTIVES.all_gather_into_tensor(inputs[0].contiguous(), group.size(), group.group_name)
-        return _wait(gathered), *inputs[1:]
-
-    def scatter(_: nn.Module, inputs: Any, out: Tensor) -> Tensor:
-        out = out.contiguous() if out.dim() == 2 else out.sum(0)
-        return _wait(_COLLECTIVES.reduce_scatter_tensor(out, "sum", group.size(), group.group_name))
-
-    block.register_forward_pre_hook(gather)
-    block.register_forward_hook(scatter)
+    block.register_forward_pre_hook(lambda _, inputs: (_Tokens.apply(inputs[0], group, True), *inputs[1:]))
+    block.register_forward_hook(
+        lambda _, inputs, out: _Tokens.apply(out if out.dim() == 2 else out.sum(0), group, False)
+    )
 
 
 def _all_to_all(x: Tensor, sent: list[int] | None, received: list[int] | None, group: ProcessGroup) -> Tensor:

@@ -113,7 +113,8 @@ class ProcessPool(WorkerPool[Service]):
             ours, theirs = socket.socketpair()
             with theirs:
                 theirs.setblocking(True)
-                theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+                for end in (ours, theirs):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
                 socket.send_fds(self._control, [b"+"], [theirs.fileno()])
             return await _Process(ours, self._pin).started()
         except (CallFailed, OSError) as error:
