@@ -1,10 +1,12 @@
 """Pretrained models from the hub."""
 
+import json
 import os
 import random
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from support import OUTSIDE_DATA, ROOT, assemble, sample
 import tapetum
 from tapetum import demo
 from tapetum.run.folder import read_lines
+from tapetum.utils.network import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -133,3 +136,20 @@ def test_the_demo_learns_in_four_bits(tmp_path):
     before, after = run.evaluations
     print(before, after)
     assert after["reward"] >= before["reward"] + 0.3
+
+
+@pytest.mark.exhaustive
+def test_the_manuals_way_from_pdfs_to_a_served_model(tmp_path):
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/using.md").read_text(), re.S))
+    variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PORT": str(free_port("127.0.0.1"))}
+    subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path, env={**os.environ, **variables}, check=True)
+    before, after = read_lines(tmp_path / "runs/invoices/eval.jsonl")
+    print(f"json_fields: {before['reward']:.3f} before, {after['reward']:.3f} after")
+    answers = read_lines(tmp_path / "answers.jsonl")
+    assert after["reward"] > before["reward"] + 0.5 and [line["file"] for line in answers] == [
+        f"{n}.pdf" for n in range(4)
+    ]
+    assert json.loads(answers[0]["response"]) == read_lines(tmp_path / "new.jsonl")[0]["answer"]
+    assert (
+        json.loads((tmp_path / "reply.json").read_text())["choices"][0]["message"]["content"] == answers[0]["response"]
+    )
