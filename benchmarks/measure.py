@@ -43,7 +43,8 @@ def configure(workload, model, rows, output):
         **workload.keys,
     }
     if workload.supervised:
-        keys |= {"method": "sft", "sft.rows": workload.prompts, "rollout": {}, "reward": []}
+        method = "dpo" if workload.paired else "sft"
+        keys |= {"method": method, f"{method}.rows": workload.prompts, "rollout": {}, "reward": []}
     if workload.owns_loop:
         keys["agent"] = f"{Path(__file__).with_name('agent.py')}:play"
     elif workload.turns > 1:

@@ -33,6 +33,7 @@ class Workload:
     owns_loop: bool = False  # it calls the endpoint, and is no environment
     wait: float = 0.0  # the environment's median, in seconds
     supervised: bool = False  # `prompts` rows a step, each with a reply of `new_tokens` tokens
+    paired: bool = False  # those rows have a chosen and a rejected reply, for DPO
     trl: bool = False
     command_seeds: int = 0  # on which it is also timed through `tapetum train`
     steps: int = 5  # the first is warm-up
@@ -88,6 +89,7 @@ GPU = {
     "agent-endpoint": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, owns_loop=True, steps=8),
     "agent-waiting": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, wait=0.5, steps=4),
     "sft": Workload("qwen3_vl", "2b", 64, 1, 512, 448, supervised=True, trl=True),
+    "dpo": Workload("qwen3_vl", "2b", 32, 1, 128, supervised=True, paired=True, trl=True),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
 }
 CPU = {
@@ -98,6 +100,7 @@ CPU = {
     "tiny-tail": Workload("qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, command_seeds=1, steps=7),
     "tiny-tail-stale": Workload("qwen3_vl", "tiny", 4, 8, 512, 224, mean_length=60, steps=12, keys=STALE),
     "tiny-sft": Workload("qwen3_vl", "tiny", 16, 1, 64, 448, supervised=True, trl=True),
+    "tiny-dpo": Workload("qwen3_vl", "tiny", 8, 1, 64, 448, supervised=True, paired=True, trl=True, steps=3),
     "tiny-agent": Workload("qwen3_vl", "tiny", 2, 4, 8, 448, turns=4, trl=True, steps=3),
     "tiny-agent-endpoint": Workload("qwen3_vl", "tiny", 2, 4, 8, 448, turns=4, owns_loop=True, steps=3),
 }
@@ -129,5 +132,6 @@ def write_rows(workload: Workload, path: Path):
         text = "".join(rng.choices(string.ascii_lowercase, k=100))
         rows.append({f"{kind}s": [media], "problem": f"<{kind}>{text}", "answer": str(rng.randrange(100))})
         if workload.supervised:  # the random checkpoints' tokenizer gives each letter a token; one more ends the turn
-            rows[-1]["response"] = "".join(rng.choices(string.ascii_lowercase, k=workload.new_tokens - 1))
+            for column in ("chosen", "rejected") if workload.paired else ("response",):
+                rows[-1][column] = "".join(rng.choices(string.ascii_lowercase, k=workload.new_tokens - 1))
     pq.write_table(pa.Table.from_pylist(rows), path)

@@ -1,6 +1,6 @@
-"""Post-training for vision-language models: reinforcement learning (GRPO), supervised training and distillation."""
+"""Post-training for vision-language models: GRPO, supervised training, DPO and distillation."""
 
-from tapetum.api import Run, evaluate, export, predict, report, sft, train
+from tapetum.api import Run, dpo, evaluate, export, predict, report, sft, train
 from tapetum.errors import UserError
 
-__all__ = ["Run", "UserError", "evaluate", "export", "predict", "report", "sft", "train"]
+__all__ = ["Run", "UserError", "dpo", "evaluate", "export", "predict", "report", "sft", "train"]

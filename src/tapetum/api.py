@@ -55,6 +55,11 @@ def sft(model: Any = None, data: Any = None, *, config: str | Path | None = None
     return _run(_configure(config, {**keys, "method": "sft"}, {"model.path": model, "data.train": data}))
 
 
+def dpo(model: Any = None, data: Any = None, *, config: str | Path | None = None, **keys: Any) -> Run:
+    """Train on the chosen and rejected replies in `data`, or resume the run in `output`. See `train`."""
+    return _run(_configure(config, {**keys, "method": "dpo"}, {"model.path": model, "data.train": data}))
+
+
 def _run(settings: "Config") -> Run:
     from tapetum.launch.run import run_rank
     from tapetum.parallel.world import World

@@ -27,6 +27,7 @@ _COMMANDS = {
     "demo": ("[agent] [key=value ...]", "a real model learns a drawn task; with `agent`, one of two turns"),
     "train": (_CONFIGURED, "train; the same command again resumes the run in `output`"),
     "sft": (_CONFIGURED, "train on the replies in data.train; resumes likewise"),
+    "dpo": (_CONFIGURED, "train on the chosen and rejected replies in data.train; resumes likewise"),
     "eval": (_TRAINED, "score a model, or a run's checkpoint, on data.eval"),
     "predict": (_TRAINED, "answer the rows, images or PDFs in data.eval; a JSON line each"),
     "serve": (_TRAINED, "offer a model, or a run's checkpoint, as an OpenAI-compatible endpoint"),
@@ -35,7 +36,7 @@ _COMMANDS = {
     "report": ("RUN [RUN ...]", "write RUN/report.html, or compare several runs"),
     "export": ("RUN DIR [step=N|best]", "write a checkpoint as a Hugging Face folder; by default the newest"),
 }
-_TRAINING = ("demo", "train", "sft")
+_TRAINING = ("demo", "train", "sft", "dpo")
 _USING = ("eval", "predict", "serve")
 
 
@@ -71,10 +72,10 @@ def _complain(text: str) -> None:
 
 
 def _train(command: str, file: str | Path | None, keys: dict[str, Any]) -> None:
-    run = api.sft(config=file, **keys) if command == "sft" else api.train(config=file, **keys)
+    run = {"sft": api.sft, "dpo": api.dpo}.get(command, api.train)(config=file, **keys)
     if os.environ.get("RANK", "0") != "0":  # under torchrun, the first rank speaks for all
         return
-    for metric in ("loss", "reward"):
+    for metric in ("loss", "accuracy", "reward"):
         if len(values := [line[metric] for line in run.evaluations if metric in line]) > 1:
             _show(f"Held-out {metric}: {values[0]:.3f} before, {values[-1]:.3f} after")
     _show(f"Model:  {run.path / 'final'}\nReport: {run.path / 'report.html'}")

@@ -45,7 +45,8 @@ class Unprocessed(NamedTuple):
 
 class Origin(NamedTuple):
     key: str  # `data.train` or `data.eval`
-    replies: bool  # the row was read with its replies
+    replies: int  # how many the row was read with
+    teacher: bool  # it was read as the teacher is shown it
     row: int
 
 
@@ -224,7 +225,7 @@ class Transcript:
     waited: float = 0.0  # seconds
     failure: Verdict | None = None  # of the environment
     snapshot: Any = None  # of the environment at its end, for rewards that ask for it
-    shown: list[Any] = field(default_factory=list)  # for a teacher: the prompt and each observation, unrendered
+    shown: list[Any] = field(default_factory=list)  # for a teacher: what `reset` gave and each observation, unrendered
 
 
 class Answer(NamedTuple):
@@ -354,6 +355,7 @@ class Sample:
     version: int = 0  # the oldest weights that sampled any of it
     weight: float = 1.0  # of each token's loss
     copies: int = 1  # equal samples that it stands for
+    pair: int | None = None  # shared with the other reply of a preference pair, with which it has one loss
     number: int = field(default_factory=count().__next__)  # tells it apart, also as a copy on another rank
 
     @classmethod

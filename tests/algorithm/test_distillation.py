@@ -127,3 +127,82 @@ def test_other_tokens_or_end_tokens_are_refused_with_the_difference(checkpoint, 
     assert "student's end token is <|endoftext|>" in refusal(base, checkpoint("qwen2"))
     assert "a qwen2 model cannot take" in refusal(checkpoint(), checkpoint("qwen2"), mixed_rows())
     assert "is not a folder" in refusal(checkpoint(), ROOT / "no such folder")
+
+
+def hinted_rows(family):
+    """A hint alone, a hint with a larger image, other images alone, and neither."""
+    rows = mixed_rows(family)
+    shown = [{"problem": "The answer is 0."}, {"problem": "<image>It is 1. What?"}, {}, {}]
+    if family in TEXT_ONLY:
+        shown[1] = {"problem": "It is 1."}
+    else:
+        shown[1]["images"] = [noise(7, (192, 128))]
+        shown[2]["images"] = [noise(8, (64, 160)), noise(9, (96, 96))]
+    names = {"problem": "teacher_prompt", "images": "teacher_images"}
+    pairs = list(zip(rows, shown, strict=False))
+    return [row | {names[key]: x for key, x in own.items()} for row, own in pairs], [row | own for row, own in pairs]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_self_distillation_gradients_equal_transformers(checkpoint, family):
+    rows, for_teacher = hinted_rows(family)
+    parts = assemble(checkpoint(family), rows, **{"teacher.path": checkpoint(family)})
+    learner, engine = parts.learner_and_engine(model := parts.model())
+    groups = sample(parts, engine, limits=(4, 2))
+    episodes = [(group.problem.row, episode) for group in groups for episode in group.episodes]
+    learner.accumulate(groups, learner.micro_batches(groups))
+    oracle = Oracle(checkpoint(family))
+    for row, episode in episodes:
+        taught = oracle.logprobs(for_teacher[row], episode.ids).detach()
+        assert np.abs(episode.teacher_logprobs - taught.numpy()).max() < 1e-4
+        logprobs = oracle.logprobs(rows[row], episode.ids)
+        advantages = episode.advantage + taught - logprobs.detach()
+        (-(advantages * logprobs).sum() / sum(one.length for _, one in episodes)).backward()
+    oracle.assert_gradients(model)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model.lora.rank": 4, "model.train_vision": True},
+        {"model.lora.rank": 4, "model.implementation": "transformers"},
+        {"model.lora.path": "adapter"},
+        pytest.param({"model.lora.rank": 4, "parallel.processes": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_under_lora_the_teacher_is_the_base_and_no_second_copy(checkpoint, tmp_path, monkeypatch, keys):
+    rows, for_teacher = hinted_rows("qwen3_vl")
+    if "model.lora.path" in keys:
+        first = quick_train(checkpoint(), rows, tmp_path / "first", **{"model.lora.rank": 4, "optim.lr": 1e-2})
+        keys = {"model.lora.path": first.path / "adapter"}
+    keys = {"teacher.path": f"{checkpoint()}/", "rollout.prompts": 4, "optim.lr": 1e-2, **keys}
+    parts = assemble(checkpoint(), rows, **keys)
+    assert "teacher" not in parts.memory.resident
+    load = type(parts.loader).load
+    monkeypatch.setattr(type(parts.loader), "load", lambda self, *rest: None if self.frozen else load(self, *rest))
+    quick_train(checkpoint(), rows, tmp_path / "run", None, **keys)
+    oracle = Oracle(checkpoint())
+    for group in read_lines(tmp_path / "run/rollouts/step-000002.jsonl"):
+        completion = group["completions"][0]
+        expected = oracle.logprobs(for_teacher[group["row"]], completion["ids"]).tolist()
+        assert completion["teacher_logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_hint_replaces_the_last_question_also_in_an_episode(checkpoint, tmp_path):
+    class Game:
+        def reset(self, **row):
+            return "Go"
+
+        def step(self, text):
+            return "", 0.0, True
+
+    content = [{"type": "image", "image": noise(1)}, {"type": "text", "text": "What?"}]
+    row = {"messages": [{"role": "user", "content": content}], "teacher_prompt": "It is 1."}
+    sharper = noise(2, (128, 128))
+    keys = {"teacher.path": checkpoint(), "environment": Game, "steps": 1, "data.shuffle": False}
+    quick_train(checkpoint(), [row, row | {"teacher_images": [sharper]}], tmp_path, None, **keys)
+    for group, image in zip(read_lines(tmp_path / "rollouts/step-000001.jsonl"), (noise(1), sharper), strict=True):
+        completion = group["completions"][0]
+        expected = Oracle(checkpoint()).logprobs({"problem": "<image>It is 1.Go", "images": [image]}, completion["ids"])
+        assert completion["teacher_logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)

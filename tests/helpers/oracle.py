@@ -80,6 +80,14 @@ class Oracle:
                 results[completion] = logprobs.detach().cpu()
         return results
 
+    def dpo_loss(self, reference, rows, beta, end="<|im_end|>"):
+        def gain(row, reply):
+            ids = self.tokenizer(row[reply] + end, add_special_tokens=False)["input_ids"]
+            return (self.logprobs(row, ids) - reference.logprobs(row, ids).detach()).sum()
+
+        margins = torch.stack([gain(row, "chosen") - gain(row, "rejected") for row in rows])
+        return -torch.nn.functional.logsigmoid(beta * margins).mean()
+
     def gradient_pairs(self, model):
         """Ours and the oracle's, for each trained tensor by its published name."""
         theirs = dict(self.model.named_parameters())

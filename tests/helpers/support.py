@@ -66,6 +66,10 @@ def answered_rows(family="qwen3_vl"):
     return [{**row, "response": "It is" + " so" * number} for number, row in enumerate(mixed_rows(family))]
 
 
+def paired_rows(family="qwen3_vl"):
+    return [{**row, "chosen": "It is" + " so" * n, "rejected": "No!"} for n, row in enumerate(mixed_rows(family))]
+
+
 def image_rows_file(folder, count=6):
     rows = []
     for index in range(count):
@@ -87,7 +91,7 @@ class Parts(trainer_parts.Parts):
         weakref.finalize(self, pool.close)
 
     def problems(self, key="data.train"):
-        return self.dataset(key.removesuffix("/replies"), key.endswith("/replies"))
+        return self.dataset(key.removesuffix("/replies"), key.endswith("/replies") and (self.method.replies or 1))
 
     def engine(self, model, memory=None, kept=None):
         """`memory` is for its cache, unless the config has its own."""
@@ -225,7 +229,7 @@ def generate(engine, requests):
 
 def score_batch(model, batch, temperature):
     stage = Stage(model)
-    return stage(StageInput(ScoringModel(stage, model.features, replay=True, lora=True), batch, temperature))
+    return stage(StageInput(ScoringModel(stage, model.features, replay=True), batch, temperature))
 
 
 def take(loader, count):

@@ -1,5 +1,9 @@
 """What a step optimises."""
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from tapetum.algorithm.losses import call_loss, custom_loss, importance_weights, kl_penalty, policy_loss
 from tapetum.config.schema import LOSSES, AlgorithmConfig, Config, RolloutConfig
 from tapetum.errors import UserError
@@ -77,6 +81,42 @@ class Supervised(Objective):
 
     def token_losses(self, tokens: Tokens) -> TokenLosses:
         return TokenLosses(-tokens.logprobs, {})
+
+
+def pair_figures(chosen: Tensor, rejected: Tensor, beta: float) -> dict[str, Tensor]:
+    """DPO's loss and metrics for each pair, from its replies' log-probabilities less the reference's."""
+    margin = beta * (chosen - rejected)
+    return {
+        "loss": -F.logsigmoid(margin),
+        "accuracy": (1 + margin.sign()) / 2,  # a tie, as at the start, is a coin's toss
+        "margin": margin,
+        "chosen_reward": beta * chosen,
+        "rejected_reward": beta * rejected,
+    }
+
+
+class Preference(Objective):
+    """DPO. A chosen reply has the advantage 1, and a rejected one -1. A pair's tokens share its loss equally."""
+
+    frozen_models = ("reference",)
+    metrics = ("accuracy", "margin", "chosen_reward", "rejected_reward")
+    needs_old = False
+    temperature = 1.0
+
+    def __init__(self, beta: float) -> None:
+        self.beta = beta
+
+    def token_losses(self, tokens: Tokens) -> TokenLosses:
+        def over_its_pair(values: Tensor) -> Tensor:
+            return torch.zeros_like(values).index_add(0, tokens.pairs, values)[tokens.pairs]
+
+        # In float64, the order in which a GPU adds does not show.
+        gains = (tokens.logprobs - tokens.frozen["reference"]).double()
+        chosen, rejected = (over_its_pair(gains * (tokens.advantages == sign)) for sign in (1, -1))
+        figures = pair_figures(chosen, rejected, self.beta)
+        shares = 1 / over_its_pair(torch.ones_like(tokens.advantages))
+        metrics = {name: figures[name].detach().float() for name in self.metrics}
+        return TokenLosses((figures["loss"] * shares).float(), metrics, shares)
 
 
 def ratio_note(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> str | None:

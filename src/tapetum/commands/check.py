@@ -11,7 +11,7 @@ from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.tables import open_table
 from tapetum.errors import PromptTooLong, RowError, UserError, as_text, brief, valid_text
-from tapetum.interop.rows import read_example
+from tapetum.interop.rows import Reading, read_example
 from tapetum.memory.forecast import forecast
 from tapetum.rewards.scorer import Scorer
 from tapetum.rollout.vllm.pool import ServerPool, require_supported
@@ -25,22 +25,26 @@ from tapetum.utils.device import ASSUMED_GPU, GIB, Room
 from tapetum.utils.event_loop import in_order
 
 
-def _looks_supervised(config: Config) -> bool:
-    """It has nothing to score with, and its first row has a reply."""
+def _apparent_method(config: Config) -> str:
+    """Where there is nothing to score with, the first row's replies tell."""
     sources = config.data.sources("data.train")
-    if not sources or config.multi_turn or config.teacher.path or any(config.rewards("data.train").values()):
-        return False
+    if config.method != "grpo" or not sources:
+        return config.method
+    if config.multi_turn or config.teacher.path or any(config.rewards("data.train").values()):
+        return "grpo"
     data = config.data.reading(sources[0])
     with suppress(RowError):
         row, _ = open_table(sources[0].path, "data.train").read(0)
-        replied = any(turn["role"] == "assistant" for turn in read_example(row, data, replies=True).turns)
-        return replied or "sft" in config.model_fields_set
-    return False
+        if "sft" not in config.model_fields_set and "rejected" in read_example(row, data, Reading(2)).roles:
+            return "dpo"
+        if any(turn["role"] == "assistant" for turn in read_example(row, data, Reading(1)).turns):
+            return "sft"
+    return next((method for method in ("dpo", "sft") if method in config.model_fields_set), "grpo")
 
 
 def check(given: Config, show: Show) -> None:
-    if _looks_supervised(given):
-        given = completed(given, {"method": "sft"})
+    if (method := _apparent_method(given)) != given.method:
+        given = completed(given, {"method": method})
     with ExitStack() as cleanup:
         parts = Parts(config := resolve_training(given), cleanup)
         only_held_out = config.data.train is None and config.data.eval is not None and parts.method.on_policy
@@ -58,11 +62,12 @@ def check(given: Config, show: Show) -> None:
         ranks = parts.layout.ranks if parts.layout else 1
         if config.rollout.engine == "vllm":
             require_supported(config, parts.pretrained)
-        if not only_held_out:
-            parts.teacher_rows()
+        if not only_held_out and (for_teacher := parts.teacher_rows()):
+            for rows in for_teacher.sets:
+                show(f"{rows.label}, for the teacher: {rows.roles}")
         lengths: list[int] = []
         bad = []
-        for dataset in [parts.dataset("data.eval", False)] if only_held_out else parts.datasets():
+        for dataset in [parts.dataset("data.eval")] if only_held_out else parts.datasets():
             before = len(lengths)
             for number in range(len(dataset.sets)):
                 bad += parts.thread.run(_check_rows(parts, dataset, number, scorer, show, lengths))
@@ -155,8 +160,9 @@ async def _check_rows(
         show(rows.roles)
     figures = zip(("shortest", "median", "95%", "longest"), np.percentile(lengths, [0, 50, 95, 100]), strict=True)
     show(f"{'row' if first.replies else 'prompt'} tokens: " + ", ".join(f"{name} {x:.0f}" for name, x in figures))
-    for reply in first.replies:
-        show(f"row {first.task.set_row} as the model sees it, with what is trained on between [[ and ]]:")
+    kinds = ["'s chosen reply", "'s rejected reply"] if dataset.replies == 2 else [""]
+    for reply, kind in zip(first.replies, kinds, strict=False):
+        show(f"row {first.task.set_row}{kind} as the model sees it, with what is trained on between [[ and ]]:")
         texts = [(shown(parts, segment), segment.is_sampled) for segment in reply.segments]
         show(first.text + "".join(f"[[{text}]]" if trained else text for text, trained in texts))
     if not first.replies:

@@ -33,7 +33,7 @@ def evaluate_model(
         scorer = parts.open_scorer(reward)
         _ = parts.loader
         if not parts.method.on_policy:
-            (rows := parts.dataset("data.eval", True)).vet()
+            (rows := parts.dataset("data.eval", parts.method.replies)).vet()
             measure = partial(parts.method.held_out_sums, parts.local_learner(load_trained(parts, checkpoint)))
             held_out = HeldOut(rows, parts.config, parts.thread)
             with progress("Measured", sum(held_out.sizes)) as advance:
@@ -41,7 +41,7 @@ def evaluate_model(
             del measure
         if parts.method.samples:
             parts.start_user_code()
-            (rows := parts.dataset("data.eval", False)).vet()
+            (rows := parts.dataset("data.eval")).vet()
             parts.wait_for_user_code()
             player = parts.player(trained_engine(parts, checkpoint, rows), scorer)
             held_out = HeldOut(rows, parts.config, parts.thread)

@@ -22,6 +22,7 @@ from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.folders import media_files
 from tapetum.errors import RowError, UserError, valid_text
+from tapetum.interop.rows import Reading
 from tapetum.rollout.player import EVALUATION_STREAM, Player, greedy, sampling_params
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.trainer.devices import explained_memory_errors
@@ -41,7 +42,7 @@ def predictions(config: Config, checkpoint: Checkpoint | None) -> Generator[Line
         parts = Parts(resolve(config), cleanup)
         given = parts.config.data.sources("data.eval")
         sources = [_with_files_as_rows(source, parts.config) for source in given]
-        dataset = PromptDataset(sources, "data.eval", parts.preprocess, False, needs_prompt=not config.sets_problems)
+        dataset = PromptDataset(sources, "data.eval", parts.preprocess, Reading(needs_prompt=not config.sets_problems))
         parts.start_user_code()
         parts.wait_for_user_code()
         player = parts.player(trained_engine(parts, checkpoint, dataset, keeps_features=config.multi_turn), None)

@@ -10,7 +10,7 @@ from tapetum.data.rows import RowReader
 from tapetum.data.tables import Table, open_table
 from tapetum.errors import RowError, UserError, as_text, brief
 from tapetum.interop.cells import cell_named
-from tapetum.interop.rows import read_example
+from tapetum.interop.rows import Reading, read_example
 from tapetum.rewards.scorer import Scorer
 from tapetum.types import Answer, RowImage, Task
 from tapetum.utils.event_loop import EventLoopThread, in_order
@@ -65,7 +65,7 @@ def _from_row(
     example = read_example(row, config.data)
     task = example.task
     if builder is not None and example.images:
-        task = builder.problem(index, RowReader(config.data, needs_prompt=False)(row, folder)).task
+        task = builder.problem(index, RowReader(config.data, Reading(needs_prompt=False))(row, folder)).task
     elif config.data.boxes == "pixels" and builder is None and any(one.function == "box_iou" for one in config.reward):
         raise UserError("data.boxes=pixels needs model.path, whose coordinates the responses are in")
     yield (

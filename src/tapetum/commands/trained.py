@@ -25,6 +25,8 @@ def load_trained(parts: Parts, checkpoint: Checkpoint | None, keeps_features: bo
     _require_its_base(parts, checkpoint)
     model = parts.loader.load(parts.sampling_device, parts.memory.features if keeps_features else 0)
     if checkpoint is not None:
+        if parts.config.needs_reference and parts.pretrained.adapter is not None:
+            model.keep_lora_start()
         checkpoint.fill((f"weights/{name}", weight) for name, weight in model.trained_weights().items())
     return model.requires_grad_(False)
 

@@ -53,6 +53,8 @@ class ColumnsConfig(Section):
     videos: str | None = None
     answer: str | None = None
     response: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
 
 
 class VideoConfig(Section):
@@ -141,6 +143,7 @@ class DataConfig(Section):
     response_prefix: str = ""
     boxes: Literal["pixels", "model"] | None = None
     shuffle: bool = True
+    select: Literal["uniform", "history"] = "uniform"
     max_prompt_tokens: PositiveInt = 16384
     max_image_pixels: PositiveInt = 64_000_000
     max_bad_rows: NonNegativeInt = 100

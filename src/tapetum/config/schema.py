@@ -104,6 +104,11 @@ class SftConfig(Section):
     rows: PositiveInt = 32
 
 
+class DpoConfig(Section):
+    beta: PositiveFloat = 0.1
+    rows: PositiveInt = 32
+
+
 class Tool(Section):
     function: Annotated[Any, PlainSerializer(describe)]
     kwargs: dict[str, Any] = {}
@@ -319,7 +324,7 @@ class LogConfig(Section):
 
 class Config(Section):
     output: Annotated[Text, AfterValidator(_absolute)] = Field(default="runs/tapetum", validate_default=True)
-    method: Literal["grpo", "sft"] = "grpo"
+    method: Literal["grpo", "sft", "dpo"] = "grpo"
     steps: PositiveInt = 100
     epochs: PositiveFloat | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -329,6 +334,7 @@ class Config(Section):
     reward: Reward = []
     teacher: TeacherConfig = TeacherConfig()
     sft: SftConfig = SftConfig()
+    dpo: DpoConfig = DpoConfig()
     callbacks: Annotated[list[Function], BeforeValidator(listed)] = []
     environment: Annotated[str | Callable[..., Any] | None, PlainSerializer(describe)] = None
     environment_kwargs: dict[str, Any] = {}
@@ -368,6 +374,11 @@ class Config(Section):
         return {source.name: source.reward or self.reward for source in sources}
 
     @property
+    def needs_reference(self) -> bool:
+        """Whether the loss compares the model with what it was at the start."""
+        return self.method == "dpo" or (self.method == "grpo" and self.algorithm.kl > 0)
+
+    @property
     def teacher_model(self) -> ModelConfig:
         """The teacher takes the student's dtype, and its way of showing a prompt."""
         shared = self.model.model_dump(include={"dtype", "trust_remote_code", "text_only", "template_kwargs"})
@@ -393,6 +404,10 @@ class Config(Section):
             raise ValueError("checkpoint.best is a metric of an evaluation, so it needs data.eval")
         if self.teacher != TeacherConfig() and not self.teacher.path:
             raise ValueError("teacher.weight and teacher.processor need teacher.path")
+        if self.data.select == "history" and (self.method != "grpo" or self.teacher.path):
+            raise ValueError(
+                "data.select=history passes over rows whose rewards tie, so it is for GRPO with no teacher"
+            )
         if self.algorithm.updates > self.rollout.prompts:
             raise ValueError("algorithm.updates is more than rollout.prompts, and an update needs a whole group")
         if self.algorithm.overlong_buffer > self.longest_episode:

@@ -16,9 +16,11 @@ from tapetum.data.replies import may_be_in_doubt, problem_with_replies
 from tapetum.data.rows import Row, RowReader
 from tapetum.data.tables import open_table
 from tapetum.errors import RowError, UserError, brief
+from tapetum.interop.rows import Reading
 from tapetum.types import Episode, Origin, Problem, Segment
 
 _MOST_OPENED = 16
+_REPLY_ROLES = [(), ("response",), ("chosen", "rejected")]  # by the number of replies
 
 
 def _described(roles: Mapping[str, Iterable[str]], columns: Iterable[str]) -> str:
@@ -32,14 +34,14 @@ def _described(roles: Mapping[str, Iterable[str]], columns: Iterable[str]) -> st
 class RowSet:
     """One source's table, and how its rows are read."""
 
-    def __init__(self, source: DataSource, key: str, builder: PromptBuilder, replies: bool, needs_prompt: bool) -> None:
+    def __init__(self, source: DataSource, key: str, builder: PromptBuilder, reading: Reading) -> None:
         self.name = source.name
         self.weight = source.weight
         self.label = key if source.name is None else f"{key} ({source.name})"
         self.builder = builder
         self.config = builder.config.reading(source)
         self.table = open_table(source.path, key)
-        self.reader = RowReader(self.config, needs_prompt, replies)
+        self.reader = RowReader(self.config, reading)
         self.roles = ""  # which columns fill which, once `vet` has seen the first rows
 
     def __len__(self) -> int:
@@ -52,8 +54,8 @@ class RowSet:
         unseen = {role: name for role, name in self.config.columns if name}
         roles: dict[str, dict[str, None]] = defaultdict(dict)
         columns: dict[str, None] = {}
-        if not self.reader.replies:
-            unseen.pop("response", None)
+        for role in {"response", "chosen", "rejected"} - set(_REPLY_ROLES[self.reader.replies]):
+            unseen.pop(role, None)
         in_doubt = []
         for index in range(min(len(self), VETTED_ROWS)):
             try:
@@ -77,16 +79,15 @@ class RowSet:
 
 
 class PromptDataset:
-    """Rows are numbered through all its sets. With `replies`, each problem comes with the reply to train on."""
+    """Rows are numbered through all its sets. A problem comes with the replies that `reading` asks for."""
 
-    def __init__(
-        self, sources: list[DataSource], key: str, preprocess: Preprocessor, replies: bool, needs_prompt: bool
-    ) -> None:
+    def __init__(self, sources: list[DataSource], key: str, preprocess: Preprocessor, reading: Reading) -> None:
         self.key = key
-        self.replies = replies
+        self.replies = reading.replies
+        self.teacher = reading.teacher
         self.preprocess = preprocess
         self.builder = preprocess.builder
-        self.sets = [RowSet(source, key, self.builder, replies, needs_prompt) for source in sources]
+        self.sets = [RowSet(source, key, self.builder, reading) for source in sources]
         self.starts = [0, *accumulate(map(len, self.sets))]
 
     def __len__(self) -> int:
@@ -111,7 +112,7 @@ class PromptDataset:
             problem = await self.preprocess(problem_with_replies if self.replies else PromptBuilder.problem, index, row)
         except RowError as error:
             return type(error)(f"{self.where(index)}: {error}")
-        prompt = replace(problem.prompt, origin=Origin(self.key, self.replies, index))
+        prompt = replace(problem.prompt, origin=Origin(self.key, self.replies, self.teacher, index))
         replies = tuple(_after(prompt, problem.prompt, episode) for episode in problem.replies)
         return replace(problem, prompt=prompt, replies=replies)
 

@@ -13,6 +13,7 @@ from tapetum.chat.template import QUESTION, RESULT
 from tapetum.chat.thoughts import leading_thought
 from tapetum.data.history import History
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
+from tapetum.data.references import same_media
 from tapetum.data.rows import Row
 from tapetum.errors import PromptTooLong, RowError, UserError
 from tapetum.interop.swift import Objects
@@ -25,10 +26,10 @@ def _media_count(messages: list[Message]) -> int:
     return sum(part["type"] != "text" for message in messages for part in message["content"])
 
 
-def _reply_places(messages: list[Message]) -> list[int]:
-    """Up to the last that is trained on. A greeting before any question is a part of the prompt."""
+def _reply_places(messages: list[Message], start: int = 0) -> list[int]:
+    """From `start` up to the last that is trained on. A greeting before any question is a part of the prompt."""
     asked = next((place for place, message in enumerate(messages) if message["role"] == "user"), 0)
-    places = [place for place, message in enumerate(messages) if message["role"] == "assistant" and place > asked]
+    places = [place for place in range(max(start, asked + 1), len(messages)) if messages[place]["role"] == "assistant"]
     while places and not _is_target(messages[places[-1]]):
         places.pop()
     return places
@@ -47,7 +48,38 @@ def may_be_in_doubt(row: Row) -> bool:
 
 
 def problem_with_replies(builder: PromptBuilder, index: int, row: Row) -> Problem:
-    return ReplyBuilder(builder, row)(index, row)
+    build = ReplyBuilder(builder, row)
+    if row.rejected is None:
+        if not (places := _reply_places(row.messages)):
+            raise RowError("it has no reply to train on: no assistant message or response. See data.columns.response")
+        return build(index, row, places)
+    chosen, rejected = (build(index, *both) for both in zip((row, row.rejected), _pair_places(row), strict=True))
+    pair = chosen.replies + rejected.replies
+    if len({Segment.join(reply.segments).content for reply in pair}) == 1:
+        raise RowError("its chosen and rejected replies are the same")
+    if any(len(reply.windows) > 1 for reply in pair):
+        raise RowError("rollout.keep_images drops an image in the middle of a reply, which a pair cannot have")
+    return replace(chosen, replies=pair)
+
+
+def _pair_places(row: Row) -> list[list[int]]:
+    """Those of the replies in each conversation. The turns that both begin with are the prompt."""
+    assert row.rejected is not None
+    chosen, rejected = row.messages, row.rejected.messages
+    if chosen == rejected and chosen[-1]["role"] == "assistant":
+        raise RowError("its chosen and rejected replies are the same")
+    start = sum(takewhile(bool, map(dict.__eq__, chosen, rejected)))
+    places = [_reply_places(messages, start) for messages in (chosen, rejected)]
+    if not all(places):
+        raise RowError("its chosen or its rejected reply is missing or empty. See data.columns.chosen and .rejected")
+    shown = zip(row.media[: _media_count(chosen[:start])], row.rejected.media, strict=False)
+    if (
+        places[0][0] != start
+        or places[1][0] != start
+        or not all(same_media(a.cell, b.cell, a.folders) for a, b in shown)
+    ):
+        raise RowError("its chosen and rejected conversations differ before their replies do, so they share no prompt")
+    return places
 
 
 class ReplyBuilder:
@@ -56,15 +88,14 @@ class ReplyBuilder:
     def __init__(self, builder: PromptBuilder, row: Row) -> None:
         self.builder = builder
         self.template = builder.template.with_variables(row.variables)
+        self._opening: Rendered | None = None  # these two are made once for both replies of a pair
+        self._prompt: Segment | None = None
 
-    def __call__(self, index: int, row: Row) -> Problem:
+    def __call__(self, index: int, row: Row, places: list[int]) -> Problem:
         builder = self.builder
         limit = builder.limit
         builder.vet(row)
         messages = row.messages
-        places = _reply_places(messages)
-        if not places:
-            raise RowError("it has no reply to train on: no assistant message or response. See data.columns.response")
         if _media_count([messages[place] for place in places]):
             raise RowError("a reply holds an image or a clip, which a model cannot write")
         texts = self._texts(row, places)
@@ -80,7 +111,7 @@ class ReplyBuilder:
             parts = [part._replace(texts=list(map(objects.fill, part.texts))) for part in parts]
         else:
             parts[1::2] = [Rendered([self._with_model_boxes(text, images)], []) for text in texts[1::2]]
-        prompt = builder.tokenize(parts[0], builder.images_to_drop(parts[:1]))
+        prompt = self._prompt = self._prompt or builder.tokenize(parts[0], builder.images_to_drop(parts[:1]))
         history = History(builder, parts[:1], prompt)
         for number, place in enumerate(places):
             if number:
@@ -109,12 +140,14 @@ class ReplyBuilder:
         return texts[:-1]
 
     def _with_media(self, texts: list[str], row: Row, places: list[int], limit: int) -> list[Rendered]:
-        parts = []
+        parts: list[Rendered] = []
         room = math.inf if self.builder.keep_images else limit
         start = 0
         for place, context, reply in zip(places, texts[::2], texts[1::2], strict=True):
             media = row.media[start : _media_count(row.messages[:place])]
-            parts += [self.builder.with_media(context, media, room), Rendered([reply], [])]
+            known = None if parts else self._opening
+            parts += [known or self.builder.with_media(context, media, room), Rendered([reply], [])]
+            self._opening = parts[0]
             room -= sum(item.tokens for item in parts[-2].processed)
             start += len(media)
             if room < 0:

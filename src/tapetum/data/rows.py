@@ -1,7 +1,7 @@
 """A row into chat messages and the media that they show."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from tapetum.data.references import KNOWN_OPTIONS, MediaRef, holds_media, read_o
 from tapetum.errors import RowError, UserError, brief
 from tapetum.interop.media import as_list, is_clip, is_pdf_cell, is_still, looks_like_media, unwrap
 from tapetum.interop.messages import chat_messages
-from tapetum.interop.rows import Example, Numbered, names_for, read_example
+from tapetum.interop.rows import Example, Numbered, Reading, names_for, read_example
 from tapetum.types import Task
 
 _MARKER = re.compile(r"<(image|video)[ _]?(\d{0,6})>")
@@ -32,14 +32,15 @@ class Row:
     variables: dict[str, Any] = field(default_factory=dict)  # of the chat template
     objects: dict[str, Any] | None = None  # boxes that the text has markers for
     roles: dict[str, list[str]] = field(default_factory=dict)  # the columns that filled each
+    rejected: "Row | None" = None  # of a preference pair, whose chosen conversation this is
 
 
 class RowReader:
-    """With `replies`, a row's messages go on to the last reply that supervised training is to learn."""
+    """Where replies are wanted, a row's messages go on to the last that is to be learnt."""
 
-    def __init__(self, config: DataConfig, needs_prompt: bool = True, replies: bool = False) -> None:
-        self.needs_prompt = needs_prompt  # an environment may give it
-        self.replies = replies
+    def __init__(self, config: DataConfig, reading: Reading) -> None:
+        self.reading = reading
+        self.replies = reading.replies
         self.config = config
         self.template_text = None
         self.template = None
@@ -65,14 +66,22 @@ class RowReader:
             raise RowError("it is nested too deeply") from None
 
     def _read(self, values: dict[str, Any], folders: tuple[Path, ...]) -> Row:
-        example = read_example(values, self.config, self.replies, self.in_template)
-        if "prompt" not in example.roles and self.needs_prompt:
+        example = read_example(values, self.config, self.reading, self.in_template)
+        if "prompt" not in example.roles and self.reading.needs_prompt:
             names = ", ".join(names_for("prompt", self.config))
             raise RowError(f"no text under {names}; the columns are {_names(values)}. Set data.columns.prompt.")
         if example.task.prompt == []:
             raise RowError("the prompt has no message before the assistant's")
+        row = self._row(example, folders)
+        self._check_for_unused_media(example, row.media, folders)
+        return row if example.rejected is None else replace(row, rejected=self._row(example.rejected, folders))
+
+    def _row(self, example: Example, folders: tuple[Path, ...]) -> Row:
         messages = chat_messages(example.turns, self.config.ignore)
-        self._rewrite(messages, values)
+        self._rewrite(messages, example.task.columns)
+        if "teacher_images" in example.roles.get("images", ()):  # they also take the place of those in the messages
+            for part in (part for message in messages for part in message["content"] if part["type"] == "image"):
+                part |= {"cell": None, "options": {}}
         cells = self._media_cells(example, messages)
         for kind in ("video", "image"):
             self._place(kind, cells[kind], messages, folders)
@@ -84,7 +93,6 @@ class RowReader:
                 content += [{"type": page.kind} for page in pages] or [part]
                 media += pages
             message["content"] = content
-        self._check_for_unused_media(example, media, folders)
         roles = example.roles | ({"data.template": sorted(self.in_template)} if self.in_template else {})
         return Row(messages, media, example.task, example.tools, example.variables, example.objects, roles)
 
@@ -180,9 +188,11 @@ class RowReader:
 
     def _check_for_unused_media(self, example: Example, media: list[MediaRef], folders: tuple[Path, ...]) -> None:
         """A column that repeats what is shown is harmless, and so is a name that no file has."""
-        if self.config.columns.images is not None:
+        if self.config.columns.images is not None or self.reading.teacher:
             return
-        known = {*self.config.ignore, *names_for("response", self.config)}.union(*example.roles.values())
+        known = {*self.config.ignore, "teacher_images", *names_for("response", self.config)}.union(
+            *example.roles.values()
+        )
         for column, cell in example.task.columns.items():
             if str(column).strip().lower() in map(str.lower, known) or not looks_like_media(cell):
                 continue

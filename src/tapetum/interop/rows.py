@@ -1,13 +1,13 @@
 """A row in any tool's layout into one `Example`."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from tapetum.chat.messages import Message, text_of
 from tapetum.config.data import DataConfig
 from tapetum.errors import RowError, as_text, brief
-from tapetum.interop import gemini, hub, llama_factory, swift
+from tapetum.interop import gemini, hub, llama_factory, pairs, swift
 from tapetum.interop.cells import Columns, from_json
 from tapetum.interop.messages import chat_messages, read_turns, spells_turns, tool_schemas
 from tapetum.types import ListText, Task
@@ -19,8 +19,21 @@ USUAL_NAMES = {
     "videos": ["videos", "video"],
     "answer": ["reward_model.ground_truth", "answer", "solution", "ground_truth"],
     "response": ["response", "completion", "output"],
+    "chosen": ["chosen", "chosen_response"],
+    "rejected": ["rejected", "rejected_response", "rejected_messages"],
 }
 _QUESTIONS = ("prompt", "problem", "question")  # beside which a column may well be about the subject
+
+
+class Reading(NamedTuple):
+    """What is wanted of a row."""
+
+    replies: int = 0  # none, one to learn, or a chosen and a rejected one
+    teacher: bool = False  # `teacher_prompt` and `teacher_images` stand in for the student's
+    needs_prompt: bool = True  # an environment may give it
+
+
+_AS_PROMPT = Reading()
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,7 @@ class Example:
     variables: dict[str, Any]  # of the chat template
     objects: dict[str, Any] | None
     roles: dict[str, list[str]]  # the columns that filled each
+    rejected: "Example | None" = None  # of a preference pair, whose chosen conversation is in `turns`
 
 
 def names_for(role: str, config: DataConfig) -> list[str]:
@@ -41,17 +55,21 @@ def names_for(role: str, config: DataConfig) -> list[str]:
 
 
 def read_example(
-    values: dict[str, Any], config: DataConfig, replies: bool = False, in_template: Collection[str] = ()
+    values: dict[str, Any], config: DataConfig, reading: Reading = _AS_PROMPT, in_template: Collection[str] = ()
 ) -> Example:
     """Columns that are `in_template` are not added to the prompt a second time."""
-    row = Columns(values, config.ignore)
-    extras = Columns(values, [*config.ignore, *in_template])
+    row = Columns(pairs.unpacked(values), config.ignore)
+    extras = Columns(row.values, [*config.ignore, *in_template])
     extras.roles = row.roles
+    replies = reading.replies
     column = _prompt_column(row, config, replies)
-    turns = read_turns(row.take("prompt", column) or "")
+    paired = _paired(row, config) if replies == 2 or column is None else {}
+    turns = pairs.own_prompt(row.get(column or ""), paired, row) or read_turns(row.take("prompt", column) or "")
     if column == "instruction" and isinstance(turns, str):
         turns = llama_factory.with_input(turns, extras)
     prompt, last = _without_last_reply(turns)
+    if reading.teacher:
+        prompt = _teacher_prompt(prompt, row)
     answer = row.take("answer", *names_for("answer", config))
     answer = answer.items if isinstance(answer, ListText) else answer
     if answer is None and last:
@@ -63,12 +81,11 @@ def read_example(
         prompt, answer = hub.with_options(prompt, answer, extras)
         earlier = llama_factory.history(extras, required=column in ("query", "instruction"))
     conversation = [*earlier, *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
-    if conversation and conversation[0]["role"] != "system":
-        conversation[:0] = _system(extras, column)
-    if replies:
-        conversation += last or _response(row.take("response", *names_for("response", config)))
+    system = _system(extras, column) if conversation and conversation[0]["role"] != "system" else []
+    if replies and "chosen" not in paired:
+        last = last or _response(row.take("response", *names_for("response", config)))
     _refuse_what_would_be_lost(row, replies)
-    images = row.take("images", *names_for("images", config))
+    images = row.take("images", *["teacher_images"] * reading.teacher, *names_for("images", config))
     if images is None and config.columns.images is None:
         images = Numbered(hub.numbered_images(row))
     videos = row.take("videos", *names_for("videos", config))
@@ -76,14 +93,40 @@ def read_example(
     if tools := tool_schemas(row.get(name)) if name else []:
         row.take("tools", name)
     task = Task(prompt, answer, values)
-    return Example(task, conversation, images, videos, tools, _variables(row), swift.declared_objects(row), row.roles)
+    turns = [*system, *conversation, *(last if replies else ())]
+    example = Example(task, turns, images, videos, tools, _variables(row), swift.declared_objects(row), row.roles)
+    if replies < 2:
+        return example
+    chosen, rejected = ([*system, *one] for one in pairs.conversations(conversation, last, paired, row))
+    other = replace(example, turns=rejected, images=row.take("images", "rejected_images") or images)
+    return replace(example, turns=chosen, rejected=other)
+
+
+def _paired(row: Columns, config: DataConfig) -> pairs.Paired:
+    found = {role: row.first(names_for(role, config)) for role in ("chosen", "rejected")}
+    return {
+        role: (name, pairs.transcript(row.get(name)) or _response(row.get(name)))
+        for role, name in found.items()
+        if name
+    }
+
+
+def _teacher_prompt(prompt: str | list[Message], row: Columns) -> str | list[Message]:
+    """As in ms-swift, text takes the place of the last user message's."""
+    if row.get("teacher_prompt") in (None, ""):
+        return prompt
+    given = read_turns(row.take("prompt", "teacher_prompt"))
+    if isinstance(prompt, str) or not isinstance(given, str):
+        return _without_last_reply(given)[0]
+    place = max((place for place, turn in enumerate(prompt) if turn["role"] == "user"), default=len(prompt) - 1)
+    return [*prompt[:place], swift.with_text(prompt[place], given), *prompt[place + 1 :]]
 
 
 class Numbered(dict[int, Any]):
     """Images from columns such as `image_1`."""
 
 
-def _prompt_column(row: Columns, config: DataConfig, replies: bool) -> str | None:
+def _prompt_column(row: Columns, config: DataConfig, replies: int) -> str | None:
     """Supervised sets often repeat a conversation's first question in a column of its own."""
     names = names_for("prompt", config)
     if replies and config.columns.prompt is None and row.first(names_for("response", config)) is None:
@@ -131,7 +174,7 @@ def _variables(row: Columns) -> dict[str, Any]:
     return variables
 
 
-def _refuse_what_would_be_lost(row: Columns, replies: bool) -> None:
+def _refuse_what_would_be_lost(row: Columns, replies: int) -> None:
     """These change a row's sample in the tool that it was written for."""
     faults = {name: "holds sound, which is not supported" for name in ("audios", "audio") if row.get(name)}
     if row.get("mm_processor_kwargs"):

@@ -13,6 +13,7 @@ from tapetum.types import RowImage
 from tapetum.utils.user_code import provide_module
 
 _MARKER = re.compile(r"<bbox>|<ref-object>")
+_MEDIA_MARKER = re.compile(r"<(?:image|video)[ _]?\d{0,6}>")
 
 
 def turns(turn: Message) -> list[Message]:
@@ -23,6 +24,18 @@ def turns(turn: Message) -> list[Message]:
     reply = without(turn, asking, "assistant") | {"role": "assistant", "content": turn.get("assistant")}
     question = {"role": "user", "content": turn[asking]}
     return [question, reply] if "assistant" in turn else [without(turn, asking) | question]
+
+
+def with_text(turn: Message, text: str) -> Message:
+    """The turn with other words. Where those have no marker of their own, its media and markers go first."""
+    parts = turn["content"] if isinstance(turn["content"], list) else [turn["content"]]
+    parts = [part.get("text") if isinstance(part, dict) and part.get("text") is not None else part for part in parts]
+    media = [part for part in parts if isinstance(part, dict)]
+    if not _MEDIA_MARKER.search(text):
+        text = "".join(_MEDIA_MARKER.findall("".join(part for part in parts if isinstance(part, str)))) + text
+    elif media:  # they are in place already, or mark a place as its markers do
+        text = _MEDIA_MARKER.sub("", text)
+    return {**turn, "content": [*media, {"type": "text", "text": text}]}
 
 
 def declared_objects(row: Columns) -> dict[str, Any] | None:

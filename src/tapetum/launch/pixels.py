@@ -41,7 +41,7 @@ class PixelStore:
     """The pixels of the last `kept` rows stay, from sampling to learning."""
 
     def __init__(
-        self, dataset: Callable[[str, bool], PromptDataset], thread: EventLoopThread, kept: int, group: Any
+        self, dataset: Callable[[str, int, bool], PromptDataset], thread: EventLoopThread, kept: int, group: Any
     ) -> None:
         self._dataset = dataset
         self._thread = thread
@@ -53,7 +53,7 @@ class PixelStore:
         if (origin := prompt.origin) is None or not _missing(prompt):
             return prompt
         if (pixels := self._rows.pop(origin, None)) is None:
-            built = await self._dataset(origin.key, origin.replies).build(origin.row)
+            built = await self._dataset(origin.key, origin.replies, origin.teacher).build(origin.row)
             pixels = {item.key: item.pixels for item in built.prompt.media} if isinstance(built, Problem) else {}
         if _missing(restored := _with_pixels(prompt, pixels)):
             raise UserError(f"{origin.key}: row {origin.row} is not the same on every rank")

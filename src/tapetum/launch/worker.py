@@ -14,7 +14,7 @@ from torch import Tensor
 from tapetum.launch.engine import serve_engine
 from tapetum.launch.pixels import PixelStore
 from tapetum.launch.rpc import CollectiveRpc, explained, patient_group
-from tapetum.learn.learner import LocalLearner
+from tapetum.learn.learner import LocalLearner, Teacher
 from tapetum.parallel.layout import Layout
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.run.signals import STOPPING
@@ -35,7 +35,7 @@ class Rank:
         self.rpc = CollectiveRpc(self, device)
         self.sampling_group = patient_group()  # sampling may go on during an update
         self._between_steps = asyncio.Lock()
-        kept = 2 * -(-parts.method.rows_per_step // layout.data)
+        kept = (4 if config.teacher.path else 2) * -(-parts.method.rows_per_step // layout.data)
         self.pixels = PixelStore(parts.dataset, self.thread, kept, self.rpc.group)
         replica = parts.load() if parts.method.samples and config.rollout.engine == "native" else None
         # The sampler's thread may share it too, since nothing changes it.
@@ -44,12 +44,12 @@ class Rank:
         self.backend = pkgutil.resolve_name(name)(
             layout, parts.loader, config, memory, device, self.pixels.fetch, tower
         )
-        frozen = None
-        if (teacher := parts.teacher) is not None:  # sharded over all ranks, whatever the student's layout
-            pixels = PixelStore(lambda key, _: parts.dataset(key, False, True), self.thread, kept, self.rpc.group)
+        frozen = Teacher(self.backend, self.backend.frozen_model("off")) if parts.teaches_itself else None
+        if frozen is None and (teacher := parts.teacher) is not None:  # sharded over all ranks, whatever the layout
             backend = pkgutil.resolve_name(implementation_of(teacher.spec).sharded_backend)
-            own = memory.for_teacher(teacher.spec)
-            frozen = backend(Layout(layout.ranks), teacher, config, own, device, pixels.fetch, None)
+            plan = memory.for_teacher(teacher.spec)
+            own = backend(Layout(layout.ranks), teacher, config, plan, device, self.pixels.fetch, None)
+            frozen = Teacher(own, own.policy)
         self.learner = LocalLearner(self.backend, parts.method.objective(), frozen)
         self.engine = None if replica is None else parts.engine_beside(self.backend, replica)
 

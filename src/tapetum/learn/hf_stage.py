@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.learn.packing import MicroBatch, Siblings, tokens_in
+from tapetum.learn.packing import MicroBatch, Siblings, inseparable, tokens_in
 from tapetum.learn.stage import BaseStage, Scored, StageInput, touching_tower
 from tapetum.memory.activations import TokenLimits
 from tapetum.model.hf.model import HfModel, pad
@@ -19,6 +19,10 @@ _PROMPT_SHARE = 6  # a branch's copy of a shared prompt's keys takes about this 
 def _shared_size(siblings: Siblings) -> int:
     prompt = len(siblings[0].prompt)
     return prompt + len(siblings) * (max(map(len, siblings)) + prompt // _PROMPT_SHARE)
+
+
+def _longest_row(siblings: Siblings) -> int:
+    return len(siblings[0].prompt) + max(map(len, siblings))
 
 
 class HfStage(BaseStage):
@@ -34,23 +38,26 @@ class HfStage(BaseStage):
     def pack(self, groups: Sequence[Siblings], limits: TokenLimits) -> list[MicroBatch]:
         """A micro-batch is either branches of one prompt, or whole rows of about one length, each a tree of its own."""
         batches = []
-        rows = []
+        rows: list[Siblings] = []
         for siblings in groups:
             parts: list[Siblings] = [[]]
-            for sample in sorted(siblings, key=len):
-                if not self.share_prompts or sample.tokens.media:
-                    rows.append([sample])
-                elif _shared_size([*parts[-1], sample]) <= min(limits.kept, limits.limit):
-                    parts[-1].append(sample)
+            for samples in sorted(inseparable(siblings), key=tokens_in):
+                most = min(limits.kept, limits.limit)
+                if not self.share_prompts or any(one.tokens.media for one in samples) or _shared_size(samples) > most:
+                    rows.append(samples)
+                elif _shared_size(parts[-1] + samples) <= most:
+                    parts[-1] += samples
                 else:
-                    parts.append([sample])
+                    parts.append(samples)
             batches += [MicroBatch([part]) for part in parts if len(part) > 1]
             rows += [part for part in parts if len(part) == 1]
-        rows.sort(key=tokens_in, reverse=True)
+        rows.sort(key=_longest_row, reverse=True)
         while rows:
-            taken = rows[: max(1, limits.target // tokens_in(rows[0]))]
-            del rows[: len(taken)]
-            batches.append(MicroBatch(taken, float(len(taken) * tokens_in(taken[0]) > limits.kept)))
+            width = _longest_row(rows[0])
+            count = max(1, limits.target // (width * len(rows[0])))
+            taken = [[sample] for samples in rows[:count] for sample in samples]
+            del rows[:count]
+            batches.append(MicroBatch(taken, float(len(taken) * width > limits.kept)))
         return batches
 
     def forward(self, inputs: StageInput, incoming: None = None) -> Scored:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from tapetum.learn.backends.base import Backend
 from tapetum.learn.objective import Objective, Tokens
-from tapetum.learn.packing import MicroBatch
+from tapetum.learn.packing import MicroBatch, inseparable
 from tapetum.learn.stage import Scored, ScoringModel
 from tapetum.model.base import TrainableModel
 from tapetum.model.flops import decoder_flops, spared_flops, tower_flops
@@ -75,10 +76,17 @@ class _Means:
         return torch.stack(self.sums[name]).sum(0).tolist() if self.sums[name] else [0.0, 0.0]
 
 
-class LocalLearner(Learner):
-    """Runs an objective on a back end. A `teacher` has a back end of its own, so it need not be like the student."""
+class Teacher(NamedTuple):
+    """It has a back end of its own, and so need not be like the student, unless it is the student without LoRA."""
 
-    def __init__(self, backend: Backend, objective: Objective, teacher: Backend | None = None) -> None:
+    backend: Backend
+    model: ScoringModel
+
+
+class LocalLearner(Learner):
+    """Runs an objective on a back end."""
+
+    def __init__(self, backend: Backend, objective: Objective, teacher: Teacher | None = None) -> None:
         self.backend = backend
         self.objective = objective
         self.teacher = teacher
@@ -161,6 +169,7 @@ class LocalLearner(Learner):
     ) -> Tensor:
         """A loss for each token. Also records the metrics."""
         lengths = [len(sample.logprobs) for sample in samples]
+        pairs = [sum(len(sample.logprobs) for sample in pair) for pair in inseparable(samples)]
 
         def per_token(value: Callable[[Sample], Array | float]) -> Tensor:
             values = [np.broadcast_to(value(sample), len(sample.logprobs)) for sample in samples]
@@ -182,6 +191,7 @@ class LocalLearner(Learner):
             frozen=others,
             advantages=per_token(lambda sample: sample.advantages),
             owners=upload(np.repeat(np.arange(len(samples)), lengths), self.backend.device),
+            pairs=upload(np.repeat(np.arange(len(pairs)), pairs), self.backend.device),
             lengths=per_token(lambda sample: len(sample.logprobs)),
         )
         copies = per_token(lambda sample: sample.copies)
@@ -191,9 +201,10 @@ class LocalLearner(Learner):
             means.add("logprob_gap", (before - sampled).abs(), fresh)
         if scored.rerouted is not None:
             means.add("rerouted", scored.rerouted, torch.ones_like(scored.rerouted, dtype=torch.float32))
-        losses, metrics = self.objective.token_losses(tokens)
-        for name, values in {"entropy": scored.entropy.detach(), **metrics}.items():
-            means.add(name, values, copies)
+        means.add("entropy", scored.entropy.detach(), copies)
+        losses, metrics, shares = self.objective.token_losses(tokens)
+        for name, values in metrics.items():
+            means.add(name, values, copies if shares is None else shares)
         return losses * per_token(lambda sample: sample.copies * sample.weight)
 
     @torch.no_grad()
@@ -210,8 +221,10 @@ class LocalLearner(Learner):
         return found
 
     def logprobs(self, samples: Sequence[Sample], model: str = "policy") -> list[Array]:
-        backend = self.teacher if model == "teacher" and self.teacher else self.backend
-        found = self._score(self.frozen.get(model, backend.policy), backend.pack(samples), backend)
+        backend, scoring = self.backend, self.frozen.get(model, self.backend.policy)
+        if model == "teacher" and self.teacher is not None:
+            backend, scoring = self.teacher
+        found = self._score(scoring, backend.pack(samples), backend)
         zeros = torch.zeros(max(len(sample.logprobs) for sample in samples), device=backend.device)
         own = torch.cat([found.get(sample.number, zeros[: len(sample.logprobs)]) for sample in samples])
         summed = backend.all_reduce(own.cpu().numpy() * backend.reports)
@@ -232,9 +245,8 @@ class LocalLearner(Learner):
 
     def _begin_step(self, step: int) -> None:
         self.version = step
-        for backend in filter(None, (self.backend, self.teacher)):
-            if (features := backend.policy.features) is not None:
-                features.begin_step(step)
+        for features in filter(None, (self.backend.policy.features, self.teacher and self.teacher.model.features)):
+            features.begin_step(step)
 
     def _flops(self, batch: MicroBatch, had_old_pass: bool) -> int:
         trees = batch.trees

@@ -18,12 +18,14 @@ class Tokens(NamedTuple):
     frozen: Mapping[str, Tensor]  # those of the reference and the teacher, by name
     advantages: Tensor
     owners: Tensor  # which sample
+    pairs: Tensor  # which preference pair, from 0. A sample that is in none is alone in its own
     lengths: Tensor  # sampled tokens in the token's sample
 
 
 class TokenLosses(NamedTuple):
     loss: Tensor
     metrics: dict[str, Tensor]  # also a value a token; their means are logged
+    shares: Tensor | None = None  # of each token in those means, unless all count alike
 
 
 class Objective(Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -57,13 +58,20 @@ def image_share(groups: Sequence[Siblings]) -> float:
     return sum(item.tokens for part in segments for item in part.media) / max(1, sum(map(tokens_in, groups)))
 
 
+def inseparable(samples: Iterable[Sample]) -> list[Siblings]:
+    """Each sample alone, but for the two of a preference pair, whose loss needs both in one micro-batch."""
+    runs = groupby(samples, lambda sample: sample if sample.pair is None else sample.pair)
+    return [list(run) for _, run in runs]
+
+
 def split(siblings: Siblings, limit: int) -> list[Siblings]:
-    """A tree over the limit becomes several, each with the prompt. A single sample is never cut."""
-    parts = [siblings[:1]]
-    for sample in siblings[1:]:
-        if tokens_in(parts[-1]) + len(sample) > limit:
+    """A tree over the limit becomes several, each with the prompt. A single sample or pair is never cut."""
+    first, *others = inseparable(siblings)
+    parts = [first]
+    for samples in others:
+        if tokens_in(parts[-1]) + sum(map(len, samples)) > limit:
             parts.append([])
-        parts[-1].append(sample)
+        parts[-1] += samples
     return parts
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tapetum.learn.packing import MicroBatch, Siblings, pack, tokens_in
 from tapetum.memory.activations import TokenLimits
 from tapetum.model.base import TrainableModel
+from tapetum.model.lora import LoraState
 from tapetum.model.native.decoder import Model, Visual
 from tapetum.model.native.trees import TreeRow, filler
 from tapetum.model.vision.features import FeatureCache
@@ -46,7 +47,7 @@ class ScoringModel:
     stage: "BaseStage"
     features: FeatureCache | None
     replay: bool  # take the experts that the sampler chose
-    lora: bool  # as trained, and not as it started
+    lora: LoraState = "trained"
 
 
 class StageInput:

@@ -142,7 +142,7 @@ def _model_bytes(
         if not weight.requires_grad:
             continue
         moments = 0 if config.optim.offload or config.optim.name == "adafactor" else 8 * count
-        sizes["weights"] += stored if config.algorithm.kl and ".lora." not in name else 0  # the reference's copy
+        sizes["weights"] += stored if config.needs_reference and ".lora." not in name else 0  # the reference's copy
         sizes["gradients"] += 4 * count
         if megatron:  # whole float32 masters, shared with the moments among the ranks that hold the same cut
             cut = sharding.layout.expert if sharding.units[name] == "experts" else sharding.layout.tensor

@@ -44,10 +44,15 @@ class Supplies(NamedTuple):
 
 class Method(ABC):
     learning_rates: tuple[float, float]  # the defaults for all weights and for LoRA, from published recipes
-    on_policy: bool  # it trains on the model's own samples, and not on replies that the rows hold
+    replies: int  # that each row is read with: none, one, or a chosen and a rejected one
 
     def __init__(self, config: Config) -> None:
         self.config = config
+
+    @property
+    def on_policy(self) -> bool:
+        """Whether it trains on the model's own samples, and not on replies that the rows hold."""
+        return not self.replies
 
     @property
     def samples(self) -> bool:

@@ -9,7 +9,7 @@ from tapetum.data.prompts import PromptBuilder
 from tapetum.errors import RowError, UserError
 from tapetum.learn.learner import Learner
 from tapetum.model.files.pretrained import Pretrained
-from tapetum.rollout.rendering import Shown, render_observation
+from tapetum.rollout.rendering import Shown, after_row, render_observation
 from tapetum.types import Group, Sample, Segment, Window
 
 
@@ -58,7 +58,7 @@ async def teacher_samples(rows: PromptDataset, group: Group, numbers: list[int])
 
 async def _prompt(rows: PromptDataset, row: int, opening: Shown | None) -> Segment:
     if opening is not None:
-        return await rows.preprocess(_render_opening, opening)
+        return await rows.preprocess(_render_opening, after_row(rows.row(row), opening))
     if isinstance(built := await rows.build(row), RowError):
         raise UserError(f"teacher.path: it cannot be shown {built}")
     return built.prompt

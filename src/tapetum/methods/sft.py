@@ -20,7 +20,7 @@ from tapetum.types import Group, Minibatch, Problem, Sample
 
 class Sft(Method):
     learning_rates = 2e-5, 2e-4
-    on_policy = False
+    replies = 1
 
     @property
     def rows_per_step(self) -> int:

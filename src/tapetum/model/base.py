@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tapetum.model.architecture.spec import Spec
 from tapetum.model.files.source import Source
-from tapetum.model.lora import Lora
+from tapetum.model.lora import Lora, LoraState
 from tapetum.model.names import Entry, Value
 from tapetum.model.vision.features import FeatureCache
 
@@ -70,17 +70,17 @@ class TrainableModel(nn.Module, ABC):
         return [module for module in self.modules() if isinstance(module, Lora)]
 
     def keep_lora_start(self) -> None:
-        """For an adapter that was trained before."""
+        """For an adapter that was trained before. Only the first call counts."""
         for adapter in self._adapters():
-            adapter.start = adapter.down.detach().clone(), adapter.up.detach().clone()
+            adapter.start = adapter.start or (adapter.down.detach().clone(), adapter.up.detach().clone())
 
     @contextmanager
-    def lora_at_start(self) -> Iterator[None]:
+    def lora_as(self, state: LoraState) -> Iterator[None]:
         adapters = self._adapters()
         for adapter in adapters:
-            adapter.at_start = True
+            adapter.state = state
         try:
             yield
         finally:
             for adapter in adapters:
-                adapter.at_start = False
+                adapter.state = "trained"

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from tapetum.errors import UserError
 from tapetum.kernels.types import LowRank
 from tapetum.model.architecture.families import Family
 from tapetum.model.files.adapter import Adapter
+
+LoraState = Literal["trained", "start", "off"]  # it computes as it does now, as it did before training, or nothing
 
 
 class Lora(nn.Module):
@@ -36,7 +39,7 @@ class Lora(nn.Module):
         self.adapted = adapted
         self.rank = rank
         self.factor = factor
-        self.at_start = False  # compute what it did before training
+        self.state: LoraState = "trained"
         self.start: tuple[Tensor, Tensor] | None = None  # None where that was nothing
         bound = 1 / math.sqrt(inputs)  # as PEFT starts
         like = weight.new_empty(0, device="cpu") if weight.is_meta else weight  # ranks copy their parts from these
@@ -52,7 +55,7 @@ class Lora(nn.Module):
         self.register_buffer("blocks", blocks[:, :, None].to(self.up), persistent=False)
 
     def low_rank(self) -> LowRank | None:
-        factors = self.start if self.at_start else (self.down, self.up)
+        factors = {"trained": (self.down, self.up), "start": self.start, "off": None}[self.state]
         return None if factors is None else LowRank(*factors, self.blocks, self.factor)
 
     def forward(self, x: Tensor, base: Tensor) -> Tensor:

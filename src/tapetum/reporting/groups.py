@@ -6,7 +6,7 @@ from typing import Any
 from tapetum.rewards.graders.boxes import Box, given_boxes, true_boxes
 
 Record = dict[str, Any]
-_SHOWN = ("text", "reward", "scores", "advantage", "truncated", "error", "turns", "greedy")
+_SHOWN = ("preference", "text", "reward", "scores", "advantage", "truncated", "error", "turns", "greedy")
 _NAMES_A_BOX = re.compile(r"bbox|box_2d|box_start|<box>")
 _MOST_BOXES = 100
 

@@ -49,7 +49,7 @@ class LiveEpisode:
         self.history = History(self.builder, [opening.rendered], opening.problem.prompt)
         self.transcript.opening = opening.added_text
         self.transcript.opening_images = opening.added_images
-        self.transcript.shown = [opening.shown]
+        self.transcript.shown = [opening.added]
         self._thinking = self.builder.template.ends_in_a_thought(opening.problem.text)
 
     async def play(self, sampler: Sampler, request: Request, number: int, turn: Turn) -> Episode:

@@ -28,7 +28,7 @@ class Opening(NamedTuple):
 
     problem: Problem
     rendered: Rendered
-    shown: Shown
+    added: Shown  # what `reset` gave, as one message
     added_text: str
     added_images: tuple[RowImage, ...]
 
@@ -57,27 +57,34 @@ def render_images(builder: PromptBuilder, parts: list[Part]) -> list[Any]:
     return builder.with_media(builder.template.render(shown.messages), shown.media, math.inf).processed
 
 
+def after_row(row: Row, added: Shown) -> Shown:
+    """The row's prompt with what `reset` gave."""
+    (message,) = added.messages
+    *earlier, last = row.messages
+    if last["role"] == "user":
+        messages = [*earlier, {**last, "content": last["content"] + message["content"]}]
+    else:
+        messages = [*row.messages, message] if message["content"] else row.messages
+    return Shown(messages, [*row.media, *added.media], added.tools or row.tools, row.variables)
+
+
 def open_episode(
     builder: PromptBuilder, problem: Problem, parts: list[Part], images: list[Any], tools: list[dict[str, Any]]
 ) -> Opening:
     """`images` are those of `parts`, processed."""
     row: Row = problem.source[0]
-    (added,), media, *_ = as_template_takes(builder, [{"role": "user", "content": parts}])
-    *earlier, last = row.messages
-    if last["role"] == "user":
-        messages = [*earlier, {**last, "content": last["content"] + added["content"]}]
-    else:
-        messages = [*row.messages, added] if added["content"] else row.messages
-    shown = Shown(messages, [*row.media, *media], tools or row.tools, row.variables)
-    text = builder.template.with_variables(row.variables).render(messages, shown.tools)
+    added = as_template_takes(builder, [{"role": "user", "content": parts}])
+    added = added._replace(tools=tools, variables=row.variables)
+    shown = after_row(row, added)
+    text = builder.template.with_variables(row.variables).render(shown.messages, shown.tools)
     rendered = builder.with_media(text, [*problem.source[1], *images], math.inf)
     prompt = builder.tokenize(rendered, builder.images_to_drop([rendered]))
     if len(prompt) > builder.limit:
         raise RowError(f"with its tools and its first observation, the prompt is over {builder.limit_name}")
-    prompt = replace(prompt, origin=None if media else problem.prompt.origin)
+    prompt = replace(prompt, origin=None if added.media else problem.prompt.origin)
     thumbnails = tuple(item.thumbnail for item in rendered.processed)
     problem = replace(problem, prompt=prompt, text=text, thumbnails=thumbnails)
-    return Opening(problem, rendered, shown, text_of(added), builder.row_images(media, images))
+    return Opening(problem, rendered, added, text_of(added.messages[0]), builder.row_images(added.media, images))
 
 
 def render_observation(

@@ -17,6 +17,7 @@ from tapetum.run.settings import public_settings
 
 log = logging.getLogger("tapetum")
 _TRACKERS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
+_HEADLINES = ("reward", "loss", "accuracy")
 
 
 def import_trackers(config: Config) -> dict[str, Any]:
@@ -60,8 +61,8 @@ class Monitors:
         seconds = fmean(recent["step_seconds"] for recent in self._recent)
         left = timedelta(seconds=round(seconds * (self.steps - line["step"])))
         speed = f"{line['step_seconds']:.1f} s/step, {line['tokens_per_second']:,.0f} tokens/s"
-        shown: list[str] = [key for key in ("reward", "teacher_kl") if key in line] or ["loss"]
-        figures = ", ".join(f"{key} {line[key]:.3f}" for key in shown if line[key] is not None)
+        shown: list[str] = [key for key in ("reward", "teacher_kl") if key in line] or ["loss", "accuracy"]
+        figures = ", ".join(f"{key} {line[key]:.3f}" for key in shown if line.get(key) is not None)
         figures += f", {line['failed']} failed" if line.get("failed") else ""
         text = f"{figures} | {speed} | {left} left"
         if self._bar is None:
@@ -71,7 +72,7 @@ class Monitors:
 
     def evaluation(self, line: dict[str, Any]) -> None:
         self._track("eval", line)
-        shown = [key for key in line if key.rpartition("/")[2] in ("reward", "loss") or key.startswith("pass@")]
+        shown = [key for key in line if key.rpartition("/")[2] in _HEADLINES or key.startswith("pass@")]
         scores = ", ".join(f"{key} {line[key]:.3f}{_interval(line, key)}" for key in shown)
         failed = f", {line['failed']} failed" if line.get("failed") else ""
         log.info("evaluation at step %d | %s on %d rows%s", line["step"], scores, line["rows"], failed)

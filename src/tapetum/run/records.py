@@ -42,7 +42,8 @@ def _episode_record(group: Group, number: int, write_image: WriteImage | None) -
     episode = group.episodes[number]
     record = {"ids": episode.ids.tolist(), "text": episode.text}
     if not group.verdicts:  # a reply from the data
-        return {**record, "mask": episode.mask.astype(int).tolist()}
+        preference = {"preference": ("chosen", "rejected")[number]} if len(group.episodes) == 2 else {}
+        return {**record, "mask": episode.mask.astype(int).tolist(), **preference}
     verdict = group.verdicts[number]
     record |= {
         "logprobs": episode.sampled.logprobs.tolist(),

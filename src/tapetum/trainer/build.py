@@ -70,6 +70,8 @@ def build_trainer(parts: Parts, start_ranks: StartRanks) -> Trainer:
             scorer.vet(row.task, bool(row.media))
     identity = {"data.train": dataset.digest(), "sizes": dataset.sizes, **parts.identity}
     teacher_rows = parts.teacher_rows()
+    for one in filter(lambda one: "teacher_" in one.roles, teacher_rows.sets if teacher_rows else ()):
+        log.info("%s, for the teacher: %s", one.label, one.roles)
     parts.wait_for_user_code()
     folder = parts.cleanup.enter_context(closing(RunFolder(Path(config.output))))
     folder.claim()
@@ -90,7 +92,7 @@ def build_trainer(parts: Parts, start_ranks: StartRanks) -> Trainer:
     cursor = Cursor()
     if checkpoint is not None:
         learner.restore(checkpoint)
-        cursor = Cursor(**checkpoint.state["cursor"])
+        cursor = Cursor.from_json(checkpoint.state["cursor"])
         log.info("Resuming %s after step %d", folder.path, learner.version)
     prompts = PromptLoader(dataset, config.seed if config.data.shuffle else None, cursor)
     prompts.take_appended_rows(sizes)

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,10 +18,11 @@ from tapetum.data.prompts import PromptBuilder
 from tapetum.endpoint.agents import AgentPlayer, Agents
 from tapetum.envs.pool import Environments
 from tapetum.errors import UserError
+from tapetum.interop.rows import Reading
 from tapetum.kernels.delta_rule import use_tuned_scan
 from tapetum.learn.backends.base import Backend
 from tapetum.learn.backends.single import SingleDeviceBackend
-from tapetum.learn.learner import LocalLearner
+from tapetum.learn.learner import LocalLearner, Teacher
 from tapetum.memory.plan import MemoryPlan, plan_memory, plan_sampling
 from tapetum.methods.distillation import require_same_tokens
 from tapetum.model.base import TrainableModel
@@ -53,7 +55,7 @@ class Parts:
         self.world = world
         self.method = method_of(config)
         self.device = pick_device(config.device)
-        self.dataset = cache(self._open_dataset)
+        self._datasets = cache(self._open_dataset)
         self._loading: list[Future[None]] = []
 
     @cached_property
@@ -101,11 +103,22 @@ class Parts:
         return implementation_of(self.loader.spec)
 
     @cached_property
+    def teaches_itself(self) -> bool:
+        """The teacher is the model without its LoRA, so no second copy is loaded."""
+        model, path = self.config.model, self.config.teacher.path
+        if not path or not model.lora.enabled or (self.pretrained.adapter and self.pretrained.adapter.fixed):
+            return False
+        return path == model.path or Path(path).expanduser().resolve() == self.pretrained.folder.resolve()
+
+    @cached_property
     def teacher(self) -> ModelLoader | None:
         if not self.config.teacher.path:
             return None
+        settings = self.config.teacher_model
+        if self.teaches_itself:  # its images must come in the form that the student's tower takes
+            settings = settings.model_copy(update={"implementation": self.config.model.implementation})
         try:
-            teacher = self._open_model(self.config.teacher_model, frozen=True)
+            teacher = self._open_model(settings, frozen=True)
         except UserError as error:
             raise UserError(str(error).replace("model.p", "teacher.p")) from error
         require_same_tokens(self.pretrained, teacher.pretrained)
@@ -117,7 +130,7 @@ class Parts:
 
     def plan_memory(self, room: Room) -> MemoryPlan:
         model = self.loader.skeleton(from_config=True)
-        teacher = None if self.teacher is None else self.teacher.skeleton(from_config=True)
+        teacher = None if self.teacher is None or self.teaches_itself else self.teacher.skeleton(from_config=True)
         return plan_memory(self.config, model, teacher, room, self.layout, self.method.samples, self.method.on_policy)
 
     @cached_property
@@ -162,7 +175,10 @@ class Parts:
         reading = DataConfig(**{**dict(self.config.data.reading()), "max_prompt_tokens": 2**31})
         return self._open_preprocessor(PromptBuilder(self.teacher.pretrained, reading))
 
-    def _open_dataset(self, key: str, replies: bool = False, teacher: bool = False) -> PromptDataset:
+    def dataset(self, key: str, replies: int = 0, teacher: bool = False) -> PromptDataset:
+        return self._datasets(key, replies, teacher)
+
+    def _open_dataset(self, key: str, replies: int, teacher: bool) -> PromptDataset:
         config = self.config
         if config.data.train is None and key == "data.train" and config.sets_problems:
             sources = [DataSource(path=[{}])]  # the environment sets each problem from its seed
@@ -170,21 +186,23 @@ class Parts:
             require(config, key)
             sources = config.data.sources(key)
         preprocess = self.teacher_preprocess if teacher else self.preprocess
-        return PromptDataset(sources, key, preprocess, replies, needs_prompt=replies or not config.sets_problems)
+        return PromptDataset(
+            sources, key, preprocess, Reading(replies, teacher, bool(replies) or not config.sets_problems)
+        )
 
     def datasets(self) -> list[PromptDataset]:
         """Those of a training run. The training rows come first."""
-        replies = not self.method.on_policy
+        replies = self.method.replies
         forms = [("data.train", replies)]
         if self.config.data.eval is not None:
-            forms += dict.fromkeys([("data.eval", replies), *[("data.eval", False)] * self.method.samples])
+            forms += dict.fromkeys([("data.eval", replies), *[("data.eval", 0)] * self.method.samples])
         return [self.dataset(*form) for form in forms]
 
     def teacher_rows(self) -> PromptDataset | None:
         if self.teacher is None:
             return None
         try:
-            (rows := self.dataset("data.train", False, True)).vet()
+            (rows := self.dataset("data.train", 0, True)).vet()
         except UserError as error:
             raise UserError(f"teacher.path: it cannot be shown {error}") from None
         return rows
@@ -236,11 +254,12 @@ class Parts:
 
     def local_learner(self, model: TrainableModel) -> LocalLearner:
         backend = SingleDeviceBackend(model, self.loader, self.config, self.memory, self.implementation.stage)
-        frozen = None
-        if (teacher := self.teacher) is not None:
+        frozen = Teacher(backend, backend.frozen_model("off")) if self.teaches_itself else None
+        if frozen is None and (teacher := self.teacher) is not None:
             whole = teacher.load(self.device, self.memory.features)
             stage = implementation_of(teacher.spec).stage
-            frozen = SingleDeviceBackend(whole, teacher, self.config, self.memory.for_teacher(teacher.spec), stage)
+            own = SingleDeviceBackend(whole, teacher, self.config, self.memory.for_teacher(teacher.spec), stage)
+            frozen = Teacher(own, own.policy)
         return LocalLearner(backend, self.method.objective(), frozen)
 
     def local_engine(

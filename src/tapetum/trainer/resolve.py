@@ -9,6 +9,7 @@ from tapetum.config.schema import Config
 from tapetum.data.tables import open_table
 from tapetum.errors import UserError
 from tapetum.methods.base import Method
+from tapetum.methods.dpo import Dpo
 from tapetum.methods.grpo import Grpo
 from tapetum.methods.sft import Sft
 from tapetum.model.files.source import find_model
@@ -17,7 +18,7 @@ from tapetum.run.settings import saved_settings
 from tapetum.utils.device import default_dtype, pick_device
 from tapetum.utils.files import read_json
 
-_METHODS: dict[str, type[Method]] = {"grpo": Grpo, "sft": Sft}
+_METHODS: dict[str, type[Method]] = {"grpo": Grpo, "sft": Sft, "dpo": Dpo}
 
 
 def method_of(config: Config) -> Method:

@@ -14,6 +14,7 @@ from tapetum.learn.stage import BaseStage, Scored, ScoringModel, StageInput
 from tapetum.memory.plan import MemoryPlan
 from tapetum.model.base import TrainableModel
 from tapetum.model.loader import ModelLoader
+from tapetum.model.lora import LoraState
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.types import Array, Sample
 from tapetum.utils.device import CAPTURE_LOCK
@@ -43,7 +44,7 @@ class Backend(ABC):
     def run(self, model: ScoringModel, batches: list[MicroBatch], temperature: float, finish: Finish) -> None:
         """Score each micro-batch and hand it to `finish`. With gradients enabled, run backward from what that gives."""
         if batches:
-            weights = nullcontext() if model.lora else model.stage.model.lora_at_start()
+            weights = nullcontext() if model.lora == "trained" else model.stage.model.lora_as(model.lora)
             # fla's tuner waits for the whole device, which would spoil a graph that the sampler is capturing.
             with weights, CAPTURE_LOCK if self.model.spec.delta else nullcontext():
                 self._run(model.stage, [StageInput(model, batch, temperature) for batch in batches], finish)
@@ -69,15 +70,15 @@ class Backend(ABC):
     @abstractmethod
     def _step(self, lr: float) -> float: ...
 
-    def frozen_model(self) -> ScoringModel:
+    def frozen_model(self, lora: LoraState = "start") -> ScoringModel:
         """The model as it is before training, so before a checkpoint is restored. It shares what stays frozen."""
-        if self.loader.pretrained.adapter is not None:
+        if lora == "start" and self.loader.pretrained.adapter is not None:
             self.policy.stage.model.keep_lora_start()
         stage = self.policy.stage if self.model.has_lora else self._load_frozen_stage()
         features = self.policy.features
         if features is not None and features.trained:
             features = self.loader.load_frozen_tower(self.device)  # with no cache: each image is asked for once
-        return ScoringModel(stage, features, replay=False, lora=False)
+        return ScoringModel(stage, features, replay=False, lora=lora)
 
     @abstractmethod
     def _load_frozen_stage(self) -> BaseStage:

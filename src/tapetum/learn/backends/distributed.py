@@ -71,7 +71,7 @@ class DistributedBackend(Backend):
         features = stage.model.features
         if stage.first and features is None:
             features = frozen_tower or self.loader.load_frozen_tower(self.device, self.memory.features)
-        return ScoringModel(stage, features, self.config.model.routing_replay, lora=True)
+        return ScoringModel(stage, features, self.config.model.routing_replay)
 
     @abstractmethod
     def states(self, writing: bool) -> Iterator[State]:

@@ -37,7 +37,7 @@ class SingleDeviceBackend(Backend):
         make_stage: Callable[[Any], BaseStage],
     ) -> None:
         super().__init__(model, loader, config, memory, model.device)
-        self.policy = ScoringModel(make_stage(model), model.features, config.model.routing_replay, lora=True)
+        self.policy = ScoringModel(make_stage(model), model.features, config.model.routing_replay)
         self.optimizer = Optimizer(model.trained_weights(), config.optim)
         self._make_stage = make_stage
         self._halvings = 0  # of the token limits

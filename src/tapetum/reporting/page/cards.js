@@ -54,7 +54,7 @@ function completionBlock(completion, copies, group, look) {
   ];
   const reward = verdict === "right" || verdict === "wrong" ? short(completion.reward) : "";
   const share = reward && look.best ? completion.reward / look.best : 0;
-  const label = share > 0 ? `${Math.floor(100 * share)}% of the best, ${short(look.best)}` : verdict;
+  const label = share > 0 ? `${Math.floor(100 * share)}% of the best, ${short(look.best)}` : completion.preference ?? verdict;
   return make("div", {class: "completion"},
     make("div", {class: share > 0 && verdict === "wrong" ? "partly" : verdict}, make("b", {}, reward), make("div", {}, label)),
     make("div", {},

@@ -22,7 +22,9 @@ function metricChart(from, key) {
     series.push(...sets.map((name, index) =>
       ({name, colour: colour(index + 1), points: pointsOf(runs[0][LINES[from]], line => line[`${name}/${key}`])})));
   }
-  return chart(from === "training" ? key : `held-out ${key}`, series, {open: opener(from)});
+  const selected = from === "training" && key === "reward" && runs.some(run => run.settings["data.select"] === "history");
+  const note = selected ? "Rows that were always or never solved are drawn less often, so this can fall while the model gains. Go by the held-out reward." : "";
+  return chart(from === "training" ? key : `held-out ${key}`, series, {note, open: opener(from)});
 }
 
 function setNames(run, from) {
@@ -46,10 +48,10 @@ function timeChart(run, index) {
 }
 
 function drawCurves() {
-  const supervised = runs.some(run => run.settings.method === "sft");
+  const supervised = runs.some(run => ["sft", "dpo"].includes(run.settings.method));
   const main = {
-    "held-out": ["reward", "loss"],
-    training: ["reward", ...(supervised ? ["loss"] : []), "teacher_kl", "length", "entropy", "grad_norm", "logprob_gap", "tied"],
+    "held-out": ["reward", "loss", "accuracy"],
+    training: ["reward", ...(supervised ? ["loss"] : []), "accuracy", "margin", "teacher_kl", "length", "entropy", "grad_norm", "logprob_gap", "tied"],
   };
   const charts = keys => Object.keys(main).flatMap(from => keys(from).map(key => metricChart(from, key)));
   byId("main-charts").append(...charts(from => main[from]), ...runs.map(timeChart));
