@@ -13,6 +13,15 @@ from benchmarks.learning.tasks import TASKS
 DRAWN = {"tapetum": "tab:blue", "history": "tab:green", "trl": "tab:orange", "trl-vllm": "tab:red"}
 
 
+def with_timings(runs, timings):
+    """Where an arm was timed alone, its seconds are its steps times that."""
+    alone = {(line["arm"], line["task"]): line["step_seconds"] for line in timings}
+    for run in runs:
+        for point in run["curve"] if (seconds := alone.get((run["arm"], run["task"]))) else ():
+            point["seconds"] = point["step"] * seconds
+    return runs
+
+
 def curves_of(runs, task, arm):
     return [run["curve"] for run in runs if (run["task"], run["arm"]) == (task, arm)]
 
@@ -33,7 +42,7 @@ def reaching(curve, target):
 def show_table(runs):
     columns = "task", "arm", "steps", "s a step", "before", "after, by seed", "target", "seconds to it", "completions"
     table = Table(*columns, box=box.MARKDOWN)
-    for task, (_, _, target) in TASKS.items():
+    for task, (*_, target) in TASKS.items():
         for arm in dict.fromkeys(run["arm"] for run in runs if run["task"] == task):
             first, *_, last = mean = mean_curve(curves := curves_of(runs, task, arm))
             reached = reaching(mean, target)
@@ -48,7 +57,7 @@ def draw_curves(runs, path):
     """Each line is the mean of the seeds, in a band from the lowest to the highest."""
     figure = Figure((11, 6), layout="constrained")
     for axes, measure in zip(figure.subplots(2, len(TASKS), sharey="col"), ("seconds", "completions"), strict=True):
-        for plot, (task, (_, _, target)) in zip(axes, TASKS.items(), strict=True):
+        for plot, (task, (*_, target)) in zip(axes, TASKS.items(), strict=True):
             plot.axhline(target, color="gray", linestyle=":")
             plot.set(title=task, xlabel=measure, ylabel="held-out reward")
             for arm, color in DRAWN.items():

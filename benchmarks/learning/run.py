@@ -3,6 +3,8 @@
     python -m benchmarks.learning.run [ARM ...] [--tasks ...] [--seeds ...] [--at-once N] [--folder DIR]
 
 A run that the folder already holds is not repeated. The table and the curves cover all that it holds.
+
+Runs that share a GPU slow each other unevenly. So with `--at-once`, a short run alone gives each arm's seconds a step.
 """
 
 import argparse
@@ -13,9 +15,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, product
 from pathlib import Path
+from statistics import median
 
 from benchmarks.learning import rewards, settings
-from benchmarks.learning.report import draw_curves, show_table
+from benchmarks.learning.report import draw_curves, show_table, with_timings
 from benchmarks.learning.tasks import TASKS, write_task
 from tapetum.run.folder import read_lines
 
@@ -44,7 +47,7 @@ def command(arm, task, seed, steps, rows, output):
         "data.train": str(rows / "train.jsonl"), "data.eval": str(rows / "eval.jsonl"),
         "rollout.prompts": settings.PROMPTS, "rollout.group": settings.GROUP,
         "rollout.max_new_tokens": TASKS[task].new_tokens, "optim.lr": settings.LEARNING_RATE,
-        "eval.every": settings.EVALUATE_EVERY, "checkpoint.every": 0,
+        "eval.every": TASKS[task].steps // settings.EVALUATIONS, "checkpoint.every": 0,
         "rollout.cache_gib": 1,  # which leaves room for other runs
     }  # fmt: skip
     return [
@@ -71,16 +74,33 @@ def curve_of(output):
 
 
 def train(folder, arm, task, seed, steps):
-    output = folder / f"{arm}-{task}-{seed}"
+    """Gives the run's folder, or None if it failed."""
+    output = folder / f"{arm}-{task}-{seed}-{steps}"
     shutil.rmtree(output, ignore_errors=True)
     words = map(str, command(arm, task, seed, steps, folder / task, output))
     with output.with_name(f"{output.name}.log").open("w") as log:
         if subprocess.run([sys.executable, "-m", *words], stdout=log, stderr=log).returncode:
             print(f"{output.name} failed. See {log.name}", file=sys.stderr)
-            return False
-    with (folder / "curves.jsonl").open("a") as file:
-        file.write(json.dumps({"arm": arm, "task": task, "seed": seed, "curve": curve_of(output)}) + "\n")
-    return True
+            return None
+    return output
+
+
+def keep(path, line):
+    with path.open("a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def learn(folder, arm, task, seed):
+    if output := train(folder, arm, task, seed, TASKS[task].steps):
+        keep(folder / "curves.jsonl", {"arm": arm, "task": task, "seed": seed, "curve": curve_of(output)})
+    return output
+
+
+def time_alone(folder, arm, task):
+    if output := train(folder, arm, task, 0, settings.TIMED_STEPS):
+        seconds = median(line["step_seconds"] for line in read_lines(output / "metrics.jsonl")[1:])
+        keep(folder / "timings.jsonl", {"arm": arm, "task": task, "step_seconds": seconds})
+    return output
 
 
 def main():
@@ -88,8 +108,7 @@ def main():
     parser.add_argument("arms", nargs="*", default=["tapetum", "history", "trl"], help=", ".join([*OURS, *THEIRS]))
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
     parser.add_argument("--seeds", nargs="+", default=[0, 1, 2], type=int)
-    parser.add_argument("--steps", default=settings.STEPS, type=int)
-    parser.add_argument("--at-once", default=1, type=int, help="runs that share the GPU, which slows each")
+    parser.add_argument("--at-once", default=1, type=int, help="runs that share the GPU")
     parser.add_argument("--folder", type=Path, default=Path("runs/learning"))
     given = parser.parse_args()
     if unknown := set(given.arms) - {*OURS, *THEIRS}:
@@ -101,8 +120,12 @@ def main():
     done = {(run["arm"], run["task"], run["seed"]) for run in read_lines(folder / "curves.jsonl")}
     wanted = [run for run in product(given.arms, given.tasks, given.seeds) if run not in done]
     with ThreadPoolExecutor(given.at_once) as pool:
-        finished = list(pool.map(lambda run: train(folder, *run, given.steps), wanted))
+        finished = list(pool.map(lambda run: learn(folder, *run), wanted))
+    if given.at_once > 1:
+        timed = {(line["arm"], line["task"]) for line in read_lines(folder / "timings.jsonl")}
+        finished += [time_alone(folder, *run) for run in product(given.arms, given.tasks) if run not in timed]
     if runs := read_lines(folder / "curves.jsonl"):
+        runs = with_timings(runs, read_lines(folder / "timings.jsonl"))
         show_table(runs)
         draw_curves(runs, folder / "learning.svg")
     return not all(finished)

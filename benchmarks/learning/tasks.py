@@ -20,6 +20,7 @@ class Drawn(NamedTuple):
     question: str
     answer: str
     wrong: str  # a near miss, as the rejected reply of a pair
+    crop: Image.Image | None = None  # of the answer, for a teacher
 
 
 def _canvas():
@@ -60,7 +61,9 @@ def point(rng):
     length = rng.randint(70, 175)
     pen.line([place(0, 0), place(0, length - 20)], "red", 12)
     pen.polygon([place(0, length), *(place(0, length - 36, side * 24 / (length - 36)) for side in (-1, 1))], "red")
-    return Drawn(image, "Which letter does the arrow point to? Answer with the letter.", *letters[:2])
+    x, y = place(0, 210)
+    crop = image.crop((x - 36, y - 36, x + 36, y + 36))
+    return Drawn(image, "Which letter does the arrow point to? Answer with the letter.", *letters[:2], crop)
 
 
 def form(rng):
@@ -83,22 +86,26 @@ def form(rng):
 class Task(NamedTuple):
     draw: Callable[[random.Random], Drawn]
     new_tokens: int
+    steps: int
     target: float  # the held-out reward that the benchmark times
 
 
-TASKS = {"count": Task(count, 8, 0.6), "point": Task(point, 8, 0.8), "form": Task(form, 64, 0.8)}
+TASKS = {"count": Task(count, 8, 80, 0.5), "point": Task(point, 8, 80, 0.8), "form": Task(form, 64, 24, 0.9)}
 
 
 def write_task(name, folder):
-    """Each row also has a pair for DPO, and a hint for a teacher."""
+    """Each row also has a pair for DPO, and those of `point` have a crop for a teacher."""
     folder.mkdir(parents=True)
     rng = random.Random(name)
     for split, rows in ROWS.items():
         lines = []
         for index in range(rows):
-            image, question, answer, wrong = TASKS[name].draw(rng)
+            image, question, answer, wrong, crop = TASKS[name].draw(rng)
             image.save(folder / f"{split}-{index:03}.png", compress_level=1)
             row = {"images": [f"{split}-{index:03}.png"], "problem": question, "answer": answer}
-            row |= {"chosen": answer, "rejected": wrong, "teacher_prompt": f"The answer is {answer}. {question}"}
+            row |= {"chosen": answer, "rejected": wrong}
+            if crop is not None:
+                crop.save(folder / (file := f"{split}-{index:03}-crop.png"))
+                row |= {"teacher_images": [file], "teacher_prompt": "Which letter is this? Answer with the letter."}
             lines.append(json.dumps(row) + "\n")
         (folder / f"{split}.jsonl").write_text("".join(lines))

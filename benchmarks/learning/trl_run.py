@@ -44,7 +44,10 @@ class Curve(tf.TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         self.seconds.append(now() - self.since)
         self.since = now()
-        if state.global_step % settings.EVALUATE_EVERY == 0 or state.global_step == args.max_steps:
+        if (
+            state.global_step % (TASKS[self.name].steps // settings.EVALUATIONS) == 0
+            or state.global_step == args.max_steps
+        ):
             self.evaluate(model, state.global_step)
 
     def evaluate(self, model, step):
@@ -89,7 +92,7 @@ def main(name, folder, output, seed, steps, engine="transformers"):
         sampler = {
             "use_vllm": True,
             "vllm_mode": "colocate",
-            "vllm_gpu_memory_utilization": 0.1,
+            "vllm_gpu_memory_utilization": 0.15,
             "vllm_max_model_length": 512,
         }
         sampler["generation_kwargs"] = {"logit_bias": {banned: -100}}
