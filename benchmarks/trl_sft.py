@@ -4,7 +4,6 @@ TRL gets bf16 weights on a GPU, a frozen vision tower, no activation checkpointi
 batches ahead. The first step is warm-up.
 """
 
-import io
 import json
 import sys
 from copy import deepcopy
@@ -14,8 +13,7 @@ from statistics import median
 import pyarrow.parquet as pq
 import torch
 import transformers as tf
-from datasets import Dataset
-from PIL import Image
+from datasets import Dataset, Image
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.measure import peak_gib
@@ -33,7 +31,7 @@ def example(row):
     return {
         "prompt": [{"role": "user", "content": row["problem"].removeprefix("<image>")}],
         **{name: [{"role": "assistant", "content": row[column]}] for column, name in names.items() if column in row},
-        "image": Image.open(io.BytesIO(row["images"][0]["bytes"])).convert("RGB"),
+        "image": row["images"][0],
     }
 
 
@@ -47,11 +45,11 @@ def main(name, path, rows, output):
     reference = {"ref_model": deepcopy(model)} if workload.paired else {}
     config = settings(
         output, max_steps=workload.steps, max_length=None, per_device_train_batch_size=rows_at_once,
-        gradient_accumulation_steps=workload.prompts // rows_at_once, dataloader_num_workers=8 if CUDA else 0,
+        gradient_accumulation_steps=workload.prompts // rows_at_once, dataloader_num_workers=(8 if workload.paired else 4) * CUDA,
         gradient_checkpointing=False, bf16=CUDA, use_cpu=not CUDA, report_to="none", save_strategy="no",
         disable_tqdm=True,
     )  # fmt: skip
-    data = Dataset.from_list(list(map(example, pq.read_table(rows).to_pylist())))
+    data = Dataset.from_list(list(map(example, pq.read_table(rows).to_pylist()))).cast_column("image", Image())
     timer = StepTimer()
     trainer(
         model,

@@ -1,6 +1,7 @@
-"""The learning benchmark's table and curves."""
+"""The learning benchmark's table and curves. Run alone, it draws those of the docs from `measured/`."""
 
 from itertools import pairwise
+from pathlib import Path
 from statistics import fmean
 
 from matplotlib import rc_context
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.table import Table, box
 
 from benchmarks.learning.tasks import TASKS
+from tapetum.run.folder import read_lines
 
 DRAWN = {"tapetum": "tab:blue", "history": "tab:green", "trl": "tab:orange", "trl-vllm": "tab:red"}
 
@@ -40,15 +42,16 @@ def reaching(curve, target):
 
 
 def show_table(runs):
-    columns = "task", "arm", "steps", "s a step", "before", "after, by seed", "target", "seconds to it", "completions"
+    columns = "task", "arm", "steps", "s a step", "before", "after, by seed", "target", "completions to it", "seconds"
     table = Table(*columns, box=box.MARKDOWN)
     for task, (*_, target) in TASKS.items():
         for arm in dict.fromkeys(run["arm"] for run in runs if run["task"] == task):
             first, *_, last = mean = mean_curve(curves := curves_of(runs, task, arm))
             reached = reaching(mean, target)
-            cells = [f"{reached['seconds']:.1f}", f"{reached['completions']:,.0f}"] if reached else ["not reached"]
+            cells = [f"{reached['completions']:,.0f}"] if reached else ["not reached"]
+            cells += [f"{reached['seconds']:.1f}"] if reached and "seconds" in reached else []
             ends = " ".join(f"{curve[-1]['reward']:.3f}" for curve in curves)
-            speed = f"{last['step']:.0f}", f"{last['seconds'] / last['step']:.3f}"
+            speed = f"{last['step']:.0f}", f"{last['seconds'] / last['step']:.3f}" if "seconds" in last else ""
             table.add_row(task, arm, *speed, f"{first['reward']:.3f}", ends, str(target), *cells)
     Console(width=160).print(table)
 
@@ -61,7 +64,7 @@ def draw_curves(runs, path):
             plot.axhline(target, color="gray", linestyle=":")
             plot.set(title=task, xlabel=measure, ylabel="held-out reward")
             for arm, color in DRAWN.items():
-                if curves := curves_of(runs, task, arm):
+                if (curves := curves_of(runs, task, arm)) and measure in curves[0][0]:
                     mean = mean_curve(curves)
                     along = [point[measure] for point in mean]
                     seeds = [[point["reward"] for point in points] for points in zip(*curves, strict=False)]
@@ -70,3 +73,13 @@ def draw_curves(runs, path):
                     plot.legend(loc="lower right")
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+
+
+def report(folder, picture):
+    runs = with_timings(read_lines(folder / "curves.jsonl"), read_lines(folder / "timings.jsonl"))
+    show_table(runs)
+    draw_curves(runs, picture)
+
+
+if __name__ == "__main__":
+    report(Path(__file__).with_name("measured"), Path(__file__).parents[2] / "docs" / "learning.svg")

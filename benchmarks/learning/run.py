@@ -18,13 +18,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.learning import rewards, settings
-from benchmarks.learning.report import draw_curves, show_table, with_timings
+from benchmarks.learning.report import report
 from benchmarks.learning.tasks import TASKS, write_task
 from tapetum.run.folder import read_lines
 
 OURS = {
-    "tapetum": ("train", {"data.select": "uniform"}),
-    "history": ("train", {"data.select": "history"}),
+    "tapetum": ("train", {}),
     "default-rate": ("train", {"optim.lr": None}),
     "default-rate-no-lora": ("train", {"optim.lr": None, "model.lora.rank": 0}),
     "dpo": ("dpo", {}),
@@ -105,7 +104,7 @@ def time_alone(folder, arm, task):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("arms", nargs="*", default=["tapetum", "history", "trl"], help=", ".join([*OURS, *THEIRS]))
+    parser.add_argument("arms", nargs="*", default=["tapetum", "trl"], help=", ".join([*OURS, *THEIRS]))
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
     parser.add_argument("--seeds", nargs="+", default=[0, 1, 2], type=int)
     parser.add_argument("--at-once", default=1, type=int, help="runs that share the GPU")
@@ -124,10 +123,7 @@ def main():
     if given.at_once > 1:
         timed = {(line["arm"], line["task"]) for line in read_lines(folder / "timings.jsonl")}
         finished += [time_alone(folder, *run) for run in product(given.arms, given.tasks) if run not in timed]
-    if runs := read_lines(folder / "curves.jsonl"):
-        runs = with_timings(runs, read_lines(folder / "timings.jsonl"))
-        show_table(runs)
-        draw_curves(runs, folder / "learning.svg")
+    report(folder, folder / "learning.svg")
     return not all(finished)
 
 

@@ -21,6 +21,8 @@ from benchmarks.learning.tasks import TASKS
 from benchmarks.trl_baseline import CUDA, now
 from tapetum.utils.network import local_only
 
+VLLM_GIB = 10  # the weights and a step's keys and values take under 2
+
 
 def read(folder, split):
     rows = [json.loads(line) for line in (folder / f"{split}.jsonl").read_text().splitlines()]
@@ -36,30 +38,29 @@ class Curve(tf.TrainerCallback):
         )
         self.batch = processor(text=text, images=[[image] for image in images], padding=True, return_tensors="pt")
         self.name, self.processor, self.output = name, processor, output
-        self.seconds = []
 
     def on_train_begin(self, args, state, control, model, **_):
         self.evaluate(model, 0)
 
     def on_step_end(self, args, state, control, model, **_):
-        self.seconds.append(now() - self.since)
+        self.log("metrics", step_seconds=now() - self.since, groups=settings.PROMPTS)
         self.since = now()
-        if (
-            state.global_step % (TASKS[self.name].steps // settings.EVALUATIONS) == 0
-            or state.global_step == args.max_steps
-        ):
+        every = TASKS[self.name].steps // settings.EVALUATIONS
+        if state.global_step % every == 0 or state.global_step == args.max_steps:
             self.evaluate(model, state.global_step)
 
     def evaluate(self, model, step):
         batch = self.batch.to(model.device)
-        ids = model.generate(**batch, max_new_tokens=TASKS[self.name].new_tokens, do_sample=False)
+        ids = model.eval().generate(**batch, max_new_tokens=TASKS[self.name].new_tokens, do_sample=False)
+        model.train()
         texts = self.processor.batch_decode(ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
         scores = list(map(getattr(rewards, self.name), texts, (row["answer"] for row in self.rows)))
-        with (self.output / "eval.jsonl").open("a") as file:
-            print(json.dumps({"step": step, "reward": sum(scores) / len(scores)}), file=file)
-        lines = [{"step_seconds": seconds, "groups": settings.PROMPTS} for seconds in self.seconds]
-        (self.output / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        self.log("eval", step=step, reward=sum(scores) / len(scores))
         self.since = now()
+
+    def log(self, name, **line):
+        with (self.output / f"{name}.jsonl").open("a") as file:
+            print(json.dumps(line), file=file)
 
 
 def with_processor(folder):
@@ -72,10 +73,12 @@ def with_processor(folder):
 def main(name, folder, output, seed, steps, engine="transformers"):
     folder, output = Path(folder), Path(output)
     output.mkdir(parents=True)
-    os.environ.update(local_only(), VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", MASTER_ADDR="127.0.0.1")
+    os.environ.update(local_only(), VLLM_NO_USAGE_STATS="1")
+    os.environ.update(dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR"), "127.0.0.1"))
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for every decode length
     path = with_processor(output / "model") if engine == "vllm" else settings.MODEL
-    processor = tf.AutoProcessor.from_pretrained(path, **settings.PROCESSOR)
+    # Before torchvision 0.27 the default is Pillow, which is slower. The images need no resizing, so the two agree.
+    processor = tf.AutoProcessor.from_pretrained(path, backend="torchvision", **settings.PROCESSOR)
     processor.tokenizer.padding_side = "left"
     model = tf.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.bfloat16 if CUDA else torch.float32)
     rows, images = read(folder, "train")
@@ -92,10 +95,12 @@ def main(name, folder, output, seed, steps, engine="transformers"):
         sampler = {
             "use_vllm": True,
             "vllm_mode": "colocate",
-            "vllm_gpu_memory_utilization": 0.15,
+            "vllm_gpu_memory_utilization": VLLM_GIB * 2**30 / torch.cuda.mem_get_info()[1],
             "vllm_max_model_length": 512,
         }
         sampler["generation_kwargs"] = {"logit_bias": {banned: -100}}
+        # Left to itself, vLLM opens a store that listens on every interface.
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     config = GRPOConfig(
         output, max_steps=int(steps), seed=int(seed), num_generations=settings.GROUP,
         per_device_train_batch_size=settings.PROMPTS * settings.GROUP, max_completion_length=TASKS[name].new_tokens,

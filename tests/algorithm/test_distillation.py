@@ -206,3 +206,10 @@ def test_a_hint_replaces_the_last_question_also_in_an_episode(checkpoint, tmp_pa
         completion = group["completions"][0]
         expected = Oracle(checkpoint()).logprobs({"problem": "<image>It is 1.Go", "images": [image]}, completion["ids"])
         assert completion["teacher_logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_the_self_distillation_recipe_on_a_tiny_model(checkpoint, tmp_path):
+    rows = [{"problem": "<image>What?", "images": [noise(n)], "teacher_images": [noise(n + 2)]} for n in range(2)]
+    keys = {"config": ROOT / "recipes/self-distillation-qwen3-vl-8b-lora.yaml", "teacher.path": checkpoint()}
+    (line,) = quick_train(checkpoint(), rows, tmp_path, None, steps=1, **keys).metrics
+    assert line["teacher_kl"] != 0 and line["grad_norm"] > 0

@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracle import Oracle
 from support import (
+    ROOT,
     assemble,
     build_problems,
     encoded,
@@ -274,3 +275,13 @@ def test_two_ranks_match_one_process(checkpoint, tmp_path, layout):
     assert two.evaluations[-1]["loss"] == pytest.approx(one.evaluations[-1]["loss"], abs=1e-4)
     ours = final_weights(two.path)
     assert all(relative_error(ours[name], weight) < 1e-4 for name, weight in final_weights(one.path).items())
+
+
+def test_the_recipe_on_a_tiny_model(checkpoint, tmp_path):
+    rows = write_lines(
+        tmp_path / "pairs.jsonl", [{"prompt": f"Q{n}", "chosen": "A", "rejected": "B"} for n in range(64)]
+    )
+    recipe = ROOT / "recipes/dpo-qwen3-vl-8b-lora.yaml"
+    assert not main(["dpo", str(recipe), f"model.path={checkpoint()}", f"data.train={rows}", f"output={tmp_path}/run"])
+    first, second = read_lines(tmp_path / "run/metrics.jsonl")
+    assert first["margin"] == 0 < second["margin"] and (tmp_path / "run/adapter").is_dir()

@@ -143,7 +143,6 @@ class DataConfig(Section):
     response_prefix: str = ""
     boxes: Literal["pixels", "model"] | None = None
     shuffle: bool = True
-    select: Literal["uniform", "history"] = "uniform"
     max_prompt_tokens: PositiveInt = 16384
     max_image_pixels: PositiveInt = 64_000_000
     max_bad_rows: NonNegativeInt = 100

@@ -404,10 +404,6 @@ class Config(Section):
             raise ValueError("checkpoint.best is a metric of an evaluation, so it needs data.eval")
         if self.teacher != TeacherConfig() and not self.teacher.path:
             raise ValueError("teacher.weight and teacher.processor need teacher.path")
-        if self.data.select == "history" and (self.method != "grpo" or self.teacher.path):
-            raise ValueError(
-                "data.select=history passes over rows whose rewards tie, so it is for GRPO with no teacher"
-            )
         if self.algorithm.updates > self.rollout.prompts:
             raise ValueError("algorithm.updates is more than rollout.prompts, and an update needs a whole group")
         if self.algorithm.overlong_buffer > self.longest_episode:

@@ -2,13 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.order import Cursor, order_of
-from tapetum.data.ties import PERIODS
 from tapetum.errors import PromptTooLong, RowError, UserError
 from tapetum.types import Problem, Segment
 
@@ -32,15 +29,8 @@ class PromptLoader:
     def prefetch(self, count: int) -> None:
         """Starts on the next rows. Without workers, that would only take cores from the model."""
         if self.dataset.preprocess.workers:
-            rows = dict.fromkeys(islice(self._coming_rows(), count))
+            rows = dict.fromkeys(self._order.row(self.cursor, ahead) for ahead in range(count))
             self._ahead = {row: self._ahead.get(row) or asyncio.ensure_future(self.dataset.build(row)) for row in rows}
-
-    def _coming_rows(self) -> Iterator[int]:
-        cursor = self.cursor
-        while True:
-            row, cursor = self._order.next_row(cursor)
-            yield row
-            cursor = replace(cursor, drawn=cursor.drawn + 1)
 
     async def prefetched(self) -> list[Segment]:
         """The prompts of those rows, once they are ready. An error is left for `take` to raise."""
@@ -51,9 +41,8 @@ class PromptLoader:
         """The next usable problems, each with the number of its draw. Stops short at the draw `until`."""
         taken: list[tuple[int, Problem]] = []
         misses = 0
-        while len(taken) < count and self.cursor.drawn != until:
-            row, self.cursor = self._order.next_row(self.cursor)
-            draw = self.cursor.drawn
+        while len(taken) < count and (draw := self.cursor.drawn) != until:
+            row = self._order.row(self.cursor)
             if row not in self._ahead or not taken or misses:
                 self.prefetch(min(count - len(taken), count if until is None else until - draw))
             built = await (self._ahead.pop(row, None) or self.dataset.build(row))
@@ -62,11 +51,10 @@ class PromptLoader:
                 taken.append((draw, built))
                 misses = 0
                 continue
-            self.cursor = self._order.passing_over(self.cursor)
+            self.cursor = self._order.past_unusable(self.cursor)
             self._skip(row, built)
             misses += 1
-            epochs = 1 + (PERIODS[-1] if self.cursor.ties else 1)  # so that every row has had its turn
-            if misses >= epochs * self._order.candidates(self.cursor):
+            if misses >= 2 * self._order.candidates(self.cursor):  # so a whole epoch lies among them
                 raise UserError(f"{self.dataset.key} has no usable row. {built}")
         return taken
 

@@ -1,17 +1,14 @@
 """Which row each draw takes. It is a function of the cursor alone, so a resumed run goes on exactly."""
 
 import math
-from base64 import b64decode, b64encode
 from bisect import bisect_right
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
-from tapetum.data.ties import sits_out, with_appended_rows
 from tapetum.types import Array
 
 Growth = tuple[int, list[int]]  # a number of whole epochs, and the sets' sizes up to their end
@@ -24,17 +21,9 @@ class Cursor:
     drawn: int = 0
     bad: list[int] = field(default_factory=list)
     overlong: int = 0
-    passed_over: list[int] = field(default_factory=list)  # in a weighted mix, each set's rows that were not taken
+    passed_over: list[int] = field(default_factory=list)  # in a weighted mix, each set's rows that could not be used
     # Rows that were appended join at the start of an epoch. A weighted mix has a list for each set.
     earlier: list[list[Growth]] = field(default_factory=list)
-    ties: bytes = b""  # for `data.select=history`
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"ties": b64encode(self.ties).decode()}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Cursor":
-        return replace(cls(**stored), ties=b64decode(stored.get("ties", "")))
 
 
 @lru_cache(64)
@@ -72,16 +61,10 @@ class Order:
         self.sizes = sizes
         self.seed = seed
 
-    def next_row(self, cursor: Cursor) -> tuple[int, Cursor]:
-        """The row for the next draw, and the cursor past those before it that sit their epoch out."""
-        while sits_out(cursor.ties, *(found := self._row_and_epoch(cursor))):
-            cursor = self.passing_over(cursor)
-        return found[0], cursor
-
-    def _row_and_epoch(self, cursor: Cursor) -> tuple[int, int]:
-        epoch, place, sizes = _place(cursor.drawn, cursor.earlier[0] if cursor.earlier else [], self.sizes)
+    def row(self, cursor: Cursor, ahead: int = 0) -> int:
+        epoch, place, sizes = _place(cursor.drawn + ahead, cursor.earlier[0] if cursor.earlier else [], self.sizes)
         row = place if self.seed is None else int(_permutation(sum(sizes), self.seed, epoch)[place])
-        return self._renumbered(row, sizes), epoch
+        return self._renumbered(row, sizes)
 
     def _renumbered(self, row: int, old_sizes: list[int]) -> int:
         number, inside = _set_of(row, old_sizes)
@@ -90,13 +73,12 @@ class Order:
     def after_growth(self, cursor: Cursor, old_sizes: list[int]) -> Cursor:
         """The cursor for sets that rows have been appended to. The epoch under way ends without the new rows."""
         bad = [self._renumbered(row, old_sizes) for row in cursor.bad]
-        ties = cursor.ties and with_appended_rows(cursor.ties, old_sizes, self.sizes)
-        return replace(cursor, bad=bad, ties=ties, earlier=self._earlier(cursor, old_sizes))
+        return replace(cursor, bad=bad, earlier=self._earlier(cursor, old_sizes))
 
     def _earlier(self, cursor: Cursor, old_sizes: list[int]) -> list[list[Growth]]:
         return [_with_growth(cursor.earlier[0] if cursor.earlier else [], cursor.drawn, old_sizes)]
 
-    def passing_over(self, cursor: Cursor) -> Cursor:
+    def past_unusable(self, cursor: Cursor) -> Cursor:
         return replace(cursor, drawn=cursor.drawn + 1)
 
     def candidates(self, cursor: Cursor) -> int:
@@ -129,12 +111,12 @@ class WeightedOrder(Order):
     def _drawn(self, cursor: Cursor, number: int, taken: list[int]) -> int:
         return taken[number] + (cursor.passed_over[number] if cursor.passed_over else 0)
 
-    def _row_and_epoch(self, cursor: Cursor) -> tuple[int, int]:
-        number, taken = self._turn(cursor.drawn)
+    def row(self, cursor: Cursor, ahead: int = 0) -> int:
+        number, taken = self._turn(cursor.drawn + ahead)
         earlier = cursor.earlier[number] if cursor.earlier else []
         epoch, place, (size,) = _place(self._drawn(cursor, number, taken), earlier, [self.sizes[number]])
         inside = place if self.seed is None else int(_permutation(size, self.seed, epoch, number + 1)[place])
-        return sum(self.sizes[:number]) + inside, epoch
+        return sum(self.sizes[:number]) + inside
 
     def _earlier(self, cursor: Cursor, old_sizes: list[int]) -> list[list[Growth]]:
         _, taken = self._turn(cursor.drawn)
@@ -143,8 +125,8 @@ class WeightedOrder(Order):
             for number, size in enumerate(old_sizes)
         ]
 
-    def passing_over(self, cursor: Cursor) -> Cursor:
-        """The same set fills the draw, so that rows which are passed over do not shift the mix."""
+    def past_unusable(self, cursor: Cursor) -> Cursor:
+        """The same set fills the draw, so that rows which cannot be used do not shift the mix."""
         passed_over = list(cursor.passed_over) or [0] * len(self.sizes)
         passed_over[self._turn(cursor.drawn)[0]] += 1
         return replace(cursor, passed_over=passed_over)

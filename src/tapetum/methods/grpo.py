@@ -14,7 +14,6 @@ from tapetum.algorithm.selection import counted, minibatches
 from tapetum.config.load import require
 from tapetum.config.schema import Config
 from tapetum.data.order import Cursor
-from tapetum.data.ties import with_groups
 from tapetum.errors import UserError
 from tapetum.evaluation.outcomes import named, outcomes, require_a_reward, reward_metrics
 from tapetum.learn.objective import Objective
@@ -78,8 +77,6 @@ class RolloutSource(BatchSource):
         self._looking_ahead: asyncio.Future[None] | None = None
         self._probed: Problem | None = None
         self._sampled_until = 0.0
-        # Of the steps that the learner has had. A step draws by the record at its start, however the others race.
-        self._ties = (self.prompts.cursor.ties or bytes(len(self.prompts.dataset))) * (config.data.select == "history")
 
     def batch(self, step: int) -> Batch:
         (drawn, trained, cursor, seconds, for_teacher), probe = self.supplies.thread.run(self._next(step))
@@ -89,9 +86,6 @@ class RolloutSource(BatchSource):
                 f"Step {step + 1} was sampled with the weights of step {step - lag}, beyond "
                 f"rollout.max_staleness={self.config.rollout.max_staleness}. A weight sync was missed."
             )
-        if self._ties:
-            self._ties = with_groups(self._ties, ((group.problem.row, group.tied) for group in drawn))
-            cursor = replace(cursor, ties=self._ties)
         if for_teacher:
             trained = with_teacher_logprobs(trained, for_teacher, self.supplies.learner)
         metrics = self._figures(drawn)
@@ -114,7 +108,7 @@ class RolloutSource(BatchSource):
         ahead = self.config.rollout.max_staleness
         probe = None if self._probed is None else asyncio.ensure_future(self._probe(self._probed, step))
         for later in range(step + len(self._started), max(step + 1, min(step + ahead + 1, self.config.steps))):
-            self._started.append(asyncio.ensure_future(self._collect(later, self._ties)))
+            self._started.append(asyncio.ensure_future(self._collect(later)))
         rollouts = await self._started.popleft()
         if ahead:
             problems = [group.problem for group in rollouts.drawn]
@@ -129,14 +123,13 @@ class RolloutSource(BatchSource):
         turn = await self.player.sampler.generate(request)[0]
         return Sample.of(Window(problem.prompt, (turn.segment,), turn.routes))
 
-    async def _collect(self, step: int, ties: bytes) -> _Rollouts:
+    async def _collect(self, step: int) -> _Rollouts:
         """With `algorithm.max_refills`, groups that teach nothing are replaced by new ones, that many times at most."""
         wanted = self.config.rollout.prompts
         seconds: dict[str, float] = defaultdict(float)
         drawn: list[Group] = []
         useful: list[Group] = []
         async with self._drawing:
-            self.prompts.cursor = replace(self.prompts.cursor, ties=ties)
             rows = await _timed(seconds, "data_seconds", self.prompts.take(wanted))
             # The rewards decide how many rows it takes.
             for left in range(self.refills, -1, -1) if self.refills else ():

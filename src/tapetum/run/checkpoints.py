@@ -38,7 +38,6 @@ class _Cursor(BaseModel):
     overlong: int
     passed_over: list[NonNegativeInt] = []
     earlier: list[list[Any]] = []
-    ties: str = ""
 
 
 class _State(BaseModel):

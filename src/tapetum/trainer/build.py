@@ -92,7 +92,7 @@ def build_trainer(parts: Parts, start_ranks: StartRanks) -> Trainer:
     cursor = Cursor()
     if checkpoint is not None:
         learner.restore(checkpoint)
-        cursor = Cursor.from_json(checkpoint.state["cursor"])
+        cursor = Cursor(**checkpoint.state["cursor"])
         log.info("Resuming %s after step %d", folder.path, learner.version)
     prompts = PromptLoader(dataset, config.seed if config.data.shuffle else None, cursor)
     prompts.take_appended_rows(sizes)

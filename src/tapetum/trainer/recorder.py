@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from tapetum.config.schema import Config
@@ -103,7 +104,7 @@ class Recorder:
     def checkpoint(self, learner: Learner, step: int, cursor: Cursor) -> None:
         self.begin()
         self.folder.flush()
-        state = {"step": step, "cursor": cursor.as_json(), "identity": self.identity}
+        state = {"step": step, "cursor": asdict(cursor), "identity": self.identity}
         save_checkpoint(self.folder.path, state, learner.save, self.checkpoint_format)
         log.info("Saved step %d", step)
 

@@ -22,9 +22,7 @@ function metricChart(from, key) {
     series.push(...sets.map((name, index) =>
       ({name, colour: colour(index + 1), points: pointsOf(runs[0][LINES[from]], line => line[`${name}/${key}`])})));
   }
-  const selected = from === "training" && key === "reward" && runs.some(run => run.settings["data.select"] === "history");
-  const note = selected ? "Rows that were always or never solved are drawn less often, so this can fall while the model gains. Go by the held-out reward." : "";
-  return chart(from === "training" ? key : `held-out ${key}`, series, {note, open: opener(from)});
+  return chart(from === "training" ? key : `held-out ${key}`, series, {open: opener(from)});
 }
 
 function setNames(run, from) {
