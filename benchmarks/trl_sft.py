@@ -43,9 +43,10 @@ def main(name, path, rows, output):
         (DPOConfig, DPOTrainer, PAIRS) if workload.paired else (SFTConfig, SFTTrainer, MICRO_BATCH)
     )
     reference = {"ref_model": deepcopy(model)} if workload.paired else {}
+    workers = (8 if workload.paired else 4) if CUDA else 0
     config = settings(
         output, max_steps=workload.steps, max_length=None, per_device_train_batch_size=rows_at_once,
-        gradient_accumulation_steps=workload.prompts // rows_at_once, dataloader_num_workers=(8 if workload.paired else 4) * CUDA,
+        gradient_accumulation_steps=workload.prompts // rows_at_once, dataloader_num_workers=workers,
         gradient_checkpointing=False, bf16=CUDA, use_cpu=not CUDA, report_to="none", save_strategy="no",
         disable_tqdm=True,
     )  # fmt: skip

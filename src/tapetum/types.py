@@ -1,7 +1,7 @@
 """The few types that travel between data, engine, rewards and learner."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -99,6 +99,10 @@ class Segment:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def without_pixels(self) -> "Segment":
+        media = tuple(replace(item, pixels=item.pixels.new_empty(0)) for item in self.media)
+        return replace(self, media=media, unprocessed=None)
 
     @property
     def is_sampled(self) -> bool:

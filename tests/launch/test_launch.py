@@ -196,3 +196,18 @@ def remainder(folder):
     values = torch.empty(128, 192, dtype=torch.int16)
     Checkpoint(folder).read_into(values, "optimizer/layers.1.mlp.down.weight/remainder", Box.of(values.shape))
     return values
+
+
+def test_a_save_that_torchrun_would_cut_short_is_pointed_out(checkpoint, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    for seconds in ("600", "0"):
+        monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", seconds)
+        quick_train(checkpoint(), [{"problem": "Hi"}], tmp_path / seconds, steps=1)
+        assert ("torchrun would cut" in caplog.text) == (seconds == "0")
+
+
+@slow
+def test_the_command_that_checks_layouts():
+    command = [sys.executable, "-m", "tools.check_layouts", "--ranks", "2", "--only", "data"]
+    lines = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert lines[0].startswith("passed   torch: data: logprob_gap") and len(lines) == 2

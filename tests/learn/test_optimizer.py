@@ -7,7 +7,7 @@ from transformers.optimization import Adafactor
 
 from tapetum.config.schema import OptimConfig
 from tapetum.kernels.adamw import join
-from tapetum.learn.optimizer import Optimizer, learning_rate
+from tapetum.learn.optimizer import Moments, Optimizer, learning_rate
 
 
 @pytest.mark.parametrize("name", ["adamw", "adafactor"])
@@ -59,3 +59,11 @@ def test_adafactor_in_small_blocks_equals_the_librarys(monkeypatch, shape):
         ours.step(1e-2)
         theirs.step()
     assert relative_error(weight - start, other - start) < 1e-4
+
+
+def test_offloaded_moments_take_little_more_than_their_size_in_powers_of_two():
+    moments, shapes = Moments(torch.device("cpu"), offload=True), [(96, 32), (192, 32), (32, 96), (32,)] * 56
+    made = [moments.zeros(shape).add_(number) for number, shape in enumerate(shapes)]
+    assert all(moment.eq(number).all() for number, moment in enumerate(made))
+    slabs = {moment.untyped_storage().data_ptr(): moment.untyped_storage().nbytes() for moment in made}.values()
+    assert all(size.bit_count() == 1 for size in slabs) and sum(slabs) < 1.15 * sum(one.nbytes for one in made)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import urllib3
 from episodes import assert_turns_match_transformers
 from support import (
     QUICK,
@@ -29,7 +30,7 @@ import tapetum
 from tapetum.config.load import load_config
 from tapetum.launch.run import open_trainer
 from tapetum.rollout.engine import Request, SamplingParams
-from tapetum.rollout.vllm import nccl
+from tapetum.rollout.vllm import ipc, nccl
 from tapetum.rollout.vllm.engine import VllmEngine
 from tapetum.run.folder import read_lines
 from tapetum.trainer.loop import Trainer
@@ -97,6 +98,17 @@ def test_our_own_servers_are_started_restarted_and_stopped(checkpoint, tmp_path,
             assert trainer.player.sampler.engine.pool.servers[0].setting(
                 "model_config.multimodal_config.language_model_only"
             )
+            for server in trainer.player.sampler.engine.pool.servers:
+                for route in (
+                    "/pause",
+                    "/collective_rpc",
+                    "/update_weights",
+                    "/sleep",
+                    "/v1/load_lora_adapter",
+                    GENERATE,
+                ):
+                    for headers in ({}, {"Authorization": "Bearer guess"}):
+                        assert urllib3.request("POST", server.url + route, json={}, headers=headers).status == 401
             servers()[-1].kill()
         return step(trainer)
 
@@ -209,6 +221,29 @@ def test_the_nccl_protocol_with_a_socket_in_place_of_nccl(checkpoint, tmp_path, 
     keys = {"rollout.vllm.transport": "nccl", "rollout.vllm.bucket_mib": 0.2}
     assert largest_gap(train(checkpoint(), tmp_path, server.url, **keys)) < 1e-4
     assert len(buckets) > 40 and max(buckets) > 1
+
+
+def test_the_ipc_protocol_with_bytes_in_place_of_handles(checkpoint, tmp_path, monkeypatch):
+    """On a server that tapetum starts, with a frozen tower."""
+
+    def handles(tensors, devices):
+        buckets.append(len(tensors))
+        return [{"this CPU": (tensor.numpy(), *[None] * 6)} for tensor in tensors]
+
+    def step_unless_an_outsider_can_pause(trainer):
+        (server,) = trainer.player.sampler.engine.pool.servers
+        assert urllib3.request("POST", f"{server.url}/pause").status == 401
+        return step(trainer)
+
+    buckets, step = [], Trainer.train_step
+    monkeypatch.setattr(ipc, "handles", handles)
+    monkeypatch.setattr(Trainer, "train_step", step_unless_an_outsider_can_pause)
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    keys = {**managed(), "steps": 3, "rollout.vllm.transport": "ipc", "rollout.vllm.bucket_mib": 0.2, "optim.lr": 3e-3}
+    assert largest_gap(quick_train(checkpoint(), mixed_rows(), tmp_path, **keys)) < 1e-4
+    assert len(buckets) > 30 and max(buckets) > 1
+    assert "Failed to load weights" not in (tmp_path / "vllm-0.log").read_text()
 
 
 @shared

@@ -1,5 +1,6 @@
 """What goes wrong before a vLLM server serves. `test_vllm.py` has the real servers."""
 
+import os
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from vllm_support import answering
 
 import tapetum
 from tapetum.config.load import load_config, parse_overrides
+from tapetum.launch.local import local_ranks
 from tapetum.rollout.vllm.media import _levels
 from tapetum.rollout.vllm.process import serve_arguments
 from tapetum.utils.network import free_port
@@ -119,6 +121,7 @@ def test_our_server_gets_its_gpus_and_does_not_outlive_a_killed_trainer(tmp_path
         ("qwen3_vl", 1, {}, "--language-model-only"),
         ("qwen3_vl", 1, {"model.lora.rank": 12, "rollout.vllm.lora": "adapter"}, "--max-lora-rank 16"),
         ("qwen3_vl", 1, {"rollout.vllm.tensor": 2}, "--tensor-parallel-size 2"),
+        ("qwen3_vl", 1, {}, "--config-format hf --tokenizer-mode hf --load-format hf"),
     ],
 )
 def test_flags_follow_the_data(checkpoint, family, rows, keys, flags):
@@ -135,3 +138,18 @@ def test_bf16_pixels_survive_the_way_through_bytes(checkpoint):
     levels = _levels(pixels, parts.pretrained.processor.image_processor).unflatten(1, (3, -1))
     again = (levels / 255 - torch.tensor(mean)[:, None]) / torch.tensor(spread)[:, None]
     assert torch.equal(again.flatten(1).bfloat16(), pixels)
+
+
+def test_a_server_finds_the_programs_beside_its_own(checkpoint, tmp_path):
+    (helper := tmp_path / "its-helper").write_text("#!/bin/sh\necho 'ValueError: the helper ran'")
+    helper.chmod(0o755)
+    keys = {"rollout.engine": "vllm", "rollout.vllm.command": program(tmp_path, "its-helper; exit 1")}
+    with pytest.raises(tapetum.UserError, match="the helper ran"):
+        quick_train(checkpoint(), mixed_rows(), tmp_path / "run", **keys)
+
+
+@pytest.mark.parametrize(("url", "pinned"), [("http://127.0.0.1:1", True), ("http://server.invalid:1", False)])
+def test_nccl_is_kept_to_loopback_only_where_the_server_is_there_too(monkeypatch, url, pinned):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    with local_ranks(load_config(None, {"rollout.url": url, "rollout.vllm.transport": "nccl"}), 1):
+        assert ("NCCL_SOCKET_IFNAME" in os.environ) == pinned and "GLOO_SOCKET_IFNAME" in os.environ

@@ -164,7 +164,7 @@ class VllmConfig(Section):
     servers: PositiveInt | None = None
     tensor: PositiveInt = 1
     sleep: bool | None = None
-    transport: Literal["disk", "nccl"] = "disk"
+    transport: Literal["disk", "ipc", "nccl"] = "disk"
     lora: Literal["merged", "adapter"] = "merged"
     folder: Text | None = None
     bucket_mib: PositiveFloat = 512.0
@@ -300,6 +300,7 @@ class ParallelConfig(Section):
     backend: Literal["torch", "megatron"] = "torch"
     ray: str | None = None
     restarts: NonNegativeInt = 3
+    spread: bool = True
 
 
 class CheckpointConfig(Section):

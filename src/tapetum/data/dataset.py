@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 
+from torch import Tensor
+
 from tapetum.config.data import DataSource
 from tapetum.data.digest import VETTED_ROWS, data_digest, digest_version
 from tapetum.data.preprocessor import Preprocessor
@@ -85,6 +87,7 @@ class PromptDataset:
         self.key = key
         self.replies = reading.replies
         self.teacher = reading.teacher
+        self.with_pixels = True
         self.preprocess = preprocess
         self.builder = preprocess.builder
         self.sets = [RowSet(source, key, self.builder, reading) for source in sources]
@@ -107,14 +110,19 @@ class PromptDataset:
         return replace(row, task=replace(row.task, key=self.key, set_name=rows.name, set_row=inside))
 
     async def build(self, index: int) -> Problem | RowError:
+        return await self._build(index, self.with_pixels)
+
+    async def pixels(self, index: int) -> dict[str, Tensor]:
+        """Those of the row's prompt, by their keys."""
+        built = await self._build(index, with_pixels=True)
+        return {item.key: item.pixels for item in built.prompt.media} if isinstance(built, Problem) else {}
+
+    async def _build(self, index: int, with_pixels: bool) -> Problem | RowError:
         try:
-            row = self.row(index)
-            problem = await self.preprocess(problem_with_replies if self.replies else PromptBuilder.problem, index, row)
+            origin = Origin(self.key, self.replies, self.teacher, index)
+            return await self.preprocess(_problem, origin, self.row(index), with_pixels)
         except RowError as error:
             return type(error)(f"{self.where(index)}: {error}")
-        prompt = replace(problem.prompt, origin=Origin(self.key, self.replies, self.teacher, index))
-        replies = tuple(_after(prompt, problem.prompt, episode) for episode in problem.replies)
-        return replace(problem, prompt=prompt, replies=replies)
 
     def first_rows(self) -> Iterator[Row]:
         """Each set's first that has media, or else its first."""
@@ -172,6 +180,13 @@ class PromptDataset:
             if fits and self.digest(digest_version(digest), sizes) == digest:
                 return sizes
         return None
+
+
+def _problem(builder: PromptBuilder, origin: Origin, row: Row, with_pixels: bool) -> Problem:
+    problem = problem_with_replies(builder, origin.row, row) if origin.replies else builder.problem(origin.row, row)
+    prompt = replace(problem.prompt if with_pixels else problem.prompt.without_pixels(), origin=origin)
+    replies = tuple(_after(prompt, problem.prompt, episode) for episode in problem.replies)
+    return replace(problem, prompt=prompt, replies=replies, source=problem.source if with_pixels else None)
 
 
 def _after(prompt: Segment, equal: Segment, episode: Episode) -> Episode:

@@ -11,7 +11,7 @@ from tapetum.config.schema import ModelConfig
 from tapetum.data.prompts import PromptBuilder
 from tapetum.errors import UserError
 from tapetum.model.files.pretrained import Pretrained
-from tapetum.workers.pool import CallFailed, ProcessPool
+from tapetum.workers.pool import HERE, CallFailed, Machines
 
 Result = TypeVar("Result")
 _VARIABLES = {
@@ -35,14 +35,14 @@ def _worker_builder(model: ModelConfig, *settings: Any) -> PromptBuilder:
 class Preprocessor:
     """Runs functions of a `PromptBuilder`. Its `workers` give what `builder` gives, to the bit."""
 
-    def __init__(self, builder: PromptBuilder, workers: int = 0, pin: bool = False) -> None:
+    def __init__(self, builder: PromptBuilder, workers: int = 0, pin: bool = False, machines: Machines = HERE) -> None:
         self.builder = builder
         self.workers = workers
         self._pool = None
         self._started: asyncio.Future[Any] | None = None
         if workers:
             settings = builder.pretrained.settings, builder.config, builder.keep_images, builder.process.keep_png
-            self._pool = ProcessPool("data", partial(_worker_builder, *settings), workers, True, _VARIABLES, pin)
+            self._pool = machines.pool("data", partial(_worker_builder, *settings), workers, True, _VARIABLES, pin)
 
     async def __call__(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Until the workers have started, the work is done here. So is what fails there.

@@ -11,7 +11,7 @@ from tapetum.config.schema import Config, McpTools, Tool
 from tapetum.envs.mcp import McpServer
 from tapetum.envs.session import Session, Setup
 from tapetum.errors import UserError
-from tapetum.workers.pool import CallFailed, ProcessPool
+from tapetum.workers.pool import HERE, CallFailed, Machines, WorkerPool
 
 Service = TypeVar("Service")
 # A fork cannot follow a library's threads, and there are enough processes to fill the cores.
@@ -33,17 +33,21 @@ def require_code(key: str, code: Any, built_in: str = "") -> None:
 
 
 def episode_pool(
-    key: str, make_service: Callable[[], Service], config: Config, variables: Mapping[str, str] = {}
-) -> ProcessPool[Service]:
+    key: str,
+    make_service: Callable[[], Service],
+    config: Config,
+    variables: Mapping[str, str] = {},
+    machines: Machines = HERE,
+) -> WorkerPool[Service]:
     """The user's code is loaded once, and a worker is forked for each episode under way."""
     size = max(config.rollout.env_workers, config.rollout.group, config.eval.samples)
-    return ProcessPool(key, make_service, size, preload=True, variables={**_VARIABLES, **variables})
+    return machines.pool(key, make_service, size, preload=True, variables={**_VARIABLES, **variables})
 
 
 class Environments:
     """Their code is loaded in the background."""
 
-    def __init__(self, config: Config, chat_format: ChatFormat) -> None:
+    def __init__(self, config: Config, chat_format: ChatFormat, machines: Machines) -> None:
         if not str(config.environment).startswith("gymnasium:"):
             require_code("environment", config.environment, "gymnasium:ID")
         tools = [(tool.function, tool.kwargs) for tool in config.tools if isinstance(tool, Tool)]
@@ -57,7 +61,7 @@ class Environments:
             config.environment, config.environment_kwargs, tools, servers, chat_format, config.data.max_image_pixels
         )
         self.key = "tools" if config.environment is None else "environment"
-        self.pool = episode_pool(self.key, partial(Session, setup), config)
+        self.pool = episode_pool(self.key, partial(Session, setup), config, machines=machines)
         self.tool_schemas: list[dict[str, Any]] = []
 
     async def load(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tapetum.errors import UserError
-from tapetum.launch.pixels import PixelStore, without_pixels
+from tapetum.launch.pixels import PixelStore, lacks_pixels
 from tapetum.launch.rpc import explained
 from tapetum.rollout.engine import POLL_SECONDS, Engine, Request, SequenceId, Turn
 from tapetum.types import Segment
@@ -26,16 +26,21 @@ def _receive(source: int, group: Any) -> Any:
     return message[0]
 
 
+async def _with_pixels(requests: list[Request], pixels: PixelStore) -> list[Request]:
+    prompts = await gather(pixels.restored(request.prompt) for request in requests)
+    return [replace(request, prompt=prompt) for request, prompt in zip(requests, prompts, strict=True)]
+
+
 async def serve_engine(engine: Engine, pixels: PixelStore, group: Any, between_steps: asyncio.Lock) -> None:
     """On any other rank: take the first rank's calls, make one step, and answer."""
     while (calls := await asyncio.to_thread(_receive, 0, group)) is not None:
         try:
             requests = [arguments[0] for method, arguments in calls if method == "submit"]
-            prompts = iter(await gather(pixels.restored(request.prompt) for request in requests))
+            restored = iter(await _with_pixels(requests, pixels))
             async with between_steps:
                 for method, arguments in calls:
                     if method == "submit":
-                        engine.submit(replace(arguments[0], prompt=next(prompts)))
+                        engine.submit(next(restored))
                     else:
                         getattr(engine, method)(*arguments)
                 answer: tuple[list[Turn] | UserError, bool] = await engine.step(), engine.busy
@@ -73,8 +78,10 @@ class _RemoteEngine(threading.Thread):
 class DistributedEngine(Engine):
     """On the first rank. Groups go to the ranks in turn. `refresh_all` has every rank take the new weights."""
 
-    def __init__(self, local: Engine, refresh_all: Callable[[int], None], group: Any) -> None:
+    def __init__(self, local: Engine, refresh_all: Callable[[int], None], pixels: PixelStore, group: Any) -> None:
         self.local = local
+        self._pixels = pixels
+        self._awaiting_pixels: list[Request] = []
         self._refresh_all = refresh_all
         self._results: queue.SimpleQueue[list[Turn] | BaseException] = queue.SimpleQueue()
         self._remotes = {rank: _RemoteEngine(rank, group, self._results) for rank in range(1, group.size())}
@@ -98,8 +105,11 @@ class DistributedEngine(Engine):
         if request.multi_turn:
             self._ranks |= {SequenceId(request.id, number): rank for number in range(len(request.max_tokens))}
         if rank and request.prompt.origin is not None:
-            request = replace(request, prompt=without_pixels(request.prompt))
-        self._call(rank, "submit", request)
+            request = replace(request, prompt=request.prompt.without_pixels())
+        if not rank and lacks_pixels(request.prompt):
+            self._awaiting_pixels.append(request)
+        else:
+            self._call(rank, "submit", request)
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
         self._unanswered += 1
@@ -125,6 +135,9 @@ class DistributedEngine(Engine):
         while self._unsent:
             rank, calls = self._unsent.popitem()
             self._remotes[rank].inbox.put(calls)
+        requests, self._awaiting_pixels = self._awaiting_pixels, []
+        for request in await _with_pixels(requests, self._pixels):
+            self.local.submit(request)
         if self.busy and not self.local.busy and self._results.empty():
             await asyncio.sleep(POLL_SECONDS / 10)
         turns = await self.local.step() if self.local.busy else []

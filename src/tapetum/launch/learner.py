@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tapetum.launch.pixels import with_segments, without_pixels
 from tapetum.launch.rpc import CollectiveRpc
 from tapetum.learn.learner import Learner
 from tapetum.model.base import TrainableModel
@@ -34,7 +33,7 @@ class DistributedLearner(Learner):
     def update(self, minibatches: Sequence[Minibatch], lr: float) -> dict[str, float | None]:
         self._gathered.cache_clear()
         self.whole = False  # after a failure the ranks are out of step, and cannot save
-        sent = [Minibatch(with_segments(samples, without_pixels), total) for samples, total in minibatches]
+        sent = [Minibatch([], total) for _, total in minibatches]  # the back end hands each rank its own samples
         learned = self.call("update", minibatches, lr, sent=(sent, lr))
         self.version += 1
         self.whole = True
@@ -42,7 +41,7 @@ class DistributedLearner(Learner):
 
     def logprobs(self, samples: Sequence[Sample], model: str = "policy") -> list[Array]:
         self._gathered.cache_clear()
-        return self.call("logprobs", samples, model, sent=(with_segments(samples, without_pixels), model))
+        return self.call("logprobs", samples, model, sent=([], model))
 
     def value(self, parameter: Tensor) -> Tensor:
         return self._gathered(self._names[parameter])

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 import cloudpickle
 import torch
@@ -20,7 +21,7 @@ from tapetum.config.base import describe
 from tapetum.config.paths import ROWS
 from tapetum.config.schema import Config, Tool
 from tapetum.parallel.world import World
-from tapetum.utils.network import local_only
+from tapetum.utils.network import is_loopback, local_only
 from tapetum.workers.child import python_module, start_child
 
 _GRACE = 30.0  # seconds
@@ -55,7 +56,7 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
     """They meet through a file and talk over loopback, so nothing listens on the network."""
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tapetum-")))
-        for name in local_only().keys() - os.environ.keys():
+        for name in _kept_local(config) - os.environ.keys():
             os.environ[name] = local_only()[name]
             cleanup.callback(os.environ.pop, name)
         threads = max(1, torch.get_num_threads() // count)
@@ -73,6 +74,13 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
             threading.Thread(target=_watch, args=(child, rank, ended), daemon=True).start()
         cleanup.callback(ended.set)
         yield worlds[0]
+
+
+def _kept_local(config: Config) -> set[str]:
+    """A server on another machine has to reach the first rank, to take its weights over NCCL."""
+    hosts = [urlsplit(url).hostname or "" for url in config.rollout.url or ()]
+    remote = config.rollout.vllm.transport == "nccl" and not all(map(is_loopback, hosts))
+    return local_only().keys() - {"NCCL_SOCKET_IFNAME"} if remote else set(local_only())
 
 
 def _file_store(path: str, count: int) -> object:

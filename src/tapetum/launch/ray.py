@@ -3,33 +3,27 @@
 import logging
 import os
 import signal
-import socket
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tapetum.config.load import completed, require
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
 from tapetum.launch.rpc import RankLost
-from tapetum.launch.run import run_rank
 from tapetum.model.architecture.spec import read_spec
 from tapetum.model.files.source import find_model
 from tapetum.parallel.layout import choose_layout
-from tapetum.parallel.world import TIMEOUT, World
-from tapetum.rollout.vllm.pool import ServerLost, ServerPool
+from tapetum.parallel.world import World
+from tapetum.rollout.vllm.server import KEY_VARIABLE, server_key
 from tapetum.run.signals import Signals
-from tapetum.trainer.parts import Parts
-from tapetum.trainer.resolve import method_of, resolve_training
-from tapetum.utils.log import show_log
-from tapetum.utils.network import LOOPBACK, local_only
+from tapetum.trainer.resolve import method_of
 
 try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+    from tapetum.launch.actor import RunActor
+    from tapetum.workers.cluster import portable_variables
 except ImportError as error:
     raise UserError("parallel.ray needs Ray: install the extra named ray") from error
 
@@ -37,50 +31,6 @@ log = logging.getLogger("tapetum")
 PLACEMENT_SECONDS = 600  # an autoscaler may have to start machines
 _LAST_WORDS_SECONDS = 5
 _DIED = ray.exceptions.RayActorError
-
-
-class _Worker:
-    """Errors that a user can act on are returned, since Ray would wrap them in a traceback."""
-
-    def __init__(self, folder: str) -> None:
-        os.chdir(folder)
-        show_log()
-        self.host = ray.util.get_node_ip_address()
-        if self.host == LOOPBACK:
-            os.environ.update(local_only())
-
-    def whereabouts(self) -> tuple[str, int]:
-        return ray.get_runtime_context().get_node_id(), os.getpid()
-
-    def listen(self) -> tuple[str, int]:
-        """torch's store would otherwise listen on every interface."""
-        self._listener = socket.create_server((self.host, 0))
-        return self._listener.getsockname()
-
-    def learn(self, config: Config, world: World, meeting: tuple[str, int]) -> BaseException | None:
-        def store() -> TCPStore:
-            listener = self._listener.detach() if world.rank == 0 else None
-            return TCPStore(*meeting, world.size, world.rank == 0, TIMEOUT, master_listen_fd=listener)
-
-        try:
-            run_rank(config, replace(world, store=store))
-        except UserError as error:
-            return (RankLost if isinstance(error, RankLost | ServerLost) else UserError)(str(error))
-        except KeyboardInterrupt as stop:
-            return RankLost(f"The first rank got {stop}, and has saved.")
-        return None
-
-    def serve(self, config: Config, number: int) -> str | UserError:
-        """The server ends with this actor's process."""
-        try:
-            parts = Parts(resolve_training(completed(config, {"rollout.vllm.servers": 1})), ExitStack())
-            self._servers = ServerPool(parts.config, parts.pretrained, parts.device, 0)
-            with parts.cleanup:
-                self._servers.start(parts.datasets(), Path(config.output), self.host, number)
-            self._servers.connect(self._servers.servers[0])
-        except UserError as error:
-            return UserError(str(error))
-        return self._servers.servers[0].url
 
 
 def train_on_ray(config: Config) -> None:
@@ -123,11 +73,12 @@ def _place(config: Config, cleanup: ExitStack) -> list[Any]:
             f"parallel.ray: {len(needs)} workers need a CPU each and {sum(needs)} GPUs, and for {PLACEMENT_SECONDS} s "
             f"the cluster has not had them free. It has {ray.available_resources()}."
         )
-    actor = ray.remote(_Worker)
+    actor = ray.remote(RunActor)
+    key = {KEY_VARIABLE: server_key()} if servers else {}
     return [
         actor.options(
             num_cpus=1, num_gpus=count, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)
-        ).remote(os.getcwd())
+        ).remote(os.getcwd(), portable_variables(), key)
         for index, count in enumerate(needs)
     ]
 

@@ -53,12 +53,6 @@ class CollectiveRpc:
                 method, arguments = message[0]
                 getattr(self.target, method)(*arguments)
 
-    def gather(self, value: Any) -> list[Any]:
-        """On the first rank, every rank's value."""
-        values: list[Any] = [None] * dist.get_world_size()
-        dist.gather_object(value, values if dist.get_rank() == 0 else None, 0, self.group)
-        return values
-
     def close(self) -> None:
         with self._lock:
             if not self._failure:

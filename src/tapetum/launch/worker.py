@@ -14,6 +14,7 @@ from torch import Tensor
 from tapetum.launch.engine import serve_engine
 from tapetum.launch.pixels import PixelStore
 from tapetum.launch.rpc import CollectiveRpc, explained, patient_group
+from tapetum.launch.shares import GlooCourier
 from tapetum.learn.learner import LocalLearner, Teacher
 from tapetum.parallel.layout import Layout
 from tapetum.run.checkpoints import Checkpoint
@@ -36,19 +37,18 @@ class Rank:
         self.sampling_group = patient_group()  # sampling may go on during an update
         self._between_steps = asyncio.Lock()
         kept = (4 if config.teacher.path else 2) * -(-parts.method.rows_per_step // layout.data)
-        self.pixels = PixelStore(parts.dataset, self.thread, kept, self.rpc.group)
+        self.pixels = PixelStore(parts.dataset, kept)
+        self.courier = GlooCourier(self.pixels, self.thread, self.rpc.group)
         replica = parts.load() if parts.method.samples and config.rollout.engine == "native" else None
         # The sampler's thread may share it too, since nothing changes it.
         tower = None if replica is None or replica.trains_tower else replica.features
         name = _MEGATRON if config.parallel.backend == "megatron" else parts.implementation.sharded_backend
-        self.backend = pkgutil.resolve_name(name)(
-            layout, parts.loader, config, memory, device, self.pixels.fetch, tower
-        )
+        self.backend = pkgutil.resolve_name(name)(layout, parts.loader, config, memory, device, self.courier, tower)
         frozen = Teacher(self.backend, self.backend.frozen_model("off")) if parts.teaches_itself else None
         if frozen is None and (teacher := parts.teacher) is not None:  # sharded over all ranks, whatever the layout
             backend = pkgutil.resolve_name(implementation_of(teacher.spec).sharded_backend)
             plan = memory.for_teacher(teacher.spec)
-            own = backend(Layout(layout.ranks), teacher, config, plan, device, self.pixels.fetch, None)
+            own = backend(Layout(layout.ranks), teacher, config, plan, device, self.courier, None)
             frozen = Teacher(own, own.policy)
         self.learner = LocalLearner(self.backend, parts.method.objective(), frozen)
         self.engine = None if replica is None else parts.engine_beside(self.backend, replica)
@@ -77,9 +77,9 @@ class Rank:
     def save(self, folder: Path) -> list[dict[str, str] | OSError]:
         """A rank that cannot write gives its error in place of its files, and stays in step."""
         try:
-            return self.rpc.gather(self.learner.save(folder))
+            return self.courier.gather(self.learner.save(folder))
         except (OSError, SafetensorError) as error:
-            return self.rpc.gather(OSError(f"rank {self.backend.rank}: {error}"))
+            return self.courier.gather(OSError(f"rank {self.backend.rank}: {error}"))
 
     def serve_sampling(self) -> None:
         if self.engine is not None:

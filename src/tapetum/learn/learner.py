@@ -225,10 +225,10 @@ class LocalLearner(Learner):
         if model == "teacher" and self.teacher is not None:
             backend, scoring = self.teacher
         found = self._score(scoring, backend.pack(samples), backend)
-        zeros = torch.zeros(max(len(sample.logprobs) for sample in samples), device=backend.device)
-        own = torch.cat([found.get(sample.number, zeros[: len(sample.logprobs)]) for sample in samples])
-        summed = backend.all_reduce(own.cpu().numpy() * backend.reports)
-        return np.split(summed, list(accumulate(len(sample.logprobs) for sample in samples))[:-1])
+        ends = list(accumulate(map(len, found.values())))
+        on_host = np.split(torch.cat(list(found.values())).cpu().numpy(), ends[:-1]) if found else []
+        everyones = backend.collect(dict(zip(found, on_host, strict=True)))
+        return [everyones[sample.number] for sample in samples]
 
     def value(self, parameter: Tensor) -> Tensor:
         return self.backend.gather(self._names[parameter])

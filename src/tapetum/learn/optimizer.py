@@ -35,22 +35,41 @@ def clipping(norm: float, config: OptimConfig) -> float:
     return min(1.0, config.max_grad_norm / (norm + 1e-6)) if config.max_grad_norm else 1.0
 
 
+class Moments:
+    """Makes them, on the device or offloaded.
+
+    torch rounds each pinned allocation up to a power of two, so offloaded ones are cut from slabs of such sizes.
+    """
+
+    def __init__(self, device: torch.device, offload: bool) -> None:
+        self.device = device
+        self.offload = offload
+        self.values = 0  # in all slabs
+        self._free: list[Tensor] = []  # the rest of each
+
+    def zeros(self, shape: Sequence[int]) -> Tensor:
+        if not self.offload:
+            return torch.zeros(shape, device=self.device)
+        size = math.prod(shape)
+        place = next((place for place, rest in enumerate(self._free) if len(rest) >= size), len(self._free))
+        if place == len(self._free):
+            slab = 1 << (max(size, min(self.values // 8, 4 * _BLOCK), 1) - 1).bit_length()
+            self._free.append(torch.zeros(slab, device="cpu", pin_memory=self.device.type == "cuda"))
+            self.values += slab
+        moment, self._free[place] = self._free[place][:size], self._free[place][size:]
+        return moment.view(shape)
+
+
 class Block:
     """The rows of one weight from `row` on, with their master's remainder and, for AdamW, their moments."""
 
-    def __init__(self, weight: Tensor, grad: Tensor, row: int, config: OptimConfig) -> None:
+    def __init__(self, weight: Tensor, grad: Tensor, row: int, moments: Moments | None) -> None:
         self.weight = weight
         self.grad = grad
         self.row = row
         self.state = {} if weight.dtype == torch.float32 else {"remainder": torch.zeros_like(weight, dtype=torch.int16)}
-        if config.name == "adamw":
-            self.state |= {name: _moment(grad.shape, grad.device, config) for name in ("exp_avg", "exp_avg_sq")}
-
-
-def _moment(shape: Sequence[int], device: torch.device, config: OptimConfig) -> Tensor:
-    if config.offload:
-        return torch.zeros(shape, device="cpu", pin_memory=device.type == "cuda")
-    return torch.zeros(shape, device=device)
+        if moments is not None:
+            self.state |= {name: moments.zeros(grad.shape) for name in ("exp_avg", "exp_avg_sq")}
 
 
 @contextmanager
@@ -63,11 +82,11 @@ def _on_device(state: dict[str, Tensor], device: torch.device, offload: bool) ->
         state[name].copy_(moment, non_blocking=moment.is_cuda)
 
 
-def _adafactor_moments(grad: Tensor, config: OptimConfig) -> dict[str, Tensor]:
+def _adafactor_moments(grad: Tensor, moments: Moments) -> dict[str, Tensor]:
     if grad.dim() == 1:
-        return {"exp_avg_sq": _moment(grad.shape, grad.device, config)}
+        return {"exp_avg_sq": moments.zeros(grad.shape)}
     shapes = {"exp_avg_sq_row": grad.shape[:-1], "exp_avg_sq_col": grad.shape[:-2] + grad.shape[-1:]}
-    return {name: _moment(shape, grad.device, config) for name, shape in shapes.items()}
+    return {name: moments.zeros(shape) for name, shape in shapes.items()}
 
 
 def _adafactor_step(blocks: list[Block], grad: Tensor, moments: dict[str, Tensor], step: Step) -> None:
@@ -99,6 +118,7 @@ class Optimizer:
         self.steps = torch.zeros((), dtype=torch.int64)
         sizes = [-(-weight.numel() // 64) * 64 for weight in weights.values()]  # aligned for the matrix kernels
         self.grads = next(iter(weights.values()), self.steps).new_zeros(sum(sizes), dtype=torch.float32)
+        moments = Moments(self.grads.device, config.offload)
         self.blocks: dict[str, list[Block]] = {}
         self._adafactor: dict[str, tuple[Tensor, dict[str, Tensor]]] = {}  # a whole weight's gradient and moments
         for (name, weight), space in zip(weights.items(), self.grads.split(sizes), strict=True):
@@ -106,10 +126,15 @@ class Optimizer:
             # `.data` gives each gradient its own version counter, which autograd would otherwise share.
             weight.grad = grad = space[: weight.numel()].view_as(weight).data
             if config.name == "adafactor":
-                self._adafactor[name] = grad, _adafactor_moments(grad, config)
+                self._adafactor[name] = grad, _adafactor_moments(grad, moments)
             rows = max(1, _BLOCK * len(weight) // max(1, weight.numel()))
             self.blocks[name] = [
-                Block(weight.detach()[row : row + rows], grad[row : row + rows], row, config)
+                Block(
+                    weight.detach()[row : row + rows],
+                    grad[row : row + rows],
+                    row,
+                    moments if config.name == "adamw" else None,
+                )
                 for row in range(0, len(weight), rows)
             ]
 

@@ -10,12 +10,12 @@ from tapetum.types import Task
 
 
 @contextmanager
-def with_image_files(task: Task, wanted: bool) -> Iterator[Task]:
+def with_image_files(task: Task, wanted: bool, parent: str | None) -> Iterator[Task]:
     """Images that are stored inside the row get a file for as long as it is scored."""
     if not wanted or all(isinstance(image.stored, str) for image in task.images):
         yield task
         return
-    with tempfile.TemporaryDirectory(prefix="tapetum-") as folder:
+    with tempfile.TemporaryDirectory(prefix=".tapetum-", dir=parent) as folder:
         images = []
         for number, image in enumerate(task.images):
             path = Path(folder, f"{number}.png")

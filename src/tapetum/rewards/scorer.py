@@ -22,7 +22,7 @@ from tapetum.rewards.worker import RewardFunctions
 from tapetum.types import Answer, Task, Verdict
 from tapetum.utils.event_loop import gather
 from tapetum.utils.log import WarnOnce
-from tapetum.workers.pool import CallFailed, CallTimedOut, ProcessPool
+from tapetum.workers.pool import HERE, CallFailed, CallTimedOut, Machines, WorkerLost
 
 _KEYS = ("data.train", "data.eval")
 _BOXES_UNSET = (
@@ -71,8 +71,11 @@ async def _without_culprits(call: Callable[..., Awaitable[list[Verdict]]], answe
 class Scorer:
     """Each set of rows has its own terms. A `held_out_reward` takes the place of every held-out set's."""
 
-    def __init__(self, config: Config, held_out_reward: list[RewardTerm] | None = None) -> None:
+    def __init__(
+        self, config: Config, held_out_reward: list[RewardTerm] | None = None, machines: Machines = HERE
+    ) -> None:
         self.config = config
+        self._shared_folder = machines.shared_folder
         self._warn = WarnOnce()
         self._functions: list[tuple[Any, dict[str, Any], str]] = []
         self._signatures: list[Signature] = []
@@ -83,8 +86,8 @@ class Scorer:
             for key in _KEYS
             for name, own in config.rewards(key).items()
         }
-        workers = config.scoring.workers or min(8, os.cpu_count() or 1)
-        self.pool = ProcessPool("reward", partial(RewardFunctions, self._functions), workers, preload=False)
+        workers = config.scoring.workers or min(8, os.cpu_count() or 1) * machines.nodes
+        self.pool = machines.pool("reward", partial(RewardFunctions, self._functions), workers, preload=False)
 
     def _load(self, terms: list[RewardTerm]) -> list[_Term]:
         """Terms that differ only in weight share one function."""
@@ -143,7 +146,8 @@ class Scorer:
         if isinstance(term.scorer, Judge):
             verdicts = await term.scorer(task, answers)
         else:
-            with with_image_files(task, self._signatures[term.scorer].wants_image_files) as with_files:
+            wanted = self._signatures[term.scorer].wants_image_files
+            with with_image_files(task, wanted, self._shared_folder) as with_files:
                 verdicts = await self._call(term.settings, term.scorer, with_files, answers, step)
         for verdict in verdicts:
             if verdict.error:
@@ -162,6 +166,8 @@ class Scorer:
             calls = build_calls(signature, task, some, form, state)
             try:
                 return await self.pool.call(timeouts * scoring.timeout, RewardFunctions.score, number, calls, len(some))
+            except WorkerLost as lost:
+                return [Verdict(error=str(lost), excused=True)] * len(some)
             except CallTimedOut:
                 error = f"no result within scoring.timeout={scoring.timeout:g} s"
             except CallFailed as failure:

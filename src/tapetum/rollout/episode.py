@@ -20,7 +20,7 @@ from tapetum.rollout.engine import Request, Turn
 from tapetum.rollout.rendering import Opening, as_template_takes, render_observation
 from tapetum.rollout.sampler import Sampler
 from tapetum.types import Episode, Problem, Segment, Transcript, Verdict
-from tapetum.workers.pool import CallFailed, CallTimedOut, Worker
+from tapetum.workers.pool import CallFailed, CallTimedOut, Worker, WorkerLost
 
 
 class LiveEpisode:
@@ -36,6 +36,7 @@ class LiveEpisode:
         self.snapshot = snapshot
         self.transcript = Transcript()
         self.truncated = False
+        self.lost = False  # with the machine that its environment was on
 
     async def reset(self, problem: Problem, seed: int, tools: list[dict[str, Any]]) -> list[Part]:
         row, processed = problem.source
@@ -159,7 +160,9 @@ class LiveEpisode:
         try:
             yield
         except (CallFailed, RowError) as error:
-            self.transcript.failure = self.transcript.failure or Verdict(error=f"environment: {error}", excused=excused)
+            self.lost |= isinstance(error, WorkerLost)
+            failure = Verdict(error=f"environment: {error}", excused=excused or self.lost)
+            self.transcript.failure = self.transcript.failure or failure
 
 
 def with_found_paths(row: Row) -> dict[str, Any]:

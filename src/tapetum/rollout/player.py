@@ -21,6 +21,7 @@ from tapetum.rollout.sampler import Sampler
 from tapetum.types import Answer, Episode, Group, Problem, Window
 from tapetum.utils.event_loop import gather
 from tapetum.utils.log import WarnOnce
+from tapetum.workers.pool import TRIES
 
 # In a request's seed, to keep their random numbers apart.
 TRAINING_STREAM = 0
@@ -97,6 +98,21 @@ class EnvironmentPlayer(Player):
         self._warn = WarnOnce()
 
     async def play(self, problem: Problem, seed: tuple[int, ...], params: SamplingParams) -> Group:
+        """Where an environment is lost with its machine, the group is played again from the same seeds."""
+        for _ in range(TRIES):
+            group, lives = await self._play_once(problem, seed, params)
+            if not any(live.lost for live in lives):
+                break
+        for live in lives:
+            if live.transcript.failure:
+                self._warn.about_error(f"An episode failed. {live.transcript.failure.error}")
+            if not self.config.teacher.path:
+                live.transcript.shown.clear()
+        return group
+
+    async def _play_once(
+        self, problem: Problem, seed: tuple[int, ...], params: SamplingParams
+    ) -> tuple[Group, list[LiveEpisode]]:
         async with AsyncExitStack() as workers:
             with self.sampler.expecting():
                 async with self._admitting:
@@ -114,12 +130,7 @@ class EnvironmentPlayer(Player):
                 return await lives[number].play(self.sampler, whole, number, await first_turns[number])
 
             episodes = await gather(map(played, range(params.n)))
-        for live in lives:
-            if live.transcript.failure:
-                self._warn.about_error(f"An episode failed. {live.transcript.failure.error}")
-            if not self.config.teacher.path:
-                live.transcript.shown.clear()
-        return Group(openings[0].problem, episodes)
+        return Group(openings[0].problem, episodes), lives
 
     def _requests(
         self, lives: list[LiveEpisode], openings: list[Opening], seed: tuple[int, ...], params: SamplingParams

@@ -1,5 +1,7 @@
 """Ctrl-C, SIGTERM and SIGHUP stop a run at once, except while the weights and the logs disagree."""
 
+import logging
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -7,6 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PATIENCE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 class Stopped(KeyboardInterrupt):
@@ -50,3 +53,12 @@ class Signals:
         if not self._holds and (number := self._pending):
             self._pending = None
             raise Stopped(number)
+
+
+def warn_of_torchruns_patience(save_seconds: float) -> None:
+    """torchrun kills its workers soon after it has passed a signal on, and nothing that they do can delay that."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and save_seconds > float(os.environ.get(_PATIENCE, 30)):
+        logging.getLogger("tapetum").warning(
+            "This save took %.0f s, and torchrun would cut one short on a stop. Start it with %s=%.0f.",
+            *(save_seconds, _PATIENCE, 3 * save_seconds),
+        )

@@ -39,6 +39,7 @@ from tapetum.trainer.implementations import Implementation, implementation_of
 from tapetum.trainer.resolve import method_of
 from tapetum.utils.device import Room, pick_device
 from tapetum.utils.event_loop import EventLoopThread
+from tapetum.workers.pool import HERE, Machines
 
 _FIXED_FOR_A_RUN = (
     "method", "seed", "model.dtype", "model.train_vision", "model.text_only", "model.lora", "model.processor",
@@ -49,10 +50,13 @@ _FIXED_FOR_A_RUN = (
 class Parts:
     """`config` is resolved. `cleanup` closes what is opened. `world` is a launcher's, if one started this process."""
 
-    def __init__(self, config: Config, cleanup: ExitStack, world: World | None = None) -> None:
+    def __init__(
+        self, config: Config, cleanup: ExitStack, world: World | None = None, machines: Machines = HERE
+    ) -> None:
         self.config = config
         self.cleanup = cleanup
         self.world = world
+        self.machines = machines
         self.method = method_of(config)
         self.device = pick_device(config.device)
         self._datasets = cache(self._open_dataset)
@@ -156,8 +160,12 @@ class Parts:
     def _open_preprocessor(self, builder: PromptBuilder) -> Preprocessor:
         """A quarter of the cores is left to the trainer. Ranks after the first build only their own rows."""
         has_images = builder.spec.family.tower and not self.config.model.text_only
-        workers = min(12, len(os.sched_getaffinity(0)) * 3 // 4) if self.device.type == "cuda" and has_images else 0
-        preprocessor = Preprocessor(builder, min(workers, 3) if self.world and self.world.rank else workers, pin=True)
+        on_gpu = self.device.type == "cuda"
+        workers = 0
+        if has_images and (on_gpu or self.machines.nodes > 1):
+            most = 3 if self.world and self.world.rank else 12
+            workers = min(most, len(os.sched_getaffinity(0)) * 3 // 4) * self.machines.nodes
+        preprocessor = Preprocessor(builder, workers, on_gpu, self.machines)
         self._closed_at_the_end(preprocessor)
         return preprocessor
 
@@ -214,7 +222,7 @@ class Parts:
             if config.teacher.path:
                 raise UserError("eval.reward is not set, and data.eval has no other reward to be scored with")
             require(config, "reward")
-        scorer = Scorer(config, held_out_reward)
+        scorer = Scorer(config, held_out_reward, self.machines)
         self._closed_at_the_end(scorer.pool)
         self._loading.append(self.thread.start(scorer.load()))
         return scorer
@@ -224,7 +232,7 @@ class Parts:
         """Their code loads in the background."""
         if self.config.environment is None and not self.config.tools:
             return None
-        environments = Environments(self.config, self.pretrained.format)
+        environments = Environments(self.config, self.pretrained.format, self.machines)
         self._closed_at_the_end(environments.pool)
         self._loading.append(self.thread.start(environments.load()))
         return environments

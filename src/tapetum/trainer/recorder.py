@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
+from time import perf_counter
 from typing import Any
 
 from tapetum.config.schema import Config
@@ -18,6 +19,7 @@ from tapetum.run.kept import best_steps, remove_old, save_checkpoint, set_aside_
 from tapetum.run.monitors import Monitors
 from tapetum.run.records import evaluation_record
 from tapetum.run.settings import changed_settings, config_text
+from tapetum.run.signals import warn_of_torchruns_patience
 from tapetum.types import Group
 
 log = logging.getLogger("tapetum")
@@ -105,7 +107,9 @@ class Recorder:
         self.begin()
         self.folder.flush()
         state = {"step": step, "cursor": asdict(cursor), "identity": self.identity}
+        start = perf_counter()
         save_checkpoint(self.folder.path, state, learner.save, self.checkpoint_format)
+        warn_of_torchruns_patience(perf_counter() - start)
         log.info("Saved step %d", step)
 
     def remove_old(self) -> None:

@@ -9,7 +9,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import cloudpickle
 import psutil
@@ -22,6 +22,7 @@ from tapetum.workers.server import HEADER, tensor_bytes
 Service = TypeVar("Service", covariant=True)
 Result = TypeVar("Result")
 _LOAD_SECONDS = 600  # a user's file may load a model
+TRIES = 3  # of work whose machine is lost under it
 _SOCKET_BUFFER = 2**21  # so that an image goes in few pieces
 
 
@@ -33,10 +34,15 @@ class CallTimedOut(CallFailed):
     """The worker has been ended."""
 
 
+class WorkerLost(CallFailed):
+    """The worker's machine has gone, which is no fault of the call."""
+
+
 class Worker(Protocol[Service]):
     """One copy of a pool's service, which keeps its state between calls."""
 
-    alive: bool
+    @property
+    def alive(self) -> bool: ...
 
     async def call(self, timeout: float | None, function: Callable[..., Result], *arguments: Any) -> Result:
         """Runs `function(service, *arguments)` there."""
@@ -57,7 +63,7 @@ class WorkerPool(ABC, Generic[Service]):
         self._idle: list[Worker[Service]] = []
 
     @abstractmethod
-    async def _start(self) -> Worker[Service]:
+    async def start_worker(self) -> Worker[Service]:
         """Returns once the worker has made its service. Raises `UserError` if it cannot."""
 
     @abstractmethod
@@ -67,7 +73,9 @@ class WorkerPool(ABC, Generic[Service]):
     @asynccontextmanager
     async def worker(self) -> AsyncIterator[Worker[Service]]:
         async with self._free:
-            worker = self._idle.pop() if self._idle else await self._start()
+            while self._idle and not self._idle[-1].alive:  # its machine has gone since
+                self._idle.pop()
+            worker = self._idle.pop() if self._idle else await self.start_worker()
             try:
                 yield worker
             finally:
@@ -75,8 +83,19 @@ class WorkerPool(ABC, Generic[Service]):
                     self._idle.append(worker)
 
     async def call(self, timeout: float | None, function: Callable[..., Result], *arguments: Any) -> Result:
+        for _ in range(TRIES - 1):
+            with suppress(WorkerLost):
+                async with self.worker() as worker:
+                    return await worker.call(timeout, function, *arguments)
         async with self.worker() as worker:
             return await worker.call(timeout, function, *arguments)
+
+
+def pickled_service(key: str, make_service: Callable[[], Any]) -> bytes:
+    try:
+        return cloudpickle.dumps(make_service)
+    except Exception as error:
+        raise UserError(f"{key}: it cannot be sent to another process ({error}). Put it in a file.") from error
 
 
 class ProcessPool(WorkerPool[Service]):
@@ -97,10 +116,7 @@ class ProcessPool(WorkerPool[Service]):
         super().__init__(size)
         self._key = key
         self._pin = pin
-        try:
-            setup = pickle.dumps((sys.path, cloudpickle.dumps(make_service), preload))
-        except Exception as error:
-            raise UserError(f"{key}: it cannot be sent to another process ({error}). Put it in a file.") from error
+        setup = pickle.dumps((sys.path, pickled_service(key, make_service), preload))
         self._control, theirs = socket.socketpair()
         with theirs:
             command = python_module("tapetum.workers.server", theirs.fileno())
@@ -108,7 +124,7 @@ class ProcessPool(WorkerPool[Service]):
         self._control.setblocking(True)  # whatever socket.setdefaulttimeout says
         self._control.sendall(len(setup).to_bytes(HEADER) + setup)
 
-    async def _start(self) -> Worker[Service]:
+    async def start_worker(self) -> Worker[Service]:
         try:
             ours, theirs = socket.socketpair()
             with theirs:
@@ -124,6 +140,17 @@ class ProcessPool(WorkerPool[Service]):
     def close(self) -> None:
         self._server.communicate()
         self._control.close()
+
+
+class Machines(NamedTuple):
+    """Where pools keep their workers. By default, that is this machine."""
+
+    pool: Callable[..., WorkerPool[Any]] = ProcessPool  # it takes `ProcessPool`'s arguments
+    nodes: int = 1
+    shared_folder: str | None = None  # for files that workers read, if they do not see this machine's own
+
+
+HERE = Machines()
 
 
 class _ReplyReader(pickle.Unpickler):

@@ -2,9 +2,11 @@
 
 import socket
 import struct
+from types import SimpleNamespace
 
 import torch
-from vllm.distributed.weight_transfer import nccl_engine
+from tapetum_vllm import WorkerExtension
+from vllm.distributed.weight_transfer import ipc_engine, nccl_engine
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 set_up_kernel = UnquantizedFusedMoEMethod._setup_kernel
@@ -32,10 +34,13 @@ class SocketCommunicator:
         self.connection.close()
 
 
-class Extension:
+class Extension(WorkerExtension):
     pass
 
 
 UnquantizedFusedMoEMethod._setup_kernel = repack_reloaded_experts
 nccl_engine.worker_init_process_group = SocketCommunicator
+# In place of a handle on a GPU's memory, an array.
+ipc_engine.rebuild_cuda_tensor = lambda values, *_: torch.from_numpy(values)
+torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid="this CPU")
 torch.cuda.current_stream = torch.accelerator.synchronize = lambda *_: None

@@ -88,6 +88,10 @@ class Backend(ABC):
         """Their sums over all ranks."""
         return figures
 
+    def collect(self, found: dict[int, Array]) -> dict[int, Array]:
+        """On the first rank, what all ranks have found."""
+        return found
+
     @abstractmethod
     def gather(self, name: str) -> Tensor:
         """The whole current value of a parameter."""

@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from tapetum.kernels import adamw
 from tapetum.learn.backends.base import Backend
 from tapetum.learn.packing import MicroBatch, Siblings, by_prompt, split, tokens_in
 from tapetum.learn.stage import BaseStage, ScoringModel, Stage
+from tapetum.memory.activations import TokenLimits
 from tapetum.memory.plan import MemoryPlan
 from tapetum.model.export import write_shards
 from tapetum.model.flops import decoder_flops
@@ -30,10 +32,23 @@ from tapetum.types import Array, Sample
 from tapetum.utils.device import GIB, Room
 from tapetum.utils.regions import Box
 
-# All ranks call it together, with all the samples and with their own. It gives the latter, with their pixels.
-FetchPixels = Callable[[Sequence[Sample], list[Sample]], list[Sample]]
 State = tuple[str, Box, dict[str, Tensor]]  # for a box of a rank's tensor: "weights", and the optimizer's by kind
 Tensors = Mapping[str, Tensor]  # what a rank holds of each parameter
+
+
+class Share(NamedTuple):
+    batches: list[MicroBatch]
+    embeds: bool  # the rank runs the first stage, and so needs their pixels
+
+
+class Courier(Protocol):
+    """Between the first rank and the others. All ranks call each method together."""
+
+    def scatter(self, shares: Sequence[Share]) -> list[MicroBatch]:
+        """The first rank gives every rank's share, and each gets its own."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Gives the first rank every rank's value, and the others nothing."""
 
 
 class DistributedBackend(Backend):
@@ -50,7 +65,7 @@ class DistributedBackend(Backend):
         config: Config,
         memory: MemoryPlan,
         device: torch.device,
-        fetch_pixels: FetchPixels,
+        courier: Courier,
     ) -> None:
         super().__init__(plan.model, loader, config, memory, device)
         self.plan = plan
@@ -59,7 +74,7 @@ class DistributedBackend(Backend):
         self.place = self.layout.place(self.rank)
         self.reports = self.place.stage == self.layout.pipeline - 1 and self.rank % self.layout.degree == 0
         self.holders = plan.holders()
-        self._fetch_pixels = fetch_pixels
+        self._courier = courier
         self._names: dict[Tensor, str] = {weight: name for name, weight in plan.parameters.items()}
 
     def _empty_stage(self, plan: ShardingPlan, split: TokenSplit) -> Stage:
@@ -89,6 +104,9 @@ class DistributedBackend(Backend):
         dist.all_reduce(total)
         return total.cpu().numpy()
 
+    def collect(self, found: dict[int, Array]) -> dict[int, Array]:
+        return {key: value for one in self._courier.gather(found if self.reports else {}) for key, value in one.items()}
+
     def free_bytes(self) -> int:
         """The least on any rank, so that all of them pack alike."""
         least = torch.tensor(max(Room.of(self.device).free - self.gathered_bytes, GIB // 4), device=self.device)
@@ -96,11 +114,17 @@ class DistributedBackend(Backend):
         return int(least)
 
     def pack(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        """Every rank works out the micro-batches of all, and keeps its own."""
-        if not samples:
-            return []
-        layout = self.layout
+        """Only the first rank's `samples` count. It works out the micro-batches of all, and sends each its own."""
         limits = self.memory.activations.limits(self.free_bytes())
+        if self.rank:
+            return self._courier.scatter([])
+        by_rank = self._pack_all(samples, limits) if samples else [[]] * self.layout.data
+        places = map(self.layout.place, range(self.layout.ranks))
+        return self._courier.scatter([Share(by_rank[place.data], place.stage == 0) for place in places])
+
+    def _pack_all(self, samples: Sequence[Sample], limits: TokenLimits) -> list[list[MicroBatch]]:
+        """For each data-parallel rank."""
+        layout = self.layout
         trees = [part for siblings in by_prompt(samples) for part in split(siblings, limits.limit)]
         if layout.pipeline > 1:  # short rows keep a pipeline full, where there are few trees
             per_row = math.ceil(sum(map(tokens_in, trees)) / layout.data / (2 * layout.pipeline - 1))
@@ -110,15 +134,10 @@ class DistributedBackend(Backend):
         for batches in by_rank:
             batches.sort(key=len, reverse=True)
             batches += [MicroBatch()] * (count - len(batches))
-        own = by_rank[self.place.data]
-        embedded = [sample for batch in own for sample in batch.samples] if self.place.stage == 0 else []
-        fetched = {sample.number: sample for sample in self._fetch_pixels(samples, embedded)}
-        result = []
-        for batch, *together in zip(own, *by_rank, strict=True):  # recomputing repeats collectives, so all do or none
-            groups = [[fetched.get(sample.number, sample) for sample in siblings] for siblings in batch.groups]
-            longest = max(map(len, together))
-            result.append(MicroBatch(groups, float(longest > limits.kept), longest <= limits.kept_logits))
-        return result
+        # Recomputing repeats collectives, so all ranks do or none.
+        longest = [max(map(len, together)) for together in zip(*by_rank, strict=True)]
+        keeping = [(float(tokens > limits.kept), tokens <= limits.kept_logits) for tokens in longest]
+        return [[MicroBatch(one.groups, *kept) for one, kept in zip(own, keeping, strict=True)] for own in by_rank]
 
     def _balance(self, trees: list[Siblings]) -> list[list[Siblings]]:
         """The costliest tree goes first, to the data-parallel rank with the least so far."""

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tapetum.config.schema import Config
 from tapetum.learn.backends.base import Finish
-from tapetum.learn.backends.distributed import DistributedBackend, FetchPixels, State, Tensors
+from tapetum.learn.backends.distributed import Courier, DistributedBackend, State, Tensors
 from tapetum.learn.backends.pipeline import run_pipelined
 from tapetum.learn.optimizer import Optimizer, norm_of
 from tapetum.learn.stage import BaseStage, Scored, Stage, StageInput
@@ -23,6 +23,7 @@ from tapetum.parallel.fsdp import Meshes, local, shard, units
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.partition import local_names
 from tapetum.parallel.sharding import ShardingPlan, plan_for
+from tapetum.parallel.world import TIMEOUT
 from tapetum.utils.regions import Box
 
 
@@ -34,11 +35,11 @@ class FsdpBackend(DistributedBackend):
         config: Config,
         memory: MemoryPlan,
         device: torch.device,
-        fetch_pixels: FetchPixels,
+        courier: Courier,
         frozen_tower: FeatureCache | None,
     ) -> None:
         super().__init__(
-            plan_for(self._skeleton(loader), layout, sharded=True), loader, config, memory, device, fetch_pixels
+            plan_for(self._skeleton(loader), layout, sharded=True), loader, config, memory, device, courier
         )
         self.meshes = Meshes(layout, device)
         self._gathered = memory.keeps_gathered
@@ -54,7 +55,9 @@ class FsdpBackend(DistributedBackend):
                 form: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
                 weight.grad = DTensor.from_local(self.gradient(name), weight.device_mesh, weight.placements, **form)
         copies = sorted({ranks for (name, _), ranks in self.holders.items() if self._is_copied(name, ranks)})
-        self._copy_groups: dict[tuple[int, ...], Any] = {ranks: dist.new_group(list(ranks)) for ranks in copies}
+        self._copy_groups: dict[tuple[int, ...], Any] = {
+            ranks: dist.new_group(list(ranks), TIMEOUT) for ranks in copies
+        }
 
     def _skeleton(self, loader: ModelLoader) -> TrainableModel:
         return loader.skeleton()

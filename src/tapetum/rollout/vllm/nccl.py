@@ -9,12 +9,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from tapetum.errors import UserError
 from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Refused, Server
-from tapetum.rollout.vllm.transport import Tensors, on_each
-from tapetum.utils.network import LOOPBACK, local_only
+from tapetum.rollout.vllm.transport import Tensors, buckets, described, on_each
+from tapetum.utils.network import is_loopback, local_only
 from tapetum.utils.threads import together
 
 
@@ -70,16 +71,6 @@ def _together(actions: Sequence[Callable[[], object]], timeout: float) -> None:
         raise Fault(f"an NCCL transfer did not end in {timeout:g} s")
 
 
-def _buckets(tensors: Tensors, limit: int, device: torch.device) -> Iterator[dict[str, Tensor]]:
-    bucket: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        if bucket and sum(held.nbytes for held in bucket.values()) + tensor.nbytes > limit:
-            yield bucket
-            bucket.clear()
-        bucket[name] = tensor.to(device).contiguous()
-    yield bucket
-
-
 class NcclTransport:
     """A group for each server, so that one that comes back joins without disturbing the others."""
 
@@ -89,6 +80,8 @@ class NcclTransport:
         self._groups: dict[Server, Communicator] = {}
 
     def send(self, tensors: Tensors, servers: Sequence[Server]) -> None:
+        if all(is_loopback(urlsplit(one.url).hostname or "") for one in servers) and not dist.is_initialized():
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", local_only()["NCCL_SOCKET_IFNAME"])
         try:
             for server in servers:
                 if server.label == UNTOUCHED:  # it was restarted
@@ -96,7 +89,7 @@ class NcclTransport:
                 if server not in self._groups:
                     self._join(server)
             on_each(servers, lambda server: server.call("/start_weight_update"))
-            for bucket in _buckets(tensors, self.bucket, self.device):
+            for bucket in buckets(tensors, self.bucket, self.device):
                 self._send_bucket(bucket, servers)
             on_each(servers, lambda server: server.call("/finish_weight_update", {}))
         except Fault:
@@ -105,22 +98,14 @@ class NcclTransport:
             raise
 
     def _send_bucket(self, bucket: dict[str, Tensor], servers: Sequence[Server]) -> None:
-        info = {
-            "names": list(bucket),
-            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
-            "shapes": [list(tensor.shape) for tensor in bucket.values()],
-        }
-
         def broadcast() -> None:  # in turn: two communicators at work on one GPU can deadlock
             for server in servers:
                 self._groups[server].broadcast(list(bucket.values()))
 
-        receiving = [partial(server.call, "/update_weights", {"update_info": info}) for server in servers]
+        receiving = [partial(server.call, "/update_weights", {"update_info": described(bucket)}) for server in servers]
         _together([*receiving, broadcast], servers[0].timeout)
 
     def _join(self, server: Server) -> None:
-        if urlsplit(server.url).hostname in (LOOPBACK, "localhost") and not torch.distributed.is_initialized():
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", local_only()["NCCL_SOCKET_IFNAME"])
         group = self._groups[server] = Communicator(self.device)
         ranks = 1 + server.get("/get_world_size")["world_size"]
         unique_id = base64.b64encode(group.unique_id).decode()

@@ -14,7 +14,7 @@ from tapetum.errors import UserError
 from tapetum.model.files.pretrained import Pretrained
 from tapetum.rollout.vllm.generation import MAX_BANNED
 from tapetum.rollout.vllm.process import Process, find_command, serve_arguments
-from tapetum.rollout.vllm.server import Fault, Server
+from tapetum.rollout.vllm.server import Fault, Server, server_key
 from tapetum.utils.device import Room
 from tapetum.utils.network import LOOPBACK
 
@@ -56,6 +56,8 @@ class ServerPool:
         require_supported(config, pretrained)
         if vllm.transport == "nccl" and self._shared:
             raise UserError("rollout.vllm.transport: NCCL cannot send within one GPU. Set rollout.vllm.gpus to others.")
+        if vllm.transport == "ipc" and config.parallel.ray:
+            raise UserError("rollout.vllm.transport=ipc cannot reach the GPUs that Ray gives the servers. Use another.")
         if device.type == "cuda" and not rollout.url and max(self._gpus) >= torch.cuda.device_count():
             raise UserError(f"rollout.vllm.gpus: the servers need GPU {max(self._gpus)}, which this machine lacks")
         if not rollout.url:
@@ -72,8 +74,9 @@ class ServerPool:
         for number, first in enumerate(range(0, len(self._gpus), vllm.tensor), numbered_from):
             gpus = self._gpus[first : first + vllm.tensor] if device.type == "cuda" else None
             seeded = [*arguments, "--seed", str((self.config.seed + number) % 2**31)]
-            process = Process(self.config, seeded, logs / f"vllm-{number}.log", gpus, host)
-            self.servers.append(Server(process.url, vllm.timeout))
+            process = Process(self.config, seeded, logs / f"vllm-{number}.log", gpus, host, key := server_key())
+            self.servers.append(Server(process.url, vllm.timeout, key))
+            self.servers[-1].gpus = gpus or []
             self._processes[self.servers[-1]] = process
             process.start()
             log.info("Starting vLLM at %s; its log is %s", process.url, process.log)

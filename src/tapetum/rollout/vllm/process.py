@@ -14,11 +14,12 @@ from tapetum.data.dataset import PromptDataset
 from tapetum.data.digest import VETTED_ROWS
 from tapetum.errors import RowError, UserError
 from tapetum.model.files.pretrained import Pretrained
-from tapetum.rollout.vllm.server import lora_capacity
+from tapetum.rollout.vllm.server import KEY_VARIABLE, lora_capacity
 from tapetum.utils.network import LOOPBACK, free_port, local_only
 from tapetum.workers.child import start_child
 
 _MOST_SEQUENCES = 256
+_INSIDE = str(Path(__file__).with_name("inside"))
 
 
 def find_command(config: Config) -> str:
@@ -65,6 +66,10 @@ def serve_arguments(
         "--dtype": config.model.dtype,
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
+        # Where a checkpoint also has Mistral's own files, vLLM would take those, with other tokens and weight names.
+        **dict.fromkeys(("--config-format", "--tokenizer-mode", "--load-format"), "hf"),
+        "--middleware": "tapetum_vllm.RequireKey",
+        "--worker-extension-cls": "tapetum_vllm.WorkerExtension",
         "--max-model-len": min(longest, pretrained.spec.context),
         # Its default is 1,024 on large GPUs, and a delta-net model then wants as many states.
         "--max-num-seqs": max(group, min(_MOST_SEQUENCES, rollout.prompts * group * (1 + rollout.max_staleness))),
@@ -72,8 +77,8 @@ def serve_arguments(
     }
     if config.model.processor and not pretrained.spec.family.gridded:
         flags["--mm-processor-kwargs"] = json.dumps(config.model.processor)
-    if vllm.transport == "nccl":
-        flags["--weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    if vllm.transport != "disk":
+        flags["--weight-transfer-config"] = json.dumps({"backend": vllm.transport})
     if vllm.lora == "adapter":
         flags |= {"--max-lora-rank": lora_capacity(config.model.lora.rank), "--max-loras": 2}
     switches = ["--enable-scale-out"]
@@ -93,11 +98,46 @@ def serve_arguments(
     ]
 
 
-class Process:
-    """Listens on loopback unless `host` says otherwise, since the control routes have no key."""
+def _environment(config: Config, program: str, gpus: list[int] | None, host: str, key: str | None) -> dict[str, str]:
+    vllm = config.rollout.vllm
 
+    def extended(name: str, folder: str) -> str:
+        return os.pathsep.join(filter(None, [folder, os.environ.get(name)]))
+
+    local = local_only()  # its own processes share a machine, and their sockets have no key
+    if vllm.transport == "nccl" and (host != LOOPBACK or "NCCL_SOCKET_IFNAME" in os.environ):  # it joins the learner
+        del local["NCCL_SOCKET_IFNAME"]
+    environment = {
+        **os.environ,
+        **local,
+        "VLLM_HOST_IP": LOOPBACK,
+        "PATH": extended("PATH", str(Path(program).parent)),  # it runs helpers, such as ninja, from its own environment
+        "PYTHONPATH": extended("PYTHONPATH", _INSIDE),
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_RELOAD_MODE": "layerwise",  # from 0.35 on, its default wants the frozen tensors too
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(vllm.lora == "adapter")),
+        **({"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"} if vllm.transport == "ipc" else {}),
+        **({KEY_VARIABLE: key} if key else {}),
+    }
+    for name in list(environment):  # it would take the learners' process group for its own
+        if name.endswith(("RANK", "WORLD_SIZE")) or name.startswith(("MASTER_", "TORCHELASTIC_")):
+            del environment[name]
+    if gpus is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus)
+    return environment
+
+
+class Process:
     def __init__(
-        self, config: Config, arguments: list[str], log: Path, gpus: list[int] | None = None, host: str = LOOPBACK
+        self,
+        config: Config,
+        arguments: list[str],
+        log: Path,
+        gpus: list[int] | None = None,
+        host: str = LOOPBACK,
+        key: str | None = None,
     ) -> None:
         port = free_port(host)
         self.log = log
@@ -105,22 +145,7 @@ class Process:
         self.url = f"http://{host}:{port}"
         self._command = [find_command(config), *arguments, "--host", host, "--port", str(port)]
         self._command += config.rollout.vllm.args  # last, so that they win
-        self._environment = {
-            **(local_only() if host == LOOPBACK else {}),
-            **os.environ,
-            "VLLM_HOST_IP": host,
-            "VLLM_SERVER_DEV_MODE": "1",
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_RELOAD_MODE": "layerwise",  # from 0.35 on, its default wants the frozen tensors too
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(config.rollout.vllm.lora == "adapter")),
-        }
-        for name in list(self._environment):  # it would take the learners' process group for its own
-            if name.endswith(("RANK", "WORLD_SIZE")) or name.startswith(("MASTER_", "TORCHELASTIC_")):
-                del self._environment[name]
-        if gpus is not None:
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            names = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
-            self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        self._environment = _environment(config, self._command[0], gpus, host, key)
         self._child: subprocess.Popen[bytes] | None = None
         self._closed = False
 

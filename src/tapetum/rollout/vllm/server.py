@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import secrets
 from typing import Any
 
 import urllib3
@@ -14,6 +15,7 @@ log = logging.getLogger("tapetum")
 OLDEST = (0, 33)
 NEWEST = (0, 35)
 UNTOUCHED = "default"  # the weight version of a server that was never given weights
+KEY_VARIABLE = "VLLM_API_KEY"
 _BRIEF = 30.0  # seconds for a route that the front end answers; the engine may be busy loading weights
 
 
@@ -27,17 +29,24 @@ class Refused(UserError):
         self.status = status
 
 
+def server_key() -> str:
+    """For servers of our own."""
+    return os.environ.get(KEY_VARIABLE) or secrets.token_urlsafe()
+
+
 class Server:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, key: str | None = None) -> None:
         self.url = url
         self.timeout = timeout
+        self.key = key or os.environ.get(KEY_VARIABLE)
+        self.gpus: list[int] = []  # this machine's numbers for them, where it is one of our own
         self.name = ""  # of the model that it serves
         self.settings: dict[str, Any] = {}
 
     def call(self, route: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
         headers = {"Connection": "close"}  # an idle connection that the server drops would pass for a fault
-        if key := os.environ.get("VLLM_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
         try:
             reply = urllib3.request(
                 method, self.url + route, json=body, headers=headers, retries=False, timeout=timeout or self.timeout
@@ -107,8 +116,11 @@ class Server:
             "--logprobs-mode processed_logprobs": self.setting("model_config.logprobs_mode") == "processed_logprobs",
             f"--max-num-seqs {group}": self.setting("scheduler_config.max_num_seqs") >= group,
             "--enable-sleep-mode": not sleeps or self.setting("model_config.enable_sleep_mode") or not self.on_gpu,
-            """--weight-transfer-config '{"backend":"nccl"}'""": (
-                vllm.transport != "nccl" or self.setting("weight_transfer_config.backend") == "nccl"
+            f"""--weight-transfer-config '{{"backend":"{vllm.transport}"}}'""": (
+                vllm.transport in ("disk", self.setting("weight_transfer_config.backend"))
+            ),
+            "VLLM_ALLOW_INSECURE_SERIALIZATION=1": (
+                vllm.transport != "ipc" or environment.get("VLLM_ALLOW_INSECURE_SERIALIZATION")
             ),
             f"--enable-lora --max-lora-rank {lora_capacity(rank)}": (
                 not adapter or (self.setting("lora_config.max_lora_rank") or 0) >= rank

@@ -1,4 +1,4 @@
-"""The learner's weights onto servers: through files, as an adapter, or by NCCL."""
+"""The learner's weights onto servers: through files or as an adapter, and what the other transports share."""
 
 import shutil
 import uuid
@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -43,6 +44,26 @@ class Transport(Protocol):
 def on_each(servers: Sequence[Server], action: Callable[[Server], object]) -> None:
     with ThreadPoolExecutor(len(servers)) as pool:
         list(pool.map(action, servers))
+
+
+def buckets(tensors: Tensors, limit: int, device: torch.device) -> Iterator[dict[str, Tensor]]:
+    """Each is emptied before the next is filled."""
+    bucket: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if bucket and sum(held.nbytes for held in bucket.values()) + tensor.nbytes > limit:
+            yield bucket
+            bucket.clear()
+        bucket[name] = tensor.detach().to(device).contiguous()
+    yield bucket
+
+
+def described(bucket: dict[str, Tensor]) -> dict[str, Any]:
+    """As vLLM's `/update_weights` takes it."""
+    return {
+        "names": list(bucket),
+        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+        "shapes": [list(tensor.shape) for tensor in bucket.values()],
+    }
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from tapetum.errors import UserError
 from tapetum.model.export import export_adapter
 from tapetum.rollout.engine import Request, Turn
 from tapetum.rollout.vllm.generation import generate_group
+from tapetum.rollout.vllm.ipc import IpcTransport
 from tapetum.rollout.vllm.nccl import NcclTransport
 from tapetum.rollout.vllm.pool import ServerPool
 from tapetum.rollout.vllm.probe import Probe, TrainedWeights
@@ -56,6 +57,8 @@ class SyncedWeights(ServedWeights):
         rollout = pool.config.rollout
         bucket = int(rollout.vllm.bucket_mib * 2**20)
         self.transport: Transport = DiskTransport(folder / "weights", bucket)
+        if rollout.vllm.transport == "ipc":
+            self.transport = IpcTransport(pool.device, bucket)
         if rollout.vllm.transport == "nccl":
             self.transport = NcclTransport(pool.device, bucket)
         self.labels = Labels()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tapetum.config.schema import Config
 from tapetum.learn.backends.base import Finish
-from tapetum.learn.backends.distributed import DistributedBackend, FetchPixels, State
+from tapetum.learn.backends.distributed import Courier, DistributedBackend, State
 from tapetum.learn.backends.megatron.model import Chunk, transformer_config
 from tapetum.learn.optimizer import clipping
 from tapetum.learn.stage import BaseStage, Stage, StageInput
@@ -58,11 +58,11 @@ class MegatronBackend(DistributedBackend):
         config: Config,
         memory: MemoryPlan,
         device: torch.device,
-        fetch_pixels: FetchPixels,
+        courier: Courier,
         frozen_tower: FeatureCache | None,
     ) -> None:
         super().__init__(
-            ShardingPlan(loader.skeleton(), layout, sharded=False), loader, config, memory, device, fetch_pixels
+            ShardingPlan(loader.skeleton(), layout, sharded=False), loader, config, memory, device, courier
         )
         self.split = _start_groups(layout)
         self.settings = transformer_config(self.plan, device)
