@@ -30,9 +30,11 @@ _BYTES_ACKED = 120  # its place in Linux's struct tcp_info
 def sent_by_socket():
     sent = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
-            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED + 8)
-            (sent[descriptor],) = struct.unpack_from("Q", info, _BYTES_ACKED)
+        with suppress(OSError):  # it has been closed since, or is not TCP's
+            if Path(f"/proc/self/fd/{descriptor}").is_socket():
+                with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED + 8)
+                (sent[descriptor],) = struct.unpack_from("Q", info, _BYTES_ACKED)
     return sent
 
 

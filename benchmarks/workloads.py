@@ -54,6 +54,7 @@ SMALL_CARD = {"new_tokens": 512, "mean_length": 400, "side": 0}
 LORA = {"model.lora.rank": 16}
 THINKING = {"new_tokens": 8192, "mean_length": 3000, "side": 0, "steps": 2}
 STALE = {"rollout.max_staleness": 2}
+PACKED = {"model.packed": True}
 FP8 = {"rollout.precision": "fp8"}
 RECIPE = {"algorithm.kl": 0.01, "algorithm.updates": 4, "model.train_vision": True}
 LONG_PROMPT = {"prompts": 4, "side": 704, "frames": 32, "steps": 3}
@@ -70,8 +71,11 @@ GPU = {
     "internvl": Workload("internvl", "2b", steps=3),
     "recipe": Workload("qwen3_vl", "2b", 256, 5, 2048, 0, mean_length=400, command_seeds=1, steps=2, keys=RECIPE),
     "reference-transformers": Workload(
-        "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers"}
+        "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers", **PACKED}
     ),
+    "gemma3-4b-lora": Workload("gemma3", "4b", trl=True, steps=3, keys=LORA | PACKED),
+    "short": Workload("qwen3_vl", "2b", 64, 8, 48, 0, mean_length=16, command_seeds=1, keys=LORA),
+    "reference-top-p": Workload("qwen3_vl", "2b", keys={"rollout.top_p": 0.95, "rollout.top_k": 20}),
     "2b-lora-12gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=12, keys=LORA),
     "2b-full-24gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=24, keys={"optim.offload": True}),
     "8b-lora-24gb": Workload("qwen3_vl", "8b", **SMALL_CARD, card=24, keys=LORA),

@@ -21,7 +21,7 @@ from tapetum.kernels import adamw, convolution, delta_rule, fp8, norm, paged, ro
 from tapetum.kernels.forest import Forest
 from tapetum.kernels.fused import adamw as fused_adamw
 from tapetum.kernels.fused import attention, head_draw, hopper_attention, overlap, skinny
-from tapetum.kernels.types import FP8, KeysValues, LowRank, Projection
+from tapetum.kernels.types import FP8, KeysValues, LowRank, Projection, Rule
 
 VOCAB = 151936
 
@@ -50,17 +50,21 @@ def launch_all(dtype, capability):
         data = torch.zeros(2, kv_heads, 4 * paged.PAGE, size, dtype=dtype)
         caches = [KeysValues(data), KeysValues(*fp8.quantize(data))] if capability >= 89 else [KeysValues(data)]
         tile = paged.tile_rows(8, heads // kv_heads)
-        plan = paged.split_kv(np.full(8, 70), np.array([100]), np.array([8]), 8, tile, kv_heads)
+        plan = paged.split_kv(np.full(8, 70), [paged.Shared(np.array([100]), np.array([8]))], 8, tile, kv_heads)
         tables, lengths = torch.zeros(16, 4, dtype=torch.int32), torch.ones(16, dtype=torch.int32)
-        reads = paged.Reads(tables, lengths, *map(torch.from_numpy, plan), tile=tile)
+        reads = paged.Reads(tables, lengths, *map(torch.from_numpy, plan), tile, lengths)
         with torch.no_grad():
             paged.advance(reads, paged.Rows(*[rows] * 4), rows.bool(), torch.zeros(rotated), 1.0)
             for cache in caches:
                 rotary.rotate_and_store(q, kv, kv, (scale, scale), *angles, cache, rows)
                 rotary.load(cache, rows, dtype)
-                paged.paged_attention(reads)(q, cache)
+                paged.paged_attention(reads)(q, cache, Rule())
+            paged.paged_attention(reads)(q, caches[0], Rule(1024, cap=50.0))
             lse = torch.zeros(heads, 8)
             attention._merge[(1, heads)](q, lse, q, lse, 4, 8, heads, size, 16, size)
+    if dtype == torch.bfloat16:  # Gemma 4's widest heads
+        cache = KeysValues(torch.zeros(2, 2, 4 * paged.PAGE, 512, dtype=dtype))
+        paged.paged_attention(reads)(values(8, 16, 512), cache, Rule())
     with torch.no_grad():
         convolution.convolution_step(values(8, 6144), values(6144, 1, 4), values(8, 3, 6144), rows)
         gates = values(8, 16), values(8, 16), torch.zeros(16), torch.zeros(16)

@@ -7,7 +7,8 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 TILED = ["smolvlm", "internvl", "llava_onevision"]
-HF_VISION = [name for name in ("gemma3", "gemma4", "glm4v", "mistral3", "qwen4") if name in tf.CONFIG_MAPPING]
+_SEEING = ("gemma3", "gemma4", "gemma4_unified", "glm4v", "mistral3", "qwen4", "qwen4_moe", "qwen4_exp")
+HF_VISION = [name for name in _SEEING if name in tf.CONFIG_MAPPING]
 HF_TEXT = ["gemma2", "granite"]  # with capped attention, and scaled logits
 TEXT = dict(
     hidden_size=128, intermediate_size=192, num_hidden_layers=4, vocab_size=320, num_attention_heads=4,
@@ -113,9 +114,11 @@ def llava_onevision():
     )
 
 
-def gemma_tokenizer(image, video="", **named):
+def gemma_tokenizer(image, video="", fillers=0, **named):
     specials = ["<pad>", "<eos>", "<bos>", "<start_of_turn>", "<end_of_turn>", *filter(None, [video])]
-    return tokenizer(specials, template(GEMMA_TURN, image, video, "{{ bos_token }}"), "<eos>", "<bos>", **named)
+    return tokenizer(
+        specials, template(GEMMA_TURN, image, video, "{{ bos_token }}"), "<eos>", "<bos>", fillers, **named
+    )
 
 
 def gemma3():
@@ -150,6 +153,40 @@ def gemma4():
         video_token_id=words.convert_tokens_to_ids("<|video|>"),
         **{f"{name}_id": words.convert_tokens_to_ids(token) for name, token in named.items() if name != "eoa_token"},
         eoa_token_index=words.eoa_token_id,
+    )
+
+
+def gemma4_unified():
+    """It has no tower: patches are projected straight into the language model. Its keys are also its values."""
+    processor, settings = gemma4()
+    sizes = dict(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+    images, clips = tf.Gemma4UnifiedImageProcessor(**sizes), tf.Gemma4UnifiedVideoProcessor(**sizes)
+    text = {name: value for name, value in settings["text_config"].items() if "per_layer" not in name}
+    text |= dict(num_kv_shared_layers=0, attention_k_eq_v=True, num_global_key_value_heads=1)
+    vision = dict(patch_size=4, pooling_kernel_size=2, mm_embed_dim=64, output_proj_dims=64, mm_posemb_size=70)
+    processor = tf.Gemma4UnifiedProcessor(tf.Gemma4UnifiedAudioFeatureExtractor(), images, processor.tokenizer, clips)
+    return processor, settings | dict(text_config=text, vision_config=vision)
+
+
+def gemma3_4b():
+    """The published shape of Gemma 3 4B, with SigLIP at 896 pixels."""
+    named = dict(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
+    words = gemma_tokenizer("<start_of_image>", fillers=262208 - TEXT["vocab_size"], **named)
+    words.add_tokens(["\n" * count for count in range(1, 5)])
+    text = dict(
+        hidden_size=2560, intermediate_size=10240, num_hidden_layers=34, vocab_size=262208, num_attention_heads=8,
+        num_key_value_heads=4, head_dim=256, sliding_window=1024,
+    )  # fmt: skip
+    vision = dict(
+        hidden_size=1152, intermediate_size=4304, num_hidden_layers=27, num_attention_heads=16, image_size=896,
+        patch_size=14, vision_use_head=False,
+    )  # fmt: skip
+    return tf.Gemma3Processor(tf.Gemma3ImageProcessor(size={"height": 896, "width": 896}), words), dict(
+        text_config=text,
+        vision_config=vision,
+        boi_token_index=words.boi_token_id,
+        eoi_token_index=words.eoi_token_id,
+        image_token_index=words.image_token_id,
     )
 
 
@@ -217,6 +254,21 @@ def qwen4():
         vision_config=vision,
         **{f"{name}_token_id": words.convert_tokens_to_ids(token) for name, token in marks.items()},
     )
+
+
+def qwen4_moe():
+    """With experts, and embeddings of n-grams."""
+    processor, settings = qwen4()
+    del settings["text_config"]["intermediate_size"]
+    settings["text_config"] |= dict(
+        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=32,
+        ple_layer_ids=[1], ple_embed_dim=32, heads_per_ngram=2, ngram_vocab_size_base=200, split_ngram_parts=2,
+        eos_token_id=processor.tokenizer.eos_token_id, indexer_kv_heads=1, indexer_compress_ratio=4,
+    )  # fmt: skip
+    return processor, settings
+
+
+qwen4_exp = qwen4_moe
 
 
 def gemma2():

@@ -13,7 +13,7 @@ from support import relative_error
 
 from tapetum.kernels import adamw, attention, convolution, delta_rule, fp8, matmul, norm, paged, rotary, softmax, swiglu
 from tapetum.kernels.forest import Forest, Runs
-from tapetum.kernels.types import KeysValues, Projection
+from tapetum.kernels.types import KeysValues, Projection, Rule
 from tapetum.model.int4 import Packed
 from tapetum.model.native.layers import Lora
 
@@ -255,7 +255,7 @@ def test_advance():
         rows = [[0, 0, 0, 1, 0], [0, 700, 200_000, 5, 5], [1, 2, 3, 4, 5], [1, 9, 9, 9, 0]]  # the last two have ended
         rows = torch.tensor(rows, device=DEVICE)
         results.append(
-            advance(paged.Reads(tables, lengths, None, None, 1), paged.Rows(*rows), is_stop, frequencies, 1.1)
+            advance(paged.Reads(tables, lengths, None, None, 1, None), paged.Rows(*rows), is_stop, frequencies, 1.1)
         )
         assert rows[1:].tolist() == [[1, 701, 200_001, 6, 6], [1, 2, 3, 0, 0], [0, 8, 8, 0, 0]]
         assert lengths.tolist() == [1, 64, 129, 1, 1, 9, 9, 9, 9, 9] and results[-1][0][3:].tolist() == [0, 0]
@@ -266,18 +266,20 @@ def test_advance():
 @dtypes
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(6, 2, 48), (16, 8, 128), (8, 2, 256)][: 3 if GPU else 1])
 @pytest.mark.parametrize("in_fp8", [False, pytest.param(True, marks=fused_fp8)])
-def test_paged_attention(dtype, heads, kv_heads, size, in_fp8):
+@pytest.mark.parametrize("rule", [Rule(), Rule(100, cap=2.0)], ids=["causal", "window and cap"])
+def test_paged_attention(dtype, heads, kv_heads, size, in_fp8, rule):
     own, prompts, members = np.array([1, 64, 65, 130, 7, 2, 1]), np.array([300, 3]), np.array([6, 1])
     rows, rng = 8, np.random.default_rng(0)
     lengths = np.zeros(2 * rows, np.int32)
     lengths[:7], lengths[rows : rows + 2], lengths[7] = own, prompts, 1
+    starts = torch.tensor([*prompts.repeat(members), *[0] * 9], dtype=torch.int32, device=DEVICE)
     tables = rng.permutation(2 * rows * 5).reshape(2 * rows, 5).astype(np.int32)
-    plan = paged.split_kv(own + 70, prompts, members, rows, 4, kv_heads)
-    reads = paged.Reads(*(torch.from_numpy(x).to(DEVICE) for x in (tables, lengths, *plan)), tile=4)
+    plan = paged.split_kv(own + 70, [paged.Shared(prompts, members)], rows, 4, kv_heads)
+    reads = paged.Reads(*(torch.from_numpy(x).to(DEVICE) for x in (tables, lengths, *plan)), 4, starts)
     q, cache = randn(rows, heads, size, dtype=dtype), randn(2, kv_heads, 80 * paged.PAGE, size, dtype=dtype)
     cache[:, :, tables[0, 0] * paged.PAGE + 1 : (tables[0, 0] + 1) * paged.PAGE] = torch.nan  # never written
     cache = KeysValues(*fp8.eager_quantize(cache)) if in_fp8 else KeysValues(cache)
-    ours, theirs = paged.paged_attention(reads)(q, cache), paged.PlainAttention(reads)(q.float(), cache)
+    ours, theirs = paged.paged_attention(reads)(q, cache, rule), paged.EagerAttention(reads)(q.float(), cache, rule)
     assert relative_error(ours[:7], theirs[:7]) < (1e-5 if dtype == torch.float32 else 1e-2)
     assert ours.isfinite().all()
 

@@ -183,7 +183,7 @@ def test_changing_a_neighbour_moves_nothing(checkpoint, family):
         model = parts.model()
         groups = sample(parts, parts.engine(model, 2**26))
         batch = MicroBatch(by_prompt(samples_of(groups)))
-        row = TreeRow([*batch.trees, filler(13)], model.rotary, model.device)
+        row = TreeRow([*batch.trees, filler(13)], model)
         x, visual = model.embed(row.ids, row.media, model.features)
         padded, _ = model.run_layers(x, row, visual)
         assert len(padded) == len(batch) + 13 and padded.isfinite().all()

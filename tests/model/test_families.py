@@ -20,6 +20,7 @@ from support import (
 )
 
 from tapetum.model.hf.model import HfModel
+from tapetum.model.hf.packed import PackedModel
 from tools.other_families import HF_TEXT, HF_VISION, TILED
 
 TEMPERATURE = 0.7
@@ -56,6 +57,8 @@ def assert_exact(folder, rows, **keys):
 def test_logprobs_and_gradients_equal_transformers(checkpoint, family):
     model = assert_exact(checkpoint(family), rows_for(family), **{"model.train_vision": family not in HF_TEXT})
     assert isinstance(model, HfModel) == (family not in TILED)
+    if not torch.cuda.is_available():
+        assert isinstance(model, PackedModel) == (family not in TILED and not family.startswith("qwen4"))
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe", "internvl"])

@@ -32,8 +32,10 @@ from tapetum.model.hf.cache import SPARE_TOKENS
 from tapetum.model.hf.model import HfModel
 from tapetum.model.native.head import CHUNK_LOGITS
 from tapetum.run.folder import read_lines
+from tools.other_families import HF_VISION
 
 ROWS = mixed_rows(video=False)
+PADDED = {"model.packed": False}
 GAME = {"environment": f"{ROOT}/tests/helpers/games.py:Game", "rollout.max_turns": 3}
 
 
@@ -57,9 +59,9 @@ def test_a_run_resumes_to_the_bit_and_exports(checkpoint, tmp_path, caplog, keys
     torch.testing.assert_close(final_weights(tmp_path / "exported"), final_weights(run.path), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "glm4v"])
-def test_episodes_equal_one_pass_over_each(checkpoint, family):
-    parts = assemble(checkpoint(family), ROWS[:2], **{"model.train_vision": True})
+@pytest.mark.parametrize(("family", "keys"), [*((family, {}) for family in HF_VISION), ("gemma3", PADDED)], ids=str)
+def test_episodes_equal_one_pass_over_each(checkpoint, family, keys):
+    parts = assemble(checkpoint(family), ROWS[:2], **{"model.train_vision": True}, **keys)
     learner, engine = parts.learner_and_engine(model := parts.model())
     groups, seen = play(parts, engine)
     oracle = ChatOracle(checkpoint(family))
@@ -92,7 +94,7 @@ def test_a_run_in_bf16(checkpoint, tmp_path, family):
 
 def test_work_is_shared_dropped_and_chunked(checkpoint, monkeypatch):
     monkeypatch.setitem(CHUNK_LOGITS, "other", 320 * 2 * 12)
-    parts = assemble(checkpoint("mistral3"), ROWS)
+    parts = assemble(checkpoint("mistral3"), ROWS, **PADDED)
     learner, engine = parts.learner_and_engine(model := parts.model())
     batches, logits = [], []
     model.layers[0].register_forward_hook(lambda _, __, out: batches.append(tuple(out.shape[:2])))
@@ -107,7 +109,7 @@ def test_work_is_shared_dropped_and_chunked(checkpoint, monkeypatch):
 
 
 def test_the_cache_grows_past_its_room_while_rows_end(checkpoint):
-    parts = assemble(checkpoint("mistral3"), ROWS[:2], **{"rollout.max_new_tokens": 150})
+    parts = assemble(checkpoint("mistral3"), ROWS[:2], **{"rollout.max_new_tokens": 150}, **PADDED)
     engine = parts.engine(parts.model())
     engine.stops = frozenset()
     limits = (3, SPARE_TOKENS + 5, 2 * SPARE_TOKENS + 9, SPARE_TOKENS)
@@ -121,7 +123,7 @@ def test_the_cache_grows_past_its_room_while_rows_end(checkpoint):
 def test_a_small_cache_and_batch_change_no_sample(checkpoint):
     samples = []
     for keys in ({}, {"rollout.max_batch": 3}, {"rollout.cache_gib": 1e-9}):
-        parts = assemble(checkpoint("gemma3"), ROWS, **keys)
+        parts = assemble(checkpoint("gemma3"), ROWS, **keys, **PADDED)
         groups = sample(parts, parts.engine(parts.model()), top_p=0.9)
         samples.append([episode.ids.tolist() for group in groups for episode in group.episodes])
     assert samples[0] == samples[1] == samples[2]
@@ -129,14 +131,14 @@ def test_a_small_cache_and_batch_change_no_sample(checkpoint):
 
 @pytest.mark.parametrize("fault", ["one-way images", "no logit cap"])
 def test_what_would_fail_silently_shows(checkpoint, monkeypatch, fault):
-    parts = assemble(checkpoint("gemma4"), ROWS[1:2])
+    parts = assemble(checkpoint("gemma4"), ROWS[1:2], **PADDED)
     model = parts.model()
     if fault == "no logit cap":
         monkeypatch.setattr(HfModel, "logits", lambda self, hidden: self.inner.lm_head(hidden))
         with pytest.raises(tapetum.UserError, match="changes its logits"):
             sample(parts, parts.engine(model))
     else:
-        model._token_types = None
+        model.token_types_name = None
         episode = sample(parts, parts.engine(model))[0].episodes[1]
         expected = oracle_logprobs(ChatOracle(checkpoint("gemma4")), ROWS[1], episode, ())
         assert np.abs(episode.logprobs - expected.detach().numpy()).max() > 1e-2

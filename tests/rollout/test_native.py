@@ -289,7 +289,9 @@ def test_the_split_reads_every_sequence_once_for_each_row(seed):
     members = rng.integers(1, 20, rng.integers(1, 12))
     own, prompts = rng.integers(1, 3000, members.sum()), rng.integers(1, 9000, len(members))
     rows = len(own) + int(rng.integers(5))
-    pieces, counts = paged.split_kv(own, prompts, members, rows, int(rng.integers(1, 17)), int(rng.choice([1, 2, 8])))
+    pieces, counts = paged.split_kv(
+        own, [paged.Shared(prompts, members)], rows, int(rng.integers(1, 17)), int(rng.choice([1, 2, 8]))
+    )
     read = [[] for _ in range(rows)]
     for first, served, sequence, piece, cuts, place in pieces:
         for row in range(first, first + served):

@@ -60,7 +60,7 @@ def test_observations_that_wait_for_decoding_change_nothing(checkpoint, monkeypa
     patient, waited = parts.engine(model, pages * page_bytes(model.spec, model.dtype)), []
     patient.scheduler.limits = patient.scheduler.limits._replace(extend_tokens=4096)
     schedule = patient.scheduler.schedule_decode
-    patient.scheduler.schedule_decode = lambda: waited.extend(patient.scheduler.extended) or schedule()
+    patient.scheduler.schedule_decode = lambda width: waited.extend(patient.scheduler.extended) or schedule(width)
     options = {"limits": (1, 2, 3, 30), "turns": (4, 4, 3, 2)}
     assert tokens(play(parts, patient, **options)[0]) == tokens(play(parts, parts.engine(model), **options)[0])
     assert waited

@@ -78,6 +78,7 @@ class ModelConfig(Section):
     path: Text | None = None
     dtype: Literal["float32", "bfloat16"] | None = None
     implementation: Literal["auto", "native", "transformers"] = "auto"
+    packed: bool | None = None
     trust_remote_code: bool = False
     quantize: Literal["int4"] | None = None
     train_vision: bool = False
@@ -194,6 +195,7 @@ class RolloutConfig(Section):
     max_staleness: NonNegativeInt = 0
     cache_gib: PositiveFloat | None = None
     max_batch: PositiveInt = 1024
+    speculate: bool | None = None
     vllm: VllmConfig = VllmConfig()
 
     @model_validator(mode="before")
@@ -382,7 +384,7 @@ class Config(Section):
     @property
     def teacher_model(self) -> ModelConfig:
         """The teacher takes the student's dtype, and its way of showing a prompt."""
-        shared = self.model.model_dump(include={"dtype", "trust_remote_code", "text_only", "template_kwargs"})
+        shared = self.model.model_dump(include={"dtype", "packed", "trust_remote_code", "text_only", "template_kwargs"})
         return ModelConfig(path=self.teacher.path, processor=self.teacher.processor, **shared)
 
     @property

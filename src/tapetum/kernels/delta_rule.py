@@ -106,3 +106,43 @@ def settle(states: Tensor, pending: Tensor, slots: Tensor) -> None:
         from tapetum.kernels.fused import delta_step as fused
 
         fused.settle(states, pending, slots)
+
+
+def delta_steps(inputs: DeltaInputs, states: Tensor, pending: Tensor, slots: Tensor) -> Tensor:
+    """Several tokens of each sequence in turn, of which `slots` is [sequences, tokens]. The states stay as they are.
+
+    Their writes wait in `pending`, for `settle_first`.
+    """
+    width = slots.shape[1]
+    steps = [DeltaInputs(*(x[step::width] for x in inputs[:5]), *inputs[5:]) for step in range(width)]  # type: ignore[call-arg]
+    if use_triton(states):
+        numbers = torch.arange(width, device=slots.device).split(1)
+        each = zip(steps, slots.T.contiguous(), numbers, strict=True)
+        outs = [delta_step(step, states, pending, own, number) for step, own, number in each]
+        return torch.stack(outs, 1).flatten(0, 1)
+    state = states[slots[:, 0]]
+    outs = []
+    for number, step in enumerate(steps):
+        q, k, v, decay, beta = step.gated()
+        q, k = _unit_heads(q, k, v.shape[1])
+        state *= decay.exp()[..., None, None]
+        added = beta[..., None] * (v - (k[:, :, None] @ state)[:, :, 0])
+        state += k[..., None] * added[:, :, None]
+        pending[slots[:, 0], :, number, :-3] = torch.cat([k, added, decay[..., None]], -1)
+        outs.append((q[:, :, None] @ state)[:, :, 0].to(v.dtype))
+    return torch.stack(outs, 1).flatten(0, 1)
+
+
+def settle_first(states: Tensor, pending: Tensor, slots: Tensor, counts: Tensor) -> None:
+    """Applies the first `counts` of each slot's pending writes, and drops the rest."""
+    kept = torch.arange(SETTLE_EVERY, device=slots.device) < counts[:, None]
+    writes = torch.where(kept[:, None, :, None], pending[slots], 0.0)
+    if use_triton(states):
+        pending[slots] = writes
+        return settle(states, pending, slots)
+    state = states[slots]
+    for write in writes.unbind(2)[: int(counts.max())]:
+        k, added, decay = write[..., :-3].split([*states.shape[2:], 1], -1)
+        state.mul_(decay.exp()[..., None]).add_(k[..., None] * added[:, :, None])
+    states[slots] = state
+    pending[slots] = 0.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +11,22 @@ from torch import Tensor
 
 from tapetum.kernels import fp8, use_triton
 from tapetum.kernels.forest import counting
-from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads, Rows
+from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads, Rows, Rule
 from tapetum.types import Array
 
 _PROGRAMS = 512  # about what keeps a large GPU's memory busy
 
 
-def capacity(rows: int, kv_heads: int) -> int:
-    return 2 * rows + max(0, _PROGRAMS // kv_heads - rows)
+class Shared(NamedTuple):
+    """Sequences that several rows read. Each has its length, and serves the next `members` rows."""
+
+    lengths: Array
+    members: Array
+
+
+def capacity(rows: int, kv_heads: int, levels: int = 1) -> int:
+    """In pieces, where each row reads that many shared sequences before its own."""
+    return (1 + levels) * rows + max(0, _PROGRAMS // kv_heads - rows)
 
 
 def tile_rows(group: int, heads_per_kv: int) -> int:
@@ -26,83 +35,104 @@ def tile_rows(group: int, heads_per_kv: int) -> int:
     return max(1, queries // heads_per_kv)
 
 
-def split_kv(own: Array, prompts: Array, members: Array, rows: int, tile: int, kv_heads: int) -> tuple[Array, Array]:
-    """Cut the reading into pieces of similar size, longest first.
+def split_kv(own: Array, levels: list[Shared], rows: int, tile: int, kv_heads: int) -> tuple[Array, Array]:
+    """Cut the reading into pieces of similar size, longest first. `own` has each live row's length.
 
-    `own` has each live row's length. Prompt `i` has `prompts[i]` tokens and the next `members[i]` rows.
+    The shared sequences are numbered from `rows` on, level after level.
     """
-    tiles = -(-members // tile)
-    prompt = np.repeat(np.arange(len(prompts)), tiles)
-    within = counting(tiles) * tile
-    first = np.concatenate([np.arange(len(own)), (np.cumsum(members) - members)[prompt] + within])
-    served = np.concatenate([np.ones_like(own), np.minimum(tile, members[prompt] - within)])
-    sequence = np.concatenate([np.arange(len(own)), rows + prompt])
-    length = np.concatenate([own, prompts[prompt]])
+    live = np.arange(len(own))
+    parts = []
+    number = rows
+    for lengths, members in levels:
+        tiles = -(-members // tile)
+        which = np.repeat(np.arange(len(lengths)), tiles)
+        within = counting(tiles) * tile
+        first = (np.cumsum(members) - members)[which] + within
+        parts.append((first, np.minimum(tile, members[which] - within), number + which, lengths[which]))
+        number += len(lengths)
+    parts.append((live, np.ones_like(own), live, own))
+    first, served, sequence, length = map(np.concatenate, zip(*parts, strict=True))
     size = max(PAGE, int(length.sum()) * kv_heads // _PROGRAMS)
-    room = capacity(rows, kv_heads)
-    while (cuts := np.clip(-(-length // size), 1, MAX_PIECES)).sum() > room:
+    room = capacity(rows, kv_heads, len(levels))
+    while (cuts := np.clip(-(-length // size), 1, 2 * MAX_PIECES // len(parts))).sum() > room:
         size += PAGE
-    row_cuts = np.repeat(cuts[len(own) :], served[len(own) :])  # a row's prompt results come first
+    # A row's results lie level after level.
+    by_level = np.repeat(cuts, served).reshape(len(parts), len(own))
+    before = (by_level.cumsum(0) - by_level).ravel()[np.cumsum(served) - served]
     source = np.repeat(np.arange(len(cuts)), cuts)
     piece = counting(cuts)
-    place = piece + np.concatenate([row_cuts, np.zeros_like(prompt)])[source]
-    table = np.stack([first[source], served[source], sequence[source], piece, cuts[source], place], 1)
+    table = np.stack([first[source], served[source], sequence[source], piece, cuts[source], before[source] + piece], 1)
     pieces = np.zeros((room, 6), np.int32)
     counts = np.zeros(rows, np.int32)
     pieces[: len(table)] = table[np.argsort(-(length / cuts)[source], kind="stable")]
-    counts[: len(own)] = row_cuts + cuts[: len(own)]
+    counts[: len(own)] = by_level.sum(0)
     return pieces, counts
 
 
-def _slots(tables: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sequence's places in the cache, padded to the longest, and the bias that hides the padding."""
-    index = torch.arange(int(lengths.max()), device=tables.device)
-    padding = index >= lengths[:, None]
-    slots = tables[:, index // PAGE] * PAGE + index % PAGE
-    # Padding repeats the first slot, since an unwritten one may hold NaN.
-    return torch.where(padding, slots[:, :1], slots), torch.where(padding, -torch.inf, 0.0)[:, None]
+class _Tiles:
+    """Sequences, each with the rows that read it. Together they hold each live row once."""
 
-
-class PlainAttention:
-    """Works out what a step reads once, for all its layers."""
-
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: Reads, first: Tensor, served: Tensor, sequences: Tensor) -> None:
         rows = len(reads.counts)
-        pieces = reads.pieces
-        first, served, prompt = pieces[(pieces[:, 2] >= rows) & (pieces[:, 3] == 0), :3].long().T
-        offset = torch.arange(int(served.max()), device=pieces.device)
-        self.tiled = (first[:, None] + offset).clamp_(max=rows - 1)
+        offset = torch.arange(int(served.max()), device=first.device)
+        self.rows = (first[:, None] + offset).clamp_(max=rows - 1)
         real = offset < served[:, None]
-        self.untiled = first.new_zeros(rows).index_copy_(0, self.tiled[real], real.flatten().nonzero()[:, 0])
-        self.own, self.prompts = (_slots(reads.tables[which], reads.lengths[which]) for which in (slice(rows), prompt))
+        self.untiled = first.new_zeros(rows).index_copy_(0, self.rows[real], real.flatten().nonzero()[:, 0])
+        lengths = reads.lengths[sequences]
+        index = torch.arange(max(1, int(lengths.max())), device=first.device)
+        self.padding = (index >= lengths[:, None])[:, None]
+        slots = reads.tables[sequences][:, index // PAGE] * PAGE + index % PAGE
+        self.slots = torch.where(self.padding[:, 0], slots[:, :1], slots)  # since an unwritten one may hold NaN
+        self._newest = (reads.starts + reads.lengths - 1)[self.rows]
+        self._depths = reads.starts[sequences][:, None] + index
 
-    @staticmethod
-    def _attend(queries: Tensor, cache: KeysValues, slots: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, queries: Tensor, cache: KeysValues, rule: Rule) -> tuple[Tensor, Tensor]:
+        """From [key heads, rows, heads that share one, size]. Also gives the log-sum-exp."""
         _, kv_heads, length, _ = cache.data.shape
-        places = torch.arange(2 * kv_heads, device=slots.device).view(2, -1, 1, 1) * length + slots
+        places = torch.arange(2 * kv_heads, device=queries.device).view(2, -1, 1, 1) * length + self.slots
         if cache.scales is None:
             keys, values = F.embedding(places, cache.data.flatten(0, 2)).float()
         else:
             codes = F.embedding(places, cache.data.view(torch.uint8).flatten(0, 2))
             keys, values = fp8.dequantize(codes, F.embedding(places, cache.scales.flatten(0, 2)))
-        scores = (queries @ keys.mT).add_(bias)
-        peak = scores.amax(-1, keepdim=True)
+        hidden = self.padding
+        if rule.window:
+            too_old = self._newest[:, :, None] - self._depths[:, None] >= rule.window
+            hidden = (hidden | too_old).repeat_interleave(queries.shape[2], 1)
+        scores = queries[:, self.rows].flatten(2, 3) @ keys.mT
+        scores = scores.div_(rule.cap).tanh_().mul_(rule.cap) if rule.cap else scores
+        peak = scores.masked_fill_(hidden, -1e30).amax(-1, keepdim=True)
         total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
-        return (scores @ values).div_(total), total.log_().add_(peak)
+        results = (scores @ values).div_(total), total.log_().add_(peak)
+        out, lse = (x.view(kv_heads, -1, queries.shape[2], x.shape[-1])[:, self.untiled] for x in results)
+        return out, lse
 
-    def __call__(self, q: Tensor, cache: KeysValues) -> Tensor:
+
+class EagerAttention:
+    """Works out what a step reads once, for all its layers."""
+
+    def __init__(self, reads: Reads) -> None:
+        rows = torch.arange(len(reads.counts), device=reads.counts.device)
+        pieces = reads.pieces.long()
+        shared = pieces[(pieces[:, 2] >= len(rows)) & (pieces[:, 3] == 0)]
+        levels = shared[shared[:, 5] == 0], shared[shared[:, 5] > 0]
+        self.own = _Tiles(reads, rows, torch.ones_like(rows), rows)
+        self.shared = [_Tiles(reads, *level[:, :3].T) for level in levels if len(level)]
+
+    def __call__(self, q: Tensor, cache: KeysValues, rule: Rule) -> Tensor:
         rows, _, size = q.shape
         queries = (q.float() * size**-0.5).view(rows, cache.data.shape[1], -1, size).transpose(0, 1)
-        out, lse = self._attend(queries, cache, *self.own)
-        shared = self._attend(queries[:, self.tiled].flatten(2, 3), cache, *self.prompts)
-        shared_out, shared_lse = (x.view(len(x), -1, queries.shape[2], x.shape[-1])[:, self.untiled] for x in shared)
-        return out.lerp_(shared_out, (shared_lse - lse).sigmoid_()).transpose(0, 1).reshape(q.shape).to(q.dtype)
+        out, lse = self.own.attend(queries, cache, rule)
+        for tiles in self.shared:
+            shared_out, shared_lse = tiles.attend(queries, cache, rule)
+            out, lse = out.lerp_(shared_out, (shared_lse - lse).sigmoid_()), lse.logaddexp(shared_lse)
+        return out.transpose(0, 1).reshape(q.shape).to(q.dtype)
 
 
-def paged_attention(reads: Reads) -> Callable[[Tensor, KeysValues], Tensor]:
+def paged_attention(reads: Reads) -> Callable[[Tensor, KeysValues, Rule], Tensor]:
     """One step's attention, from queries [rows, heads, size] and a layer's cache."""
     if not use_triton(reads.tables):
-        return PlainAttention(reads)
+        return EagerAttention(reads)
     from tapetum.kernels.fused import paged
 
     return partial(paged.paged_attention, reads=reads)

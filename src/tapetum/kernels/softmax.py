@@ -55,6 +55,12 @@ def eager_draw(
         weights, order = weights.topk(min(top_k or len(banned), len(banned)))
         before = weights.cumsum(-1) - weights
         weights = weights * (before < top_p * weights.sum(-1, keepdim=True))
+        # Back in the order of the ids, since rounding may swap two tokens that are about as likely.
+        if top_k:
+            order, places = order.sort()
+            weights = weights.gather(1, places)
+        else:
+            weights, order = torch.empty_like(weights).scatter_(1, order, weights), None
     # A parallel sum may wobble where nothing is added, so tokens of no weight are ruled out by name.
     running = weights.cumsum(-1).masked_fill_(weights == 0, -1)
     past = running >= uniforms[:, None] * running.amax(-1, keepdim=True)

@@ -1,6 +1,6 @@
 """The arguments that an operation's eager and fused versions share."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -64,13 +64,36 @@ class KeysValues(NamedTuple):
 
 
 class Reads(NamedTuple):
-    """What a batch of `rows` reads. Sequences `0:rows` are the rows' own tokens; the rest are prompts."""
+    """What a batch of `rows` reads. Sequences `0:rows` are the rows' own tokens; the rest are shared by rows."""
 
     tables: Tensor  # [2 * rows, pages]
     lengths: Tensor  # [2 * rows]
     pieces: Tensor  # [capacity, 6]: first row, rows, sequence, piece, pieces, place among the row's results
     counts: Tensor  # [rows]: results to merge; 0 for a padding row
     tile: int  # most rows that one piece serves
+    starts: Tensor  # [2 * rows]: the tokens that come before each sequence
+
+
+ImageSight = Literal["causal", "inside the window", "whole"]  # how much of its own image a token sees
+
+
+class Rule(NamedTuple):
+    """How a layer's attention departs from the causal one."""
+
+    window: int = 0  # a token sees this many, itself included
+    images: ImageSight = "causal"
+    cap: float = 0.0  # of the scores, by a tanh
+
+
+CAUSAL = Rule()
+
+
+class KvShape(NamedTuple):
+    """Of one layer of the cache."""
+
+    heads: int
+    kv_heads: int
+    size: int
 
 
 class Rows(NamedTuple):

@@ -148,6 +148,9 @@ class DistributedEngine(Engine):
         self._unanswered -= len(turns)
         return turns
 
+    def tokens_per_pass(self) -> float | None:
+        return self.local.tokens_per_pass()
+
     def refresh(self, version: int) -> None:
         self._refresh_all(version)
 

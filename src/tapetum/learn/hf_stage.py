@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tapetum.learn.packed_stage import PackedStage
 from tapetum.learn.packing import MicroBatch, Siblings, inseparable, tokens_in
 from tapetum.learn.stage import BaseStage, Scored, StageInput, touching_tower
 from tapetum.memory.activations import TokenLimits
 from tapetum.model.hf.model import HfModel, pad
+from tapetum.model.hf.packed import PackedModel
 from tapetum.types import Segment
 from tapetum.utils.device import upload
 
@@ -95,3 +97,7 @@ class HfStage(BaseStage):
             hidden = torch.cat([hidden, model.extend(ids, context.select(ids.new_zeros(len(ids))))[0]], 1)
         mask = pad([sample.mask for sample in inputs.batch.samples], 0)
         return hidden.flatten(0, 1)[upload(np.flatnonzero(mask), model.device)]
+
+
+def stage_for(model: HfModel, share_prompts: bool = True) -> BaseStage:
+    return PackedStage(model) if isinstance(model, PackedModel) else HfStage(model, share_prompts)

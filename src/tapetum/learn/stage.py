@@ -114,7 +114,7 @@ class Stage(BaseStage):
         trees = batch.trees
         if padding:
             trees.append(filler(padding))
-        row = TreeRow(trees, self.model.rotary, self.device)
+        row = TreeRow(trees, self.model)
         recomputed = math.ceil(len(self.numbers) * batch.recomputed_share) if torch.is_grad_enabled() else 0
         sampled = None
         if (routes := batch.routes) is not None:

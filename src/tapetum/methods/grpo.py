@@ -79,6 +79,8 @@ class RolloutSource(BatchSource):
         self._sampled_until = 0.0
 
     def batch(self, step: int) -> Batch:
+        engine = self.player.sampler.engine
+        engine.tokens_per_pass()  # an evaluation's does not count
         (drawn, trained, cursor, seconds, for_teacher), probe = self.supplies.thread.run(self._next(step))
         lag = step - min(episode.version for group in drawn for episode in group.episodes)
         if lag > self.config.rollout.max_staleness:
@@ -93,6 +95,8 @@ class RolloutSource(BatchSource):
             own = [group for group in drawn if group.problem.task.set_name == rows.name]
             metrics |= named(rows.name, self._figures(own))
         metrics["staleness"] = step - min(episode.version for group in trained for episode in group.episodes)
+        if (rate := engine.tokens_per_pass()) is not None:
+            metrics["tokens_per_pass"] = rate
         return Batch(minibatches(trained, self.config), trained, drawn, cursor, metrics | seconds, probe)
 
     def _figures(self, groups: list[Group]) -> dict[str, Any]:

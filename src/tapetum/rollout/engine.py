@@ -84,6 +84,10 @@ class Engine(Protocol):
     async def step(self) -> list[Turn]:
         """Do some work, and give the turns that have ended, if any. It awaits the device."""
 
+    def tokens_per_pass(self) -> float | None:
+        """That a sequence has gained from a pass of decoding, since the last call. It is above 1 with speculation."""
+        return None
+
     def encode_ahead(self, prompts: Sequence[Segment]) -> None:
         """With nothing else to do, the device may start on the images of prompts that come after the update."""
         return

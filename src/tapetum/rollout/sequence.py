@@ -1,5 +1,7 @@
 """The host's record of sequences, and of the groups that share a prompt."""
 
+import zlib
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +40,7 @@ class Sequence:
         self.limit = limit
         self.stopped = False
         self.overran = False  # it was decoded past a stop string, which only the host can see
+        self.indexed = 0  # of the turn's tokens, those that the drafter has read
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.versions: list[int] = []
@@ -78,6 +81,13 @@ class Sequence:
     def tokens(self) -> Segment:
         return Segment.join([*self.history, Segment.text(self.ids)])
 
+    def last(self, count: int) -> list[int]:
+        """Its last tokens, with zeros before the prompt's start."""
+        tokens = self.ids[-count:]
+        for segment in () if len(tokens) == count else (*reversed(self.history), self.group.prompt):
+            tokens = segment.ids[max(0, len(segment) - count + len(tokens)) :].tolist() + tokens
+        return [0] * (count - len(tokens)) + tokens
+
     def uncached(self) -> Segment:
         """Just after `observe`: the last turn's last token and the observation, at their positions in the episode."""
         turn, observation = self.history[-2:]
@@ -108,6 +118,13 @@ class SequenceGroup:
             number: Sequence(self, number, request.seeds[number] if request.seeds else (*request.seed, number), limit)
             for number, limit in enumerate(request.max_tokens)
         }
+
+    @cached_property
+    def digest(self) -> int:
+        """Of its prompt, and so the same whenever a row is drawn."""
+        return zlib.crc32(
+            "".join(item.key for item in self.prompt.media).encode(), zlib.crc32(self.prompt.ids.tobytes())
+        )
 
 
 def by_group(sequences: list[Sequence]) -> dict[SequenceGroup, list[Sequence]]:

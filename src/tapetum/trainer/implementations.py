@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from tapetum.config.load import lookup
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
-from tapetum.learn.hf_stage import HfStage
+from tapetum.learn.hf_stage import stage_for
 from tapetum.learn.stage import BaseStage, Stage
 from tapetum.model.architecture.spec import Spec
+from tapetum.model.base import TrainableModel
 from tapetum.model.hf.load import HfLoader
 from tapetum.model.loader import ModelLoader
 from tapetum.model.native.load import NativeLoader
+from tapetum.model.native.paged import PagedModel
 from tapetum.rollout.hf_engine import HfEngine
 from tapetum.rollout.local import LocalEngine
 from tapetum.rollout.native.engine import NativeEngine
@@ -21,7 +23,7 @@ class Implementation(NamedTuple):
     name: str  # as `model.implementation` has it
     loader: type[ModelLoader]
     stage: Callable[[Any], BaseStage]
-    engine: type[LocalEngine]
+    engine: Callable[..., LocalEngine]
     sharded_backend: str  # FSDP2 takes seconds to import, so it is named
     refused: tuple[str, ...] = ()  # keys that must keep their defaults
 
@@ -36,12 +38,16 @@ class Implementation(NamedTuple):
                 raise UserError(f"{setting} needs the native path, and transformers runs this {kind}.{advice}")
 
 
+def _engine_for(model: TrainableModel, *arguments: Any) -> LocalEngine:
+    return (NativeEngine if isinstance(model, PagedModel) else HfEngine)(model, *arguments)
+
+
 _NATIVE = Implementation("native", NativeLoader, Stage, NativeEngine, "tapetum.learn.backends.fsdp:FsdpBackend")
 _HF = Implementation(
     "transformers",
     HfLoader,
-    HfStage,
-    HfEngine,
+    stage_for,
+    _engine_for,
     "tapetum.learn.backends.hf_fsdp:HfFsdpBackend",
     refused=(
         *("model.text_only", "model.quantize", "rollout.precision"),

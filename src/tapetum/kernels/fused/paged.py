@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tapetum.kernels.fused.overlap import await_inputs, overlapped, prefetch
-from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads
+from tapetum.kernels.types import MAX_PIECES, PAGE, KeysValues, Reads, Rule
 
 LAUNCH = {"num_warps": 4, "num_stages": 2}
 _LIFT = tl.constexpr(256.0)  # keeps a weight times its value's scale in float16's range
@@ -26,7 +26,7 @@ def _widen_pairs(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _read_piece(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor, pieces: tl.tensor,
     partial_out: tl.tensor, partial_lse: tl.tensor, cache_stride: int, table_stride: int,
-    key_scales: tl.tensor, value_scales: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor, starts: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, SHARED: tl.constexpr, SIZE: tl.constexpr, PLACES: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
     EARLY: tl.constexpr, AHEAD: tl.constexpr,
@@ -66,7 +66,14 @@ def _read_piece(
     out = tl.zeros((QUERIES, BLOCK // 2 if PAIRED else BLOCK), tl.float32)
     odd_out = tl.zeros_like(out)
     token = tl.arange(0, STEP)
-    for start in range(piece * span, end, STEP):
+    begin = piece * span
+    if WINDOW:  # the first of this sequence's tokens that each query sees
+        row = first_row + query // SHARED
+        oldest = (
+            tl.load(starts + row, asked, 0) + tl.load(lengths + row, asked, 0) - tl.load(starts + sequence) - WINDOW
+        )
+        begin = tl.maximum(begin, tl.maximum(tl.min(tl.where(asked, oldest, end)), 0) // STEP * STEP)
+    for start in range(begin, end, STEP):
         page = tl.load(tables + sequence * table_stride + start // PAGE).to(tl.int64)
         at = base + (page * PAGE + start % PAGE) * SIZE + (token[:, None] * SIZE + column)
         written = start + token < end
@@ -84,6 +91,10 @@ def _read_piece(
         if key_scales is not None:  # a token's scale goes on its score and its weight, which are narrow
             slot = base // SIZE + page * PAGE + start % PAGE + token
             scores *= tl.load(key_scales + slot, written, 0.0)[None, :]
+        if CAP:
+            scores = CAP - 2 * CAP / (1 + tl.exp(scores * (2 / CAP)))  # tanh
+        if WINDOW:
+            scores = tl.where(start + token[None, :] >= oldest[:, None], scores, -1e30)
         scores = tl.where(written[None, :], scores, -1e30)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - higher[:, None])
@@ -132,7 +143,7 @@ def _merge_pieces(
     tl.store(out + head * SIZE + column, merged / tl.maximum(total, 1e-30), column < SIZE)
 
 
-def paged_attention(q: Tensor, cache: KeysValues, reads: Reads) -> Tensor:
+def paged_attention(q: Tensor, cache: KeysValues, rule: Rule, reads: Reads) -> Tensor:
     rows, heads, size = q.shape
     kv_heads = cache.data.shape[1]
     kv_scales = (None, None) if cache.scales is None else cache.scales
@@ -151,7 +162,8 @@ def paged_attention(q: Tensor, cache: KeysValues, reads: Reads) -> Tensor:
     ahead = overlap["EARLY"] and q.dtype == torch.bfloat16 and size * cache.data.itemsize % 16 == 0  # as it requires
     _read_piece[(len(reads.pieces) * kv_heads,)](
         q, *cache.data, reads.tables, reads.lengths, reads.pieces, partial_out, partial_lse,
-        cache.data.stride(1), reads.tables.stride(0), *kv_scales, size**-0.5, kv_heads, shared, size, places, PAGE,
+        cache.data.stride(1), reads.tables.stride(0), *kv_scales, reads.starts, rule.window, rule.cap,
+        size**-0.5, kv_heads, shared, size, places, PAGE,
         max(16, triton.next_power_of_2(reads.tile * shared)), block, **launch, **overlap, AHEAD=ahead,
     )  # fmt: skip
     out = torch.empty_like(q)

@@ -4,7 +4,7 @@ import torch
 
 from tapetum.learn.backends.distributed import Tensors
 from tapetum.learn.backends.fsdp import FsdpBackend
-from tapetum.learn.hf_stage import HfStage
+from tapetum.learn.hf_stage import stage_for
 from tapetum.learn.stage import BaseStage
 from tapetum.model.base import TrainableModel
 from tapetum.model.hf.load import without_weights
@@ -18,7 +18,7 @@ _HOST = torch.device("cpu")
 
 
 class HfFsdpBackend(FsdpBackend):
-    """Each rank reads the whole model on its host first. Prompts are not shared, so every rank calls a layer once."""
+    """Each rank reads the whole model on its host first. Every rank calls a layer once for a micro-batch."""
 
     def _load(self, loader: ModelLoader) -> HfModel:
         model = loader.load(_HOST)
@@ -33,7 +33,7 @@ class HfFsdpBackend(FsdpBackend):
         """The policy first. A later call is for a frozen copy."""
         model = self._unsharded or self._load(self.loader).requires_grad_(False)
         self._unsharded = None
-        stage = HfStage(model, share_prompts=False)
+        stage = stage_for(model, share_prompts=False)
         shard_hf(stage, model, plan, self.meshes.root, keep_gathered)
         if model.features is not None:
             model.features = FeatureCache(model.features.tower, self.memory.features)

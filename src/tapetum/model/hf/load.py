@@ -1,6 +1,7 @@
 """Load a model through transformers, and give it LoRA."""
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +14,26 @@ from tapetum.model.architecture.spec import Spec
 from tapetum.model.architecture.structure import auto_class, meta_model
 from tapetum.model.files.adapter import Adapter
 from tapetum.model.hf.model import HfModel
+from tapetum.model.hf.probe import NotPackable, packed
 from tapetum.model.loader import ModelLoader
 from tapetum.model.lora import Lora, lora_choice, start_from
 from tapetum.model.rounding import round_unbiased
 from tapetum.model.vision.features import FeatureCache
 
+log = logging.getLogger("tapetum")
+
 
 class HfLoader(ModelLoader):
+    _told = False
+
     def load(self, device: torch.device, feature_bytes: int = 0) -> HfModel:
-        model = self._adapted(self._read()).to(device)
+        model = self._packed(self._adapted(self._read()).to(device))
         if (tower := model.tower()) is not None:
             model.features = FeatureCache(tower, feature_bytes)
         return model
 
     def load_frozen_text(self, device: torch.device) -> HfModel:
-        return self._read().to(device).requires_grad_(False)
+        return self._packed(self._read().to(device).requires_grad_(False))
 
     def load_frozen_tower(self, device: torch.device, feature_bytes: int = 0) -> FeatureCache | None:
         tower = self._read().tower() if self.spec.family.tower else None
@@ -36,6 +42,21 @@ class HfLoader(ModelLoader):
     def skeleton(self, from_config: bool = False) -> HfModel:
         inner = meta_model(self.spec.config, self.dtype, self.spec.trust_remote_code)
         return self._adapted(HfModel(inner, self.spec, self.dtype, self.pretrained.banned))
+
+    def _packed(self, model: HfModel) -> HfModel:
+        """Where that can be."""
+        wanted = self.settings.packed
+        if not (not torch.cuda.is_available() if wanted is None else wanted):
+            return model
+        try:
+            return packed(model)
+        except NotPackable as reason:
+            if wanted:
+                raise UserError(f"model.packed: this {self.spec.config.model_type} has {reason}") from None
+            if not self._told:
+                log.info("This model has %s, so it runs on padded rows, which is slower.", reason)
+            self._told = True
+            return model
 
     def _read(self) -> HfModel:
         inner = _read_weights(self.pretrained.source.folder, self.spec, self.dtype)

@@ -73,7 +73,10 @@ class HfModel(TrainableModel):
         self.padding_id = int(mask.byte().argmin())
         self._cache_name = str(cache_name(inner))
         taken = inspect.signature(inner.base_model.forward).parameters
-        self._token_types = next((name for name in _TOKEN_TYPES if name in taken and spec.family.tower), None)
+        self.token_types_name = next((name for name in _TOKEN_TYPES if name in taken and spec.family.tower), None)
+        text = spec.text
+        self.logit_scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
+        self.logit_cap = getattr(text, "final_logit_softcapping", None)
         self._head_checked = False
 
     @property
@@ -83,6 +86,10 @@ class HfModel(TrainableModel):
     @property
     def layers(self) -> nn.ModuleList:
         return self.inner.get_submodule(self.spec.family.layer_prefix.removesuffix("."))
+
+    @property
+    def decoder(self) -> Any:
+        return self.inner.get_submodule(self.spec.family.text_prefix.removesuffix("."))
 
     def tower(self) -> OpaqueTower | None:
         family = self.spec.family
@@ -128,28 +135,42 @@ class HfModel(TrainableModel):
         self, rows: Sequence[Segment], features: FeatureCache | None, keep: bool, recompute: bool = False
     ) -> tuple[Tensor, Context]:
         """Hidden states for whole rows, padded on the right; or on the left, to `keep` them for `extend`."""
-        self._check_head()
+        self.check_head()
         ids = pad([row.ids for row in rows], self.padding_id, keep)
         mask = pad([np.ones(len(row), np.int64) for row in rows], 0, keep)
         media = [item for row in rows for item in row.media]
-        types = np.zeros_like(ids)
-        is_placeholder = np.isin(ids, self.spec.placeholders)
-        counts = [item.tokens for item in media]
-        types[is_placeholder] = np.repeat([2 if item.clip else 1 for item in media], counts)
-        placeholders = ids[is_placeholder][np.cumsum([0, *counts])[:-1]].tolist()
-        positions = upload(self._positions(ids, mask, types, media), self.device)
-        arrays = {"input_ids": ids, "attention_mask": mask, **({self._token_types: types} if self._token_types else {})}
-        inputs = {name: upload(values, self.device) for name, values in arrays.items()}
-        with ExitStack() as overrides:
-            inputs |= self._supply_features(media, placeholders, features, recompute, overrides)
-            for layer in self.layers if recompute else ():  # transformers' own switch would turn dropout on
-                overrides.enter_context(
-                    _overridden(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False))
-                )
-            out = self.inner.base_model(**inputs, position_ids=positions, use_cache=keep)
+        positions = upload(self.positions_of(ids, mask, media), self.device)
+        attention_mask = upload(mask, self.device)
+        recomputed = len(self.layers) * recompute
+        out = self.run(
+            ids, media, features, recomputed, position_ids=positions, attention_mask=attention_mask, use_cache=keep
+        )
         last = positions.amax(-1, keepdim=True)
         following = 1 + (last.amax(0, keepdim=True).expand_as(last) if last.dim() == 3 else last)
-        return out[0], Context(getattr(out, self._cache_name, None), inputs["attention_mask"], following)
+        return out[0], Context(getattr(out, self._cache_name, None), attention_mask, following)
+
+    def run(
+        self, ids: Array, media: Sequence[Media], features: FeatureCache | None, recomputed: int, **inputs: Any
+    ) -> Any:
+        """The model but for its head, on [rows, tokens]. The first `recomputed` layers keep only their input."""
+        inputs["input_ids"] = upload(ids, self.device)
+        if self.token_types_name:
+            inputs[self.token_types_name] = upload(self._token_types(ids, media), self.device)
+        starts = np.cumsum([0, *(item.tokens for item in media)])[:-1]
+        placeholders = ids[np.isin(ids, self.spec.placeholders)][starts].tolist()
+        with ExitStack() as overrides:
+            inputs |= self._supply_features(media, placeholders, features, recomputed > 0, overrides)
+            for layer in self.layers[:recomputed]:  # transformers' own switch would turn dropout on
+                recomputing = partial(checkpoint, layer.forward, use_reentrant=False)
+                overrides.enter_context(_overridden(layer, "forward", recomputing))
+            return self.inner.base_model(**inputs)
+
+    def _token_types(self, ids: Array, media: Sequence[Media]) -> Array:
+        """0 for text, 1 for an image and 2 for a clip."""
+        types = np.isin(ids, self.spec.placeholders).astype(np.int64)
+        if media:
+            types[types > 0] += np.repeat([item.clip for item in media], [item.tokens for item in media])
+        return types
 
     def extend(self, ids: Tensor, context: Context) -> tuple[Tensor, Context]:
         """Hidden states for text that follows each row of `context`."""
@@ -159,7 +180,7 @@ class HfModel(TrainableModel):
         out = self.inner.base_model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, **cache)
         return out[0], Context(context.cache, mask, positions[..., -1:] + 1)
 
-    def _positions(self, ids: Array, mask: Array, types: Array, media: Sequence[Media]) -> Tensor:
+    def positions_of(self, ids: Array, mask: Array, media: Sequence[Media]) -> Tensor:
         """Always given, since a model with M-RoPE would otherwise reuse the offsets of its last batch."""
         base = self.inner.base_model
         if not hasattr(base, "get_rope_index"):
@@ -167,6 +188,7 @@ class HfModel(TrainableModel):
         taken = inspect.signature(base.get_rope_index).parameters
         names = {name for item in media for name in item.inputs if name in taken}
         inputs = {name: torch.cat([item.inputs[name] for item in media if name in item.inputs]) for name in names}
+        types = self._token_types(ids, media)
         inputs |= {"attention_mask": torch.from_numpy(mask), "mm_token_type_ids": torch.from_numpy(types)}
         return base.get_rope_index(torch.from_numpy(ids), **inputs)[0]
 
@@ -194,15 +216,13 @@ class HfModel(TrainableModel):
     def logits(self, hidden: Tensor) -> Tensor:
         """In float32, for [tokens, hidden]."""
         head = self.inner.get_output_embeddings()
-        text = self.spec.text
-        hidden = hidden.to(head.weight.dtype)
-        logits = head(hidden).float()
-        scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
-        logits = logits if scale == 1 else logits * scale
-        cap = getattr(text, "final_logit_softcapping", None)
-        return (logits / cap).tanh() * cap if cap else logits
+        logits = head(hidden.to(head.weight.dtype)).float()
+        logits = logits if self.logit_scale == 1 else logits * self.logit_scale
+        return (logits / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else logits
 
-    def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def score(
+        self, hidden: Tensor, targets: Tensor, temperature: float, keeps_logits: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and the entropy there. The backward pass computes the logits again."""
 
         def score_chunk(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -217,7 +237,7 @@ class HfModel(TrainableModel):
         return logprobs, entropy
 
     @torch.no_grad()
-    def _check_head(self) -> None:
+    def check_head(self) -> None:
         """Sampler and trainer share `logits`, so their gap would not show a step of the model's that it lacks."""
         if self._head_checked:
             return

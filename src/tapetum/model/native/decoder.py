@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tapetum.kernels.norm import add_to_stream
+from tapetum.kernels.softmax import draw, project_and_draw
+from tapetum.kernels.types import KvShape
 from tapetum.model.architecture.spec import Spec
-from tapetum.model.base import Tensors, TrainableModel
+from tapetum.model.base import Tensors
 from tapetum.model.files.source import Source
 from tapetum.model.names import Entry, Value
 from tapetum.model.native.experts import Experts
@@ -19,6 +21,7 @@ from tapetum.model.native.head import Head
 from tapetum.model.native.layers import Embedding, Mlp, Norm, Rotary
 from tapetum.model.native.mixers import Attention, AttentionBackend, DeltaNet
 from tapetum.model.native.names import entries
+from tapetum.model.native.paged import Decoded, Distribution, Drawn, PagedModel
 from tapetum.model.vision.features import FeatureCache
 from tapetum.model.vision.towers import build_tower
 from tapetum.types import Array, Media
@@ -31,11 +34,6 @@ _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False,
 class Visual(NamedTuple):
     places: Tensor  # of the placeholders in the row
     levels: tuple[Tensor, ...]
-
-
-class Decoded(NamedTuple):
-    hidden: Tensor
-    routes: Tensor | None  # [tokens, expert layers, top k]: what the routers preferred
 
 
 class Layer(nn.Module):
@@ -75,7 +73,9 @@ class Layer(nn.Module):
         return x, stream, preferred
 
 
-class Model(TrainableModel):
+class Model(PagedModel):
+    rotary: Rotary
+
     def __init__(
         self, spec: Spec, dtype: torch.dtype, tied: bool, vision: bool = True, layers: int | None = None
     ) -> None:
@@ -129,6 +129,41 @@ class Model(TrainableModel):
 
     def module_tensors(self, module: str, source: Source, value: Value) -> dict[str, Tensor]:
         return {name: source.read(name) for name in source.names if name.startswith(f"{module}.")}
+
+    @property
+    def banned(self) -> Tensor:  # type: ignore[override]
+        return self.head.banned
+
+    @property
+    def kv_shapes(self) -> list[KvShape]:
+        spec = self.spec
+        return [KvShape(spec.heads, spec.kv_heads, spec.head_size)] * len(spec.attention_layers)
+
+    def run_row(
+        self, ids: Array, media: Sequence[Media], backend: AttentionBackend, replay: Tensor | None, rows: Tensor
+    ) -> Decoded:
+        x, visual = self.embed(ids, media, self.features)
+        return self.run_layers(x, backend, visual, replay, rows=rows)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head.logits(hidden)
+
+    def draw_next(
+        self,
+        tokens: Tensor,
+        backend: AttentionBackend,
+        uniforms: Tensor,
+        distribution: Distribution,
+        spread: Tensor | None = None,
+    ) -> Drawn:
+        head = self.head
+        if spread is None:
+            x, stream, routes = self.run_unsummed(self.embedding(tokens), backend)
+            normed, _ = head.norm(x, stream)
+            return *project_and_draw(normed, head.weight, head.banned, uniforms, *distribution), routes
+        hidden, routes = self.run_layers(self.embedding(tokens), backend)
+        ids, logprobs = draw(head.logits(hidden)[spread], head.banned, uniforms, *distribution)
+        return ids, logprobs, None if routes is None else routes[spread]
 
     def embed(
         self,

@@ -78,6 +78,13 @@ class _Logprobs(torch.autograd.Function):
         return grad_x, fresh, None, None, None, None
 
 
+def logprobs_of(
+    x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, keeps_logits: bool
+) -> tuple[Tensor, Tensor]:
+    block = len(x) if keeps_logits else CHUNKS_PER_BLOCK * _chunk(x, weight)
+    return _Logprobs.apply(x, weight, targets, banned, temperature, block * torch.is_grad_enabled())
+
+
 class Head(nn.Module):
     banned: Tensor
 
@@ -92,8 +99,7 @@ class Head(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The log-probability of each target, and the entropy there."""
         normed, _ = self.norm(hidden)
-        block = len(normed) if keeps_logits else CHUNKS_PER_BLOCK * _chunk(normed, self.weight)
-        return _Logprobs.apply(normed, self.weight, targets, self.banned, temperature, block * torch.is_grad_enabled())
+        return logprobs_of(normed, self.weight, targets, self.banned, temperature, keeps_logits)
 
     def logits(self, hidden: Tensor) -> Tensor:
         normed, _ = self.norm(hidden)

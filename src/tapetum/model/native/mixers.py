@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tapetum.kernels.swiglu import swiglu
-from tapetum.kernels.types import DeltaInputs, Scale
+from tapetum.kernels.types import DeltaInputs, Rule, Scale
 from tapetum.model.architecture.spec import Spec
 from tapetum.model.native.layers import Linear, Norm, parameter
 
@@ -19,6 +19,17 @@ class AttentionBackend(Protocol):
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor: ...
 
     def recur(self, index: int, inputs: DeltaInputs) -> Tensor: ...
+
+
+class RotatedBackend(Protocol):
+    """For transformers' layers, which rotate their own queries and keys."""
+
+    @property
+    def positions(self) -> Tensor:
+        """[3, tokens]"""
+
+    def attend_rotated(self, index: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule, stores: bool) -> Tensor:
+        """A layer that shares an earlier one's keys and values has that one's `index`, and `stores` nothing."""
 
 
 class Attention(nn.Module):

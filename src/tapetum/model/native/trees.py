@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tapetum.kernels.attention import tree_attention
 from tapetum.kernels.convolution import tree_convolution
 from tapetum.kernels.delta_rule import tree_delta_rule
 from tapetum.kernels.forest import Forest
+from tapetum.kernels.masked import MaskedRow
 from tapetum.kernels.rotary import norm_rotate
-from tapetum.kernels.types import DeltaInputs, Scale
-from tapetum.model.native.layers import Rotary
+from tapetum.kernels.types import DeltaInputs, Rule, Scale
+from tapetum.model.native.paged import PagedModel
 from tapetum.types import Array, Media, Sample, Segment
 from tapetum.utils.device import upload
 
@@ -58,13 +59,21 @@ def row_positions(trees: Sequence[Tree]) -> Array:
 class TreeRow:
     """The `AttentionBackend` of training. Boundaries live in `forest`, apart from the positions."""
 
-    def __init__(self, trees: Sequence[Tree], rotary: Rotary, device: torch.device) -> None:
+    def __init__(self, trees: Sequence[Tree], model: PagedModel) -> None:
+        device = model.device
         segments = [tree.prompt for tree in trees] + [branch for tree in trees for branch in tree.branches]
         self.ids = np.concatenate([segment.ids for segment in segments])
         self.media = [item for segment in segments for item in segment.media]
         lengths = [[len(branch) for branch in tree.branches] for tree in trees]
         self.forest = Forest([len(tree.prompt) for tree in trees], lengths, device)
-        self.cos, self.sin = rotary(upload(row_positions(trees), device))
+        self.positions = upload(row_positions(trees), device)
+        self.placeholders = model.spec.placeholders
+        if model.rotary is not None:
+            self.cos, self.sin = model.rotary(self.positions)
+
+    @cached_property
+    def masked(self) -> MaskedRow:
+        return MaskedRow.of_trees(self.forest, np.isin(self.ids, self.placeholders))
 
     def rotate(self, q: Tensor, k: Tensor, scales: tuple[Scale, Scale] | None) -> tuple[Tensor, Tensor]:
         q_scale, k_scale = scales or (None, None)
@@ -72,6 +81,11 @@ class TreeRow:
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
         return tree_attention(*self.rotate(q, k, scales), v, self.forest)
+
+    def attend_rotated(self, index: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule, stores: bool) -> Tensor:
+        if self.masked.is_needed(rule, q.shape[2]):
+            return self.masked.attend(q, k, v, rule)
+        return tree_attention(q, k, v, self.forest)
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
         return tree_convolution(x, weight, self.forest.parents)

@@ -86,6 +86,9 @@ class TileTower(Tower):
         return self.connector(self.encoder(self._pixels(media, recompute)).last_hidden_state).flatten(0, 1)[:, None]
 
 
+_MOST_VALUES = 2**25  # of a batch's pixels: 13 images of 896 a side
+
+
 class OpaqueTower(Tower):
     """Any model of transformers, through its own call for features, and without its language model."""
 
@@ -94,28 +97,66 @@ class OpaqueTower(Tower):
         encoder._modules = {name: module for name, module in base._modules.items() if name in modules}
         super().__init__(encoder.eval())
         self._unsplit: dict[bool, list[bool]] = {}  # for clips and for images: which levels come as one tensor
+        # Pixtral would put all the images under one square mask.
+        pixtral = getattr(getattr(base.config, "vision_config", None), "model_type", None) == "pixtral"
+        self._takes_batches = False if pixtral else None
 
     def forward(self, media: Sequence[Media], recompute: bool = False) -> Tensor:
         encode = partial(checkpoint, self._encode, use_reentrant=False) if recompute else self._encode
-        return torch.cat([encode(item) for item in media])
+        return torch.cat([encode(*batch) for batch in self._batches(media)])
 
-    def _encode(self, item: Media) -> Tensor:
+    def _batches(self, media: Sequence[Media]) -> list[list[Media]]:
+        """Neighbouring images whose tensors can be joined along their first axis."""
+
+        def form(item: Media) -> object:
+            return item if item.clip else {name: x.shape[1:] for name, x in {"": item.pixels, **item.inputs}.items()}
+
+        batches = [[media[0]]]
+        for item in media[1:]:
+            last = batches[-1]
+            if form(item) == form(last[0]) and sum(one.pixels.numel() for one in [*last, item]) <= _MOST_VALUES:
+                if self._takes_batches is None:
+                    self._takes_batches = self._gives_the_same_together(last[0], item)
+                if self._takes_batches:
+                    last.append(item)
+                    continue
+            batches.append([item])
+        return batches
+
+    @torch.no_grad()
+    def _gives_the_same_together(self, *media: Media) -> bool:
+        """Nothing says that a model's inputs may be joined, and sampler and trainer would share the mistake."""
+        alone = torch.cat([self._encode(item) for item in media]).float()
+        try:
+            together = self._encode(*media)
+        except (UserError, RuntimeError, ValueError, IndexError):
+            return False
+        return bool((together - alone).norm() <= (1e-4 if together.dtype == torch.float32 else 0.05) * alone.norm())
+
+    def _encode(self, *media: Media) -> Tensor:
+        item = media[0]
+        tokens = sum(one.tokens for one in media)
         call = self.encoder.get_video_features if item.clip else self.encoder.get_image_features
         device = next(self.parameters()).device
         taken = inspect.signature(call).parameters
-        inputs = {name: upload(value, device) for name, value in item.inputs.items() if name in taken}
-        out = call(upload(item.pixels, device), **inputs, return_dict=True)
+
+        def joined(values: list[Tensor]) -> Tensor:
+            uploaded = [upload(value, device) for value in values]
+            return uploaded[0] if len(uploaded) == 1 else torch.cat(uploaded)
+
+        inputs = {name: joined([one.inputs[name] for one in media]) for name in item.inputs if name in taken}
+        out = call(joined([one.pixels for one in media]), **inputs, return_dict=True)
         levels = [out.pooler_output, *(getattr(out, "deepstack_features", None) or [])]
         self._unsplit[item.clip] = [isinstance(level, Tensor) for level in levels]
         flat = [
             level.flatten(0, -2) if isinstance(level, Tensor) else torch.cat([*level]).flatten(0, -2)
             for level in levels
         ]
-        if item.clip and len(flat[0]) == item.tokens - 1 and hasattr(self.encoder, "image_newline"):
+        if item.clip and len(flat[0]) == tokens - 1 and hasattr(self.encoder, "image_newline"):
             flat[0] = torch.cat([flat[0], self.encoder.image_newline[None]])  # transformers 5.17 adds it later
-        if len(flat[0]) != item.tokens:
+        if len(flat[0]) != tokens:
             raise UserError(
-                f"model.processor: it gives an image or clip {item.tokens} tokens, and the tower {len(flat[0])}. "
+                f"model.processor: it gives an image or clip {tokens} tokens, and the tower {len(flat[0])}. "
                 "Its settings must agree with config.json."
             )
         return torch.stack(flat, 1)

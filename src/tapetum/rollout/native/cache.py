@@ -7,7 +7,7 @@ from torch import Tensor
 from tapetum.kernels.delta_rule import pending_shape
 from tapetum.kernels.types import FP8, PAGE, KeysValues
 from tapetum.memory.cache import kv_dtype
-from tapetum.model.architecture.spec import Spec
+from tapetum.model.native.paged import PagedModel
 from tapetum.types import Array
 
 
@@ -19,16 +19,17 @@ def places(pages: list[int], tokens: int) -> Array:
 class Cache:
     """A tensor for each layer, with a page 0 and a slot 0 that the scheduler does not count."""
 
-    def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device, precision: str | None) -> None:
+    def __init__(self, model: PagedModel, precision: str | None) -> None:
+        spec, dtype = model.spec, model.dtype
         stored = kv_dtype(spec, dtype, precision)
         self.kv: list[KeysValues] = []
         self.windows: list[Tensor] = []
         self.states: list[Tensor] = []
         self.pending: list[Tensor] = []  # all zero between decode calls
-        with device:
-            for _ in spec.attention_layers:
-                data = torch.empty(2, spec.kv_heads, PAGE, spec.head_size, dtype=stored)
-                scales = torch.empty(2, spec.kv_heads, PAGE, 1, dtype=torch.float32) if stored == FP8 else None
+        with model.device:
+            for _, kv_heads, size in model.kv_shapes:
+                data = torch.empty(2, kv_heads, PAGE, size, dtype=stored)
+                scales = torch.empty(2, kv_heads, PAGE, 1, dtype=torch.float32) if stored == FP8 else None
                 self.kv.append(KeysValues(data, scales))
             if delta := spec.delta:
                 sizes = delta.value_heads, delta.key_size, delta.value_size
@@ -36,6 +37,7 @@ class Cache:
                     self.windows.append(torch.zeros(1, delta.width - 1, delta.channels, dtype=dtype))
                     self.states.append(torch.zeros(1, *sizes))
                     self.pending.append(torch.zeros(1, *pending_shape(*sizes)))
+        self.page_bytes = max(1, sum(part.nbytes for layer in self.kv for part in layer if part is not None))
 
     def resize(self, pages: int, slots: int) -> None:
         """What is in use stays, and has to fit. One layer at a time exists twice."""

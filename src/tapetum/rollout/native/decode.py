@@ -2,26 +2,24 @@
 
 from collections import deque
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tapetum.kernels import use_triton
-from tapetum.kernels.convolution import convolution_step
-from tapetum.kernels.delta_rule import SETTLE_EVERY, delta_step, settle
+from tapetum.kernels.delta_rule import SETTLE_EVERY
 from tapetum.kernels.matmul import has_grouped_kernel
-from tapetum.kernels.paged import advance, capacity, paged_attention, split_kv, tile_rows
-from tapetum.kernels.rotary import rotate_and_store
-from tapetum.kernels.softmax import draw, project_and_draw
-from tapetum.kernels.types import DeltaInputs, Reads, Rows, Scale
-from tapetum.model.native.decoder import Model
+from tapetum.kernels.paged import tile_rows
+from tapetum.model.native.paged import PagedModel
+from tapetum.rollout.native.batch import Batch, Shape
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.dedup import DistinctRows
+from tapetum.rollout.native.drafts import Drafter
 from tapetum.rollout.native.scheduler import MOST_STEPS
-from tapetum.rollout.sequence import Distribution, Sequence, SequenceGroup, by_group
-from tapetum.utils.device import CAPTURE_LOCK, GIB, Event, Mirrored, download, upload
+from tapetum.rollout.native.verify import DraftBatch, speculate
+from tapetum.rollout.sequence import Sequence, by_group
+from tapetum.utils.device import CAPTURE_LOCK, GIB, Event, download, upload
 
 _CAPTURE_ROOM = 2 * GIB
 _MOST_GRAPHS = 128  # each client of a server may bring its own temperature
@@ -31,116 +29,6 @@ _QUEUED_STEPS = 48  # on the device. A longer queue could block the host, which 
 
 def most_steps(device: torch.device) -> int:
     return MOST_STEPS if device.type == "cuda" else _CPU_STEPS
-
-
-class _Shape(NamedTuple):
-    """All that a CUDA graph depends on."""
-
-    rows: int
-    tile: int
-    distribution: Distribution
-
-
-class _Batch:
-    """Fixed buffers for a number of rows, and the `AttentionBackend` that decodes them."""
-
-    def __init__(self, model: Model, cache: Cache, shape: _Shape, span: int, steps: int, is_stop: Tensor) -> None:
-        self.model = model
-        self.cache = cache
-        self.rows = rows = shape.rows
-        self.distribution = shape.distribution
-        self.is_stop = is_stop
-        self.distinct: DistinctRows | None = None
-        self.graph: torch.cuda.CUDAGraph | None = None
-        spec = model.spec
-        self.inputs = Mirrored(
-            model.device,
-            state=((4, rows), torch.int64),
-            done_steps=((1,), torch.int64),
-            tables=((2 * rows, span), torch.int32),
-            lengths=((2 * rows,), torch.int32),
-            pieces=((capacity(rows, spec.kv_heads), 6), torch.int32),
-            counts=((rows,), torch.int32),
-            uniforms=((steps, rows), torch.float32),
-        )
-        inputs = self.inputs.tensors
-        self.done_steps = inputs["done_steps"]
-        self.uniforms = inputs["uniforms"]
-        self.state = Rows(*inputs["state"])
-        self.reads = Reads(inputs["tables"], inputs["lengths"], inputs["pieces"], inputs["counts"], shape.tile)
-        with model.device:
-            self.logprobs = torch.zeros((steps, rows))
-            self.ids = torch.zeros((steps, rows), dtype=torch.int64)
-            active = spec.experts.active if spec.experts else 0
-            self.routes = torch.zeros((steps, rows, len(spec.expert_layers), active), dtype=torch.int16)
-
-    def load(self, groups: dict[SequenceGroup, list[Sequence]], steps: int) -> None:
-        host = self.inputs.cleared()
-        state, tables, lengths = host["state"], host["tables"], host["lengths"]
-        row = 0
-        for prompt_row, (group, sequences) in enumerate(groups.items(), self.rows):
-            tables[prompt_row, : len(group.pages)] = group.pages
-            lengths[prompt_row] = len(group.prompt)
-            for sequence in sequences:
-                drawn = len(sequence.ids)
-                state[:, row] = sequence.ids[-1], sequence.turn_position + drawn - 1, sequence.slot, sequence.remaining
-                tables[row, : len(sequence.pages)] = sequence.pages
-                lengths[row] = len(sequence) - 1
-                coming = sequence.uniforms[drawn : drawn + steps]
-                host["uniforms"][: len(coming), row] = coming
-                row += 1
-        members = np.array([len(sequences) for sequences in groups.values()])
-        midway = lengths[:row] + (steps + 1) // 2
-        prompts = lengths[self.rows : self.rows + len(groups)]
-        kv_heads = self.model.spec.kv_heads
-        host["pieces"][:], host["counts"][:] = split_kv(midway, prompts, members, self.rows, self.reads.tile, kv_heads)
-        self.inputs.upload()
-        if self.cache.states:  # a row that ends loses its slot, with writes still pending there
-            self.loaded_slots = self.state.slots.clone()
-
-    def step(self) -> None:
-        """One token for every row. It reads and writes device buffers only, so a CUDA graph can hold it."""
-        rotary = self.model.rotary
-        self.places, self.cos, self.sin = advance(self.reads, self.state, self.is_stop, rotary.frequencies, rotary.gain)
-        self.attention = paged_attention(self.reads)
-        ids, logprobs, routes = self._draw(self.uniforms.index_select(0, self.done_steps)[0])
-        for record, values in ((self.ids, ids), (self.logprobs, logprobs), (self.routes, routes)):
-            if values is not None:
-                record.index_copy_(0, self.done_steps, values[None])
-        self.state.tokens.copy_(ids)
-        self.done_steps += 1
-
-    def _draw(self, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        model = self.model
-        head = model.head
-        if self.distinct is None:
-            x, stream, routes = model.run_unsummed(model.embedding(self.state.tokens), self)
-            normed, _ = head.norm(x, stream)
-            return *project_and_draw(normed, head.weight, head.banned, uniforms, *self.distribution), routes
-        spread = self.distinct.spread
-        hidden, routes = model.run_layers(model.embedding(self.state.tokens[self.distinct.first]), self.distinct)
-        ids, logprobs = draw(head.logits(hidden)[spread], head.banned, uniforms, *self.distribution)
-        return ids, logprobs, None if routes is None else routes[spread]
-
-    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scales: tuple[Scale, Scale] | None) -> Tensor:
-        cache = self.cache.kv[index]
-        q = rotate_and_store(q, k, v, scales, self.cos, self.sin, cache, self.places)
-        return self.attention(q, cache)
-
-    def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
-        return convolution_step(x, weight, self.cache.windows[index], self.state.slots)
-
-    def recur(self, index: int, inputs: DeltaInputs) -> Tensor:
-        cache = self.cache
-        return delta_step(inputs, cache.states[index], cache.pending[index], self.state.slots, self.done_steps)
-
-    @torch.inference_mode()
-    def launch(self, steps: int) -> None:
-        """Queues that many tokens, and then the delta nets' writes."""
-        for _ in range(steps):
-            (self.graph.replay if self.graph else self.step)()
-        for states, pending in zip(self.cache.states, self.cache.pending, strict=True):
-            settle(states, pending, self.loaded_slots)
 
 
 def _padded(rows: int) -> int:
@@ -163,16 +51,18 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 class Decoder:
     """Keeps one batch, with its CUDA graph, for each padded size. A prompt or a sequence may have `span` pages."""
 
-    def __init__(self, model: Model, cache: Cache, span: int, stops: frozenset[int]) -> None:
+    def __init__(self, model: PagedModel, cache: Cache, span: int, stops: frozenset[int]) -> None:
         self.model = model
         self.cache = cache
         self.span = span
         self.stops = stops
-        weight = model.embedding.weight
+        weight = torch.empty(0, dtype=model.dtype, device=model.device)
         self.most_steps = most_steps(model.device)
-        self.graphed = weight.is_cuda and use_triton(weight) and (not model.spec.experts or has_grouped_kernel(weight))
-        self._is_stop = upload(np.isin(np.arange(model.spec.vocab), list(stops)), model.device)
-        self._batches: dict[_Shape, _Batch] = {}
+        self.graphed = weight.is_cuda and use_triton(weight) and model.graphable
+        self.graphed &= not model.spec.experts or has_grouped_kernel(weight)
+        self._stop_flags = np.isin(np.arange(len(model.banned)), list(stops))
+        self._is_stop = upload(self._stop_flags, model.device)
+        self._batches: dict[Shape, Batch] = {}
         self._pool: Any = torch.cuda.graph_pool_handle() if self.graphed else None
 
     async def run(self, sequences: list[Sequence], steps: int, version: int) -> None:
@@ -204,24 +94,41 @@ class Decoder:
             if routes is not None:
                 sequence.routes.append(routes[:taken, row].copy())
 
-    def _shape(self, sequences: list[Sequence]) -> _Shape:
-        spec = self.model.spec
-        rows = _padded(len(sequences)) if self.graphed else len(sequences)
-        tile = tile_rows(max(sequence.group.size for sequence in sequences), spec.heads // spec.kv_heads)
-        return _Shape(rows, tile, sequences[0].group.distribution)
+    async def run_drafts(
+        self, sequences: list[Sequence], steps: int, version: int, drafter: Drafter, width: int
+    ) -> int:
+        """Up to `steps` tokens, as far as their drafts are right. Gives the passes, counted for each sequence."""
+        groups = by_group(sequences)
+        sequences = [sequence for own in groups.values() for sequence in own]
+        with torch.inference_mode():
+            batch = self._batch(self._shape(sequences, width))
+        assert isinstance(batch, DraftBatch)
+        drawn, passes = await speculate(batch, drafter, groups, steps, self._stop_flags)
+        for sequence, (ids, logprobs, routes) in zip(sequences, drawn, strict=True):
+            taken = sequence.append(ids.tolist(), logprobs.tolist(), version, self.stops)
+            if self.model.spec.experts:
+                sequence.routes.append(routes[:taken])
+        return passes
 
-    def _batch(self, shape: _Shape) -> _Batch:
+    def _shape(self, sequences: list[Sequence], width: int = 1) -> Shape:
+        rows = width * len(sequences)
+        shared = max((layer.heads // layer.kv_heads for layer in self.model.kv_shapes), default=1)
+        tile = tile_rows(width * max(sequence.group.size for sequence in sequences), shared)
+        return Shape(_padded(rows) if self.graphed else rows, tile, sequences[0].group.distribution, width)
+
+    def _batch(self, shape: Shape) -> Batch:
         if shape in self._batches:
             return self._batches[shape]
         if len(self._batches) >= _MOST_GRAPHS:
             del self._batches[next(iter(self._batches))]
-        batch = _Batch(self.model, self.cache, shape, self.span, self.most_steps, self._is_stop)
+        kind, steps = (Batch, self.most_steps) if shape.width == 1 else (DraftBatch, 1)
+        batch = kind(self.model, self.cache, shape, self.span, steps, self._is_stop)
         if self.graphed:
             batch.graph = self._capture(batch)
             self._batches[shape] = batch
         return batch
 
-    def _capture(self, batch: _Batch) -> torch.cuda.CUDAGraph:
+    def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
         """Not `torch.cuda.graph`, which always empties the allocator's cache and so slows the next update."""
         stream = _capture_stream(self.model.device)
         graph = torch.cuda.CUDAGraph()

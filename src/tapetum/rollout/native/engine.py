@@ -3,17 +3,19 @@
 from collections import abc, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from tapetum.memory.cache import kv_dtype, page_bytes, slot_bytes
-from tapetum.model.native.decoder import Model
+from tapetum.memory.cache import slot_bytes
+from tapetum.model.native.paged import PagedModel
 from tapetum.rollout.engine import Request, SequenceId, Turn
 from tapetum.rollout.local import LocalEngine
 from tapetum.rollout.native.decode import most_steps
+from tapetum.rollout.native.drafts import Drafter
 from tapetum.rollout.native.runner import Runner
 from tapetum.rollout.native.scheduler import Limits, Scheduler
 from tapetum.rollout.sequence import Sequence, SequenceGroup
@@ -25,7 +27,7 @@ _GPU_EXTEND_TOKENS = 4096
 class NativeEngine(LocalEngine):
     """Continuous batching inside the memory plan."""
 
-    model: Model
+    model: PagedModel
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -38,7 +40,7 @@ class NativeEngine(LocalEngine):
         model = self.model
         self.runner.start_cache(precision)
         limits = Limits(
-            page_bytes=page_bytes(model.spec, kv_dtype(model.spec, model.dtype, precision)),
+            page_bytes=self.runner.cache.page_bytes,
             slot_bytes=slot_bytes(model.spec, model.dtype),
             cache_bytes=self.plan.cache,
             kept_bytes=self._kept_bytes,
@@ -59,7 +61,7 @@ class NativeEngine(LocalEngine):
         return self.runner.draws is not None or self.scheduler.prefill_is_due()
 
     def submit(self, request: Request) -> None:
-        self._new.append(request)
+        self._new.append(replace(request, prompt=self.model.positioned(request.prompt)))
         self._admit()
 
     def _admit(self) -> None:
@@ -70,11 +72,24 @@ class NativeEngine(LocalEngine):
                 if self.scheduler.groups:
                     return
                 self._start_cache(precision)
-            self.scheduler.add(SequenceGroup(self._new.popleft(), self.detokenize))
+            group = SequenceGroup(self._new.popleft(), self.detokenize)
+            self._prepare_drafts(group)
+            self.scheduler.add(group)
+
+    def _prepare_drafts(self, group: SequenceGroup) -> None:
+        """Drafts change rounding. So that a resumed run repeats to the bit, a CPU keeps none from an earlier batch."""
+        runner, on_gpu = self.runner, self.model.device.type == "cuda"
+        if not (not on_gpu if self.rollout.speculate is None else self.rollout.speculate):
+            return
+        if runner.drafter is None or not (on_gpu or self.scheduler.groups):
+            runner.drafter = Drafter(self.model)
+        runner.drafter.read_prompt(group)
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
         found = self._between_turns(sequence)
-        found.observe(observation, max_new_tokens)
+        found.observe(self.model.positioned(observation), max_new_tokens)
+        if self.runner.drafter is not None:
+            self.runner.drafter.read_observation(found)
         self.scheduler.resume(found)
 
     def release(self, sequence: SequenceId) -> None:
@@ -110,14 +125,21 @@ class NativeEngine(LocalEngine):
         elif runner.draws is not None:
             await runner.take_draws(self.stops)
         else:
-            steps = scheduler.schedule_decode()
-            await runner.decode(scheduler.running, steps, self.version, self.stops)
+            width = 1 if runner.drafter is None else runner.drafter.width(len(scheduler.running))
+            steps = scheduler.schedule_decode(width)
+            await runner.decode(scheduler.running, steps, width, self.version, self.stops)
             scheduler.note_decoded(steps)
             self.decode_steps += steps
             self.decode_seconds += perf_counter() - start
             return self._ended_turns()
         self.prefill_seconds += perf_counter() - start
         return self._ended_turns()
+
+    def tokens_per_pass(self) -> float:
+        runner = self.runner
+        rate = runner.tokens / runner.passes if runner.passes else 1.0
+        runner.tokens = runner.passes = 0
+        return rate
 
     def _ended_turns(self) -> list[Turn]:
         ended = [sequence for sequence in self.scheduler.running if not sequence.remaining]

@@ -1,5 +1,7 @@
 """Run many tokens at once into the cache, and draw each sequence's next token."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,10 +10,11 @@ from tapetum.kernels.attention import cached_attention, tree_attention
 from tapetum.kernels.convolution import tree_convolution, windows
 from tapetum.kernels.delta_rule import scan, tree_delta_rule
 from tapetum.kernels.forest import Runs
+from tapetum.kernels.masked import MaskedRow
 from tapetum.kernels.rotary import load, rotate_and_store, store
 from tapetum.kernels.softmax import draw
-from tapetum.kernels.types import DeltaInputs, Scale
-from tapetum.model.native.decoder import Decoded, Model
+from tapetum.kernels.types import DeltaInputs, Rule, Scale
+from tapetum.model.native.paged import Decoded, PagedModel
 from tapetum.model.native.trees import Tree, TreeRow
 from tapetum.rollout.native.cache import Cache, places
 from tapetum.rollout.native.dedup import DistinctRows
@@ -23,10 +26,10 @@ from tapetum.utils.device import Event, download, upload
 class PrefillRow(TreeRow):
     """Attends for sequences that are not in the cache. A preempted one runs as a branch, and so goes on exactly."""
 
-    def __init__(self, model: Model, cache: Cache, sequences: list[Sequence]) -> None:
+    def __init__(self, model: PagedModel, cache: Cache, sequences: list[Sequence]) -> None:
         self.groups = by_group(sequences)
         trees = [Tree(group.prompt, [sequence.tokens() for sequence in own]) for group, own in self.groups.items()]
-        super().__init__(trees, model.rotary, model.device)
+        super().__init__(trees, model)
         self.cache = cache
         self.sequences = [sequence for own in self.groups.values() for sequence in own]
         self.tips = self.forest.tips
@@ -41,6 +44,11 @@ class PrefillRow(TreeRow):
         q, k = self.rotate(q, k, scales)
         store(self.cache.kv[index], self._places, k, v)
         return tree_attention(q, k, v, self.forest)
+
+    def attend_rotated(self, index: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule, stores: bool) -> Tensor:
+        if stores:
+            store(self.cache.kv[index], self._places, k, v)
+        return super().attend_rotated(index, q, k, v, rule, stores)
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
         self.cache.windows[index][self._slots] = windows(x, self.forest.parents, self._tips, weight.shape[-1] - 1)
@@ -77,8 +85,8 @@ class PrefillRow(TreeRow):
 class ExtendRow(TreeRow):
     """Attends for new tokens of sequences that are in the cache. Each is a tree that has only a trunk."""
 
-    def __init__(self, model: Model, cache: Cache, sequences: list[Sequence]) -> None:
-        super().__init__([Tree(sequence.uncached(), []) for sequence in sequences], model.rotary, model.device)
+    def __init__(self, model: PagedModel, cache: Cache, sequences: list[Sequence]) -> None:
+        super().__init__([Tree(sequence.uncached(), []) for sequence in sequences], model)
         self.cache = cache
         self.sequences = sequences
         self.tips = self.forest.prompt_tips
@@ -118,6 +126,18 @@ class ExtendRow(TreeRow):
         keys, values = load(self.cache.kv[index], self._read, q.dtype)
         return cached_attention(q, keys, values, self._runs)
 
+    @cached_property
+    def masked(self) -> MaskedRow:
+        return MaskedRow.of_extensions(self._runs, np.isin(self.ids, self.placeholders))
+
+    def attend_rotated(self, index: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule, stores: bool) -> Tensor:
+        if stores:
+            store(self.cache.kv[index], self._written, k, v)
+        keys, values = load(self.cache.kv[index], self._read, q.dtype)
+        if self.masked.is_needed(rule, q.shape[2]):
+            return self.masked.attend(q, keys, values, rule)
+        return cached_attention(q, keys, values, self._runs)
+
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
         cached = self.cache.windows[index]
         joined = torch.cat([x, cached[self._slots].flatten(0, 1)])
@@ -137,25 +157,24 @@ class ExtendRow(TreeRow):
             sequence.routes.append(own)
 
 
-def _run_layers(model: Model, row: PrefillRow | ExtendRow, tips: Tensor) -> Decoded:
-    if isinstance(row, ExtendRow) and row.distinct is not None:
-        x, visual = model.embed(row.ids[row.distinct.first.numpy()], row.distinct_media, model.features)
-        hidden, routes = model.run_layers(x, row.distinct, visual)
-        return Decoded(hidden[row.distinct.spread[tips]], None if routes is None else routes[row.distinct.spread])
+def _run_layers(model: PagedModel, row: PrefillRow | ExtendRow, tips: Tensor) -> Decoded:
+    if isinstance(row, ExtendRow) and (distinct := row.distinct) is not None:
+        ids = row.ids[distinct.first.numpy()]
+        hidden, routes = model.run_row(ids, row.distinct_media, distinct, None, distinct.spread[tips])
+        return Decoded(hidden, None if routes is None else routes[distinct.spread])
     earlier = row.earlier_routes()
-    x, visual = model.embed(row.ids, row.media, model.features)
-    return model.run_layers(x, row, visual, None if earlier is None else upload(earlier, model.device), rows=tips)
+    return model.run_row(row.ids, row.media, row, None if earlier is None else upload(earlier, model.device), tips)
 
 
 class Draws:
     """Runs a row, and draws each sequence's next token. The device is not waited for until they are taken."""
 
-    def __init__(self, model: Model, row: PrefillRow | ExtendRow, version: int) -> None:
+    def __init__(self, model: PagedModel, row: PrefillRow | ExtendRow, version: int) -> None:
         self.row = row
         self.version = version
         tips, tip_of = np.unique(row.tips, return_inverse=True)
         hidden, routes = _run_layers(model, row, upload(tips, model.device))
-        logits = model.head.logits(hidden)
+        logits = model.logits(hidden)
         self._routes = None if routes is None else download(routes)
         self._drawn: list[tuple[list[Sequence], Tensor, Tensor]] = []
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in row.sequences):
@@ -163,7 +182,7 @@ class Draws:
             sequences = [row.sequences[place] for place in alike]
             uniforms = upload(np.array([sequence.uniforms[len(sequence.ids)] for sequence in sequences]), model.device)
             own = logits[upload(tip_of[alike], model.device)]
-            ids, logprobs = draw(own, model.head.banned, uniforms, *distribution)
+            ids, logprobs = draw(own, model.banned, uniforms, *distribution)
             self._drawn.append((sequences, download(ids), download(logprobs)))
         self._drawn_all = Event(model.device)
 

@@ -5,8 +5,10 @@ import torch
 from tapetum.memory.cache import pages_for
 from tapetum.model.native.decoder import Model
 from tapetum.model.native.fp8 import fp8_model, refresh_fp8
+from tapetum.model.native.paged import PagedModel
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.decode import Decoder
+from tapetum.rollout.native.drafts import Drafter
 from tapetum.rollout.native.prefill import Draws, ExtendRow, PrefillRow
 from tapetum.rollout.native.scheduler import MOST_STEPS
 from tapetum.rollout.sequence import Sequence
@@ -15,16 +17,18 @@ from tapetum.rollout.sequence import Sequence
 class Runner:
     """With a `precision`, decoding reads a copy of the weights in it. Prefill is not bound by reading, and does not."""
 
-    def __init__(self, model: Model, precision: str | None) -> None:
+    def __init__(self, model: PagedModel, precision: str | None) -> None:
         self.model = model
-        self.fp8_model = fp8_model(model) if precision == "fp8" else None
+        self.fp8_model = fp8_model(model) if precision == "fp8" and isinstance(model, Model) else None
+        self.drafter: Drafter | None = None
+        self.tokens = self.passes = 0  # summed over the sequences that were decoded
         self.draws: Draws | None = None  # of a prefill that may still be running
         self.start_cache(precision)
 
     def start_cache(self, precision: str | None) -> None:
         """Frees the one before."""
         self.precision = precision
-        self.cache = Cache(self.model.spec, self.model.dtype, self.model.device, precision)
+        self.cache = Cache(self.model, precision)
         self.decoder: Decoder | None = None
 
     def resize(self, pages: int, slots: int) -> None:
@@ -56,11 +60,24 @@ class Runner:
             await self.draws.take(stops)
             self.draws = None
 
-    async def decode(self, sequences: list[Sequence], steps: int, version: int, stops: frozenset[int]) -> None:
+    async def decode(
+        self, sequences: list[Sequence], steps: int, width: int, version: int, stops: frozenset[int]
+    ) -> None:
+        """With a `width` above 1, each pass takes that many tokens of a sequence."""
         longest = max(max(len(one.group.prompt), len(one) + one.remaining + MOST_STEPS) for one in sequences)
         if self.decoder is None or self.decoder.span < pages_for(longest):
             model = self.fp8_model if self.precision and self.fp8_model else self.model
             self.decoder = Decoder(model, self.cache, 2 * pages_for(longest), stops)
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in sequences):
             alike = [sequence for sequence in sequences if sequence.group.distribution == distribution]
-            await self.decoder.run(alike, steps, version)
+            before = sum(map(len, alike))
+            passes = None
+            if self.drafter is None or width == 1:
+                await self.decoder.run(alike, steps, version)
+            else:
+                passes = await self.decoder.run_drafts(alike, steps, version, self.drafter, width)
+            drawn = sum(map(len, alike)) - before
+            self.tokens += drawn
+            self.passes += passes or drawn
+        if self.drafter is not None:
+            self.drafter.read_drawn(sequences)

@@ -1,0 +1,184 @@
+"""Speculation changes no token, and leaves no trace of what it rejects."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from episodes import assert_turns_match_transformers, play
+from support import assemble, final_weights, mixed_rows, quick_train, sample, tokens
+
+from tapetum.kernels import HAS_TRITON
+from tapetum.rollout.native import drafts, verify
+from tapetum.rollout.native.drafts import CONTEXT, NO_GUESS, Drafter
+from tools.make_checkpoint import FAMILIES
+from tools.other_families import HF_TEXT, HF_VISION
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+PACKED = [name for name in (*HF_VISION, *HF_TEXT) if not name.startswith("qwen4")]
+ON, OFF = {"rollout.speculate": True}, {"rollout.speculate": False}
+
+
+class Informed(Drafter):
+    """It has read the very completions that will be drawn, and spoils a quarter of its guesses."""
+
+    def __init__(self, model, groups, width):
+        super().__init__(model)
+        self._width, self._rng = width, np.random.default_rng(0)
+        self._known = {}
+        for group in groups:
+            for episode in group.episodes:
+                ids = [0] * CONTEXT + group.problem.prompt.ids.tolist() + episode.ids.tolist()
+                self._known |= {tuple(ids[end - CONTEXT : end]): ids[end] for end in range(CONTEXT, len(ids))}
+
+    def width(self, rows):
+        return self._width
+
+    def draft(self, contexts, keys, count):
+        rows = contexts.tolist()
+        for row in rows:
+            for _ in range(count):
+                guess = self._known.get(tuple(row[-CONTEXT:]), NO_GUESS)
+                row.append(int(self._rng.integers(200)) if self._rng.random() < 0.25 else guess)
+        return np.array(rows)[:, CONTEXT:]
+
+
+def with_and_without(monkeypatch, model, rows, run, width=4, **keys):
+    """`run(parts, engine)` gives groups."""
+    plain, fast = (assemble(model, rows, **keys, **choice) for choice in (OFF, ON))
+    weights = plain.model()
+    with torch.no_grad():
+        for name, weight in weights.named_parameters():
+            weight += 0.02 * torch.randn_like(weight) * name.endswith("lora.up")
+    expected = run(plain, plain.engine(weights))
+    monkeypatch.setattr("tapetum.rollout.native.engine.Drafter", lambda model: Informed(model, expected, width))
+    groups = run(fast, engine := fast.engine(weights))
+    return groups, expected, engine
+
+
+def assert_same(groups, expected):
+    assert tokens(groups) == tokens(expected)
+    for ours, theirs in zip(groups, expected, strict=True):
+        for one, other in zip(ours.episodes, theirs.episodes, strict=True):
+            assert np.abs(one.logprobs - other.logprobs).max() < 1e-4
+            assert np.array_equal(one.routes, other.routes)
+
+
+def long_turns(parts, engine, limits=(70, 9, 2), **params):
+    engine.stops = frozenset()
+    return sample(parts, engine, limits, **params)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *PACKED])
+def test_every_family_greedy_and_at_temperature_one(checkpoint, monkeypatch, family):
+    def run(parts, engine):
+        return [*long_turns(parts, engine, (12, 5), top_k=1), *long_turns(parts, engine, (14, 9, 2))]
+
+    rows = mixed_rows("qwen2" if family in HF_TEXT else family, video=False)[-1:]
+    groups, expected, engine = with_and_without(monkeypatch, checkpoint(family), rows, run, **{"model.packed": True})
+    assert_same(groups, expected)
+    assert engine.tokens_per_pass() > 1.5
+
+
+@pytest.mark.parametrize(
+    ("family", "width", "steps", "params", "keys"),
+    [
+        ("qwen3_vl", 8, 256, {"top_p": 0.9, "top_k": 20}, {"model.lora.rank": 4}),
+        ("qwen3_5_moe", 8, 256, {}, {}),
+        ("qwen3_5", 2, 1, {"top_p": 0.8}, {"rollout.max_batch": 2}),
+        ("gemma4", 4, 256, {}, {"model.packed": True}),
+    ],
+    ids=str,
+)
+def test_past_a_page_and_over_many_passes(checkpoint, monkeypatch, family, width, steps, params, keys):
+    monkeypatch.setattr("tapetum.rollout.native.decode._CPU_STEPS", steps)
+    rows, limits = mixed_rows(video=False)[: 1 if INTERPRETED else 2], (68,) if INTERPRETED else (140, 66, 2)
+    groups, expected, engine = with_and_without(
+        monkeypatch, checkpoint(family), rows, lambda *given: long_turns(*given, limits, **params), width, **keys
+    )
+    assert_same(groups, expected)
+    assert engine.tokens_per_pass() > 1.4
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.skipif(torch.cuda.is_available() or not HAS_TRITON, reason="the kernels run directly, or cannot")
+def test_with_the_gpus_kernels_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "past_a_page and 256"]
+    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
+@pytest.mark.parametrize("ending", ["limits", "end tokens", "stop strings"])
+def test_in_episodes(checkpoint, monkeypatch, family, ending):
+    def run(parts, engine):
+        engine.stops = frozenset(range(0, 256, 9) if ending == "end tokens" else ())
+        if ending == "stop strings":
+            submit = engine.submit
+            engine.submit = lambda one: submit(replace(one, params=replace(one.params, stop=tuple("aeiouAEIOU0123"))))
+        if parts.config.rollout.speculate:
+            return assert_turns_match_transformers(parts, engine, limits=(9, 14, 1))
+        return play(parts, engine, limits=(9, 14, 1))[0]
+
+    groups, expected, engine = with_and_without(monkeypatch, checkpoint(family), mixed_rows()[:2], run)
+    assert_same(groups, expected)
+    assert engine.tokens_per_pass() > 1.4
+
+
+@pytest.mark.parametrize("trace", ["state", "window", "cache"])
+def test_a_trace_of_a_rejected_token_would_show(checkpoint, monkeypatch, trace):
+    settle, check = verify.settle_first, verify.DraftBatch.verify
+    if trace == "state":
+        monkeypatch.setattr(verify, "settle_first", lambda *given: settle(*given[:3], given[3] + 1))
+    elif trace == "window":
+        monkeypatch.setattr(torch.Tensor, "take_along_dim", lambda x, at, axis: x[:, -at.shape[1] :])
+    else:
+
+        def keeping_one_more(self, *arguments):
+            self.tails += self.tails < 30
+            return check(self, *arguments)
+
+        monkeypatch.setattr(verify.DraftBatch, "verify", keeping_one_more)
+    groups, expected, _ = with_and_without(
+        monkeypatch, checkpoint("qwen3_5"), mixed_rows()[:1], lambda *given: long_turns(*given, (20,))
+    )
+    with pytest.raises(AssertionError):
+        assert_same(groups, expected)
+
+
+def test_drafts_come_from_the_prompt_from_other_completions_and_from_no_other_row_first(checkpoint):
+    drafter = Drafter(assemble(checkpoint()).skeleton())
+    text, other = list(range(1, 30)), [*range(1, 12), *range(100, 118)]
+    drafter._add([[0] * CONTEXT + text, [0] * CONTEXT + other], np.array([1, 2], np.uint64))
+    contexts = np.array([text[3:11], text[3:11], [7] * 4 + text[15:19], [999] * 8])
+    drafted = drafter.draft(contexts, np.array([1, 2, 3, 1], np.uint64), 3)
+    assert drafted[:3].tolist() == [[12, 13, 14], [100, 101, 102], [20, 21, 22]] and drafted[3, 0] == NO_GUESS
+
+
+def test_drafts_are_sized_by_live_rows_and_acceptance(checkpoint):
+    drafter = Drafter(assemble(checkpoint()).skeleton())
+    drafter.costs, widths = drafts.Costs(256, 0.25), {}
+    for drafter._right in (0, 50, 95):
+        drafter._guessed = 100
+        widths[drafter._right] = [drafter.width(rows) for rows in (4, 64, 128, 512)]
+    assert widths == {0: [1, 1, 1, 1], 50: [8, 2, 1, 1], 95: [8, 4, 2, 1]}
+
+
+def test_a_run_logs_its_gain_learns_the_same_and_resumes_to_the_bit(checkpoint, tmp_path):
+    """Nearly greedy, a random model soon repeats itself."""
+    keys = {"rollout.temperature": 0.05, "rollout.prompts": 1, "rollout.group": 2, "rollout.max_new_tokens": 80}
+    keys |= {"device": "cpu", "optim.eps": 1e-3, "data.eval": mixed_rows("qwen3")[:1], "eval.every": 1}
+    model, rows = checkpoint("qwen3", exaggerate=False), mixed_rows("qwen3")
+    plain = quick_train(model, rows, tmp_path / "plain", **keys, **OFF)
+    fast = quick_train(model, rows, tmp_path / "fast", **keys)
+    assert [line["tokens_per_pass"] for line in plain.metrics] == [1, 1]
+    assert all(line["tokens_per_pass"] > 1.2 and line["logprob_gap"] < 1e-4 for line in fast.metrics)
+    torch.testing.assert_close(final_weights(fast.path), final_weights(plain.path), rtol=0, atol=1e-5)
+    for steps in (1, 2):
+        cut = quick_train(model, rows, tmp_path / "cut", **keys, steps=steps)
+    torch.testing.assert_close(final_weights(cut.path), final_weights(fast.path), rtol=0, atol=0)
+    assert cut.metrics[1]["tokens_per_pass"] == fast.metrics[1]["tokens_per_pass"]
