@@ -268,7 +268,11 @@ def qwen4_moe():
     return processor, settings
 
 
-qwen4_exp = qwen4_moe
+def qwen4_exp():
+    """Its published config calls the indexed layers full ones."""
+    processor, settings = qwen4_moe()
+    settings["text_config"]["layer_types"] = ["linear_attention", "full_attention"] * 2
+    return processor, settings
 
 
 def gemma2():

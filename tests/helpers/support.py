@@ -169,13 +169,19 @@ class OnGroups:
     def __getattr__(self, name):
         return getattr(self.learner, name)
 
+    def logprobs(self, samples, *model):
+        """Only the first rank gives samples, and gets their scores."""
+        if getattr(getattr(self.learner, "backend", None), "rank", 0):
+            return self.learner.logprobs([], *model) or [sample.logprobs for sample in samples]
+        return self.learner.logprobs(samples, *model)
+
     def _frozen(self, groups):
         config = self.parts.config
         if self.parts.teacher:
             frozen = [group.frozen for group in groups]
             rows = self.parts.teacher_rows()
             shown = [asyncio.run(teacher_samples(rows, group, counted(group, config))) for group in frozen]
-            for group, taught in zip(groups, with_teacher_logprobs(frozen, shown, self.learner), strict=True):
+            for group, taught in zip(groups, with_teacher_logprobs(frozen, shown, self), strict=True):
                 for completion, logprobs in zip(group.episodes, taught.teacher_logprobs, strict=True):
                     completion.teacher_logprobs = logprobs
         return [group.frozen for group in groups]

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -161,11 +162,14 @@ def test_drafts_come_from_the_prompt_from_other_completions_and_from_no_other_ro
 
 def test_drafts_are_sized_by_live_rows_and_acceptance(checkpoint):
     drafter = Drafter(assemble(checkpoint()).skeleton())
-    drafter.costs, widths = drafts.Costs(256, 0.25), {}
-    for drafter._right in (0, 50, 95):
-        drafter._guessed = 100
-        widths[drafter._right] = [drafter.width(rows) for rows in (4, 64, 128, 512)]
-    assert widths == {0: [1, 1, 1, 1], 50: [8, 2, 1, 1], 95: [8, 4, 2, 1]}
+    drafter.costs = drafts.Costs(256, 0.25)
+
+    def width(*acceptance):
+        return drafter.width([SimpleNamespace(acceptance=share) for share in acceptance])
+
+    widths = {share: [width(*[share] * rows) for rows in (4, 64, 128, 512)] for share in (0, 0.5, 0.95)}
+    assert widths == {0: [1, 1, 1, 1], 0.5: [8, 2, 1, 1], 0.95: [8, 4, 2, 1]}
+    assert width(0.95, 0.95, 0.95, 0.05) == 1  # the batch would still wait for the last
 
 
 def test_a_run_logs_its_gain_learns_the_same_and_resumes_to_the_bit(checkpoint, tmp_path):

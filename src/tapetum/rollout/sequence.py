@@ -31,6 +31,7 @@ class Sequence:
         self.routes: list[Array] = []  # for the tokens that have run
         self.pages: list[int] = []
         self.slot = 0
+        self.acceptance = 0.0  # the share of its recent tokens that a draft would have had right
         self._rng = np.random.default_rng(seed)
         self._start_turn(limit)
 

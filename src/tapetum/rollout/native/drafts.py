@@ -21,7 +21,7 @@ _OF_TOKENS = _FACTORS[:CONTEXT] * (np.arange(CONTEXT, 0, -1)[:, None] <= [length
 _OF_PROMPT = _FACTORS[-2] * np.array([own for _, own in _MATCHES])
 _TOKEN_BITS = 24  # an entry holds a token, under the rest of its context's hash
 _TOKEN = np.uint64(2**_TOKEN_BITS - 1)
-_MEMORY = 32  # tokens of each row, after which an old guess counts half
+_MEMORY = 16  # tokens, after which an old guess counts half
 
 
 class Costs(NamedTuple):
@@ -32,9 +32,9 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, model: PagedModel) -> "Costs":
-        """Estimates. More tokens read more experts, and each reads a delta net's state again."""
+        """A GPU's are estimates. More tokens read more experts, and each reads a delta net's state again."""
         if model.device.type != "cuda":
-            return cls(12, 0.1)
+            return cls(10, 0.1)
         experts = model.spec.experts
         return cls(2 * experts.count / experts.active if experts else 64 if model.spec.delta else FEW_ROWS, 0.25)
 
@@ -46,8 +46,6 @@ class Drafter:
         self.costs = Costs.of(model)
         self._bits = 22 if model.device.type == "cuda" else 18
         self._table = np.zeros(2**self._bits, np.uint64)
-        self._right = 0.0
-        self._guessed = float(_MEMORY) / 4
 
     @staticmethod
     def keys(sequences: Iterable[Sequence]) -> Array:
@@ -91,21 +89,27 @@ class Drafter:
 
     def read_drawn(self, sequences: list[Sequence]) -> None:
         """Acceptance is measured here, so it is known without a single draft."""
-        texts = [sequence.last(CONTEXT + len(sequence.ids) - sequence.indexed) for sequence in sequences]
-        for sequence in sequences:
+        sequences = [sequence for sequence in sequences if len(sequence.ids) > sequence.indexed]
+        if not sequences:
+            return
+        counts = np.array([len(sequence.ids) - sequence.indexed for sequence in sequences])
+        texts = [sequence.last(CONTEXT + count) for sequence, count in zip(sequences, counts, strict=True)]
+        right = np.add.reduceat(self._add(texts, self.keys(sequences)), counts.cumsum() - counts, dtype=np.int64)
+        kept = 0.5 ** (counts / _MEMORY)
+        acceptance = kept * [sequence.acceptance for sequence in sequences] + (1 - kept) * right / counts
+        for sequence, share in zip(sequences, acceptance.tolist(), strict=True):
             sequence.indexed = len(sequence.ids)
-        if any(len(text) > CONTEXT for text in texts):
-            right = self._add(texts, self.keys(sequences))
-            kept = 0.5 ** (len(right) / len(sequences) / _MEMORY)
-            self._right = kept * self._right + right.sum() / len(sequences)
-            self._guessed = kept * self._guessed + len(right) / len(sequences)
+            sequence.acceptance = share
 
-    def width(self, rows: int) -> int:
-        """The tokens of each sequence that a pass should take, for the most tokens a second."""
-        right = self._right / self._guessed
+    def width(self, sequences: list[Sequence]) -> int:
+        """The tokens of each sequence that a pass should take.
+
+        A batch needs as many passes as its slow sequences do, and the quick ones only spare it rows.
+        """
+        rows = len(sequences)
+        widths = np.array([1, *(width for width in WIDTHS if rows * width <= FEW_ROWS)])
+        acceptance = np.sort([sequence.acceptance for sequence in sequences])
+        gains = (acceptance[:, None] ** np.arange(widths[-1])).cumsum(1)[:, widths - 1]
         free, host = self.costs
-
-        def rate(width: int) -> float:
-            return sum(right**place for place in range(width)) / (1 + rows * width / free + host * (width > 1))
-
-        return max([1, *(width for width in WIDTHS if rows * width <= FEW_ROWS)], key=rate)
+        times = (1 + host * (widths > 1)) / gains[rows // 8] + (widths / free / gains).sum(0)
+        return int(widths[times.argmin()])

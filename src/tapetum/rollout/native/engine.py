@@ -125,7 +125,7 @@ class NativeEngine(LocalEngine):
         elif runner.draws is not None:
             await runner.take_draws(self.stops)
         else:
-            width = 1 if runner.drafter is None else runner.drafter.width(len(scheduler.running))
+            width = 1 if runner.drafter is None else runner.drafter.width(scheduler.running)
             steps = scheduler.schedule_decode(width)
             await runner.decode(scheduler.running, steps, width, self.version, self.stops)
             scheduler.note_decoded(steps)
