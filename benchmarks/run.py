@@ -1,8 +1,9 @@
 """Run the workloads of docs/performance.md, each in a new process, and print a table.
 
-    python -m benchmarks.run [WORKLOAD ...] [--no-trl] [--folder DIR]
+    python -m benchmarks.run [WORKLOAD ...] [--no-trl] [--vllm] [--folder DIR]
 
-With no names: the GPU workloads where there is a GPU, and the CPU ones elsewhere.
+With no names: the GPU workloads where there is a GPU, and the CPU ones elsewhere. `reference-vllm` and `30b-lora`
+run only by name.
 """
 
 import argparse
@@ -20,7 +21,8 @@ from rich.table import Table, box
 from benchmarks.workloads import ALL, CPU, GPU, SMOLVLM, write_rows
 
 COLUMNS = {
-    "step s": "step_seconds", "data": "data_seconds", "vision+prefill": "prefill_seconds", "decode": "decode_seconds",
+    "step s": "step_seconds", "data": "data_seconds", "sampling": "sample_seconds",
+    "vision+prefill": "prefill_seconds", "decode": "decode_seconds",
     "reward": "reward_seconds", "update": "update_seconds", "ms/token": "token_ms", "floor s": "floor_seconds",
     "peak GiB": "peak_gib", "estimate": "estimate_gib",
     "logprob_gap": "logprob_gap", "start-up s": "startup_seconds", "recompiled": "recompiled",
@@ -95,6 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(ALL))
     parser.add_argument("--no-trl", action="store_true")
+    parser.add_argument("--vllm", action="store_true", help="also time vLLM, which must be in this environment")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmarks"), help="keeps models, rows and kernels")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(ALL):
@@ -102,19 +105,27 @@ def main():
     import torch
 
     names, results = arguments.names or list(GPU if torch.cuda.is_available() else CPU), {}
+    if not arguments.names:  # one needs vLLM, and one 58 GiB of disk
+        names = [name for name in names if name not in ("reference-vllm", "30b-lora")]
     folder = arguments.folder.absolute()
     with tempfile.TemporaryDirectory() as scratch:
         for name, inputs in prepare(names, folder).items():
             kernels = Path(scratch, "kernels") if name == "reference" else folder / "kernels"
             if name == "reference":  # once with no compiled kernels, for the cold start
                 results[f"{name}, cold"] = measure("benchmarks.measure", name, inputs, scratch, kernels)
-            results[name] = measure("benchmarks.measure", name, inputs, scratch, kernels)
+            if "rollout.engine" not in ALL[name].keys:  # it sets lengths inside the native engine
+                results[name] = measure("benchmarks.measure", name, inputs, scratch, kernels)
             for seed in range(ALL[name].command_seeds):
                 label = f"{name}, command, seed {seed}"
                 results[label] = measure("benchmarks.command", name, inputs, scratch, kernels, seed)
             if ALL[name].trl and not arguments.no_trl:
                 baseline = "benchmarks.trl_sft" if ALL[name].supervised else "benchmarks.trl_baseline"
                 results[f"{name}, TRL"] = measure(baseline, name, inputs, scratch, kernels)
+            if ALL[name].vllm and arguments.vllm:
+                results[f"{name}, vLLM"] = measure("benchmarks.vllm_baseline", name, inputs, scratch, kernels)
+                if ALL[name].trl and not arguments.no_trl:
+                    both = measure("benchmarks.trl_baseline", name, inputs, scratch, kernels, "vllm")
+                    results[f"{name}, TRL with vLLM"] = both
     show(results)
     return None in results.values()
 

@@ -49,7 +49,7 @@ def measure(task, prompts, group, speculate):
     return [fmean(line[key] for line in run.metrics[1:]) for key in ("length", "sample_seconds", "tokens_per_pass")]
 
 
-def main(prompts=4 if torch.cuda.is_available() else 1, group=8 if torch.cuda.is_available() else 4):
+def main(prompts, group):
     lines = ["| Task | Mean length | Seconds without | With | Times as fast | `tokens_per_pass` |", "|-|-|-|-|-|-|"]
     for task in TASKS:
         (_, without, _), (length, seconds, rate) = (measure(task, prompts, group, choice) for choice in (False, True))
@@ -60,4 +60,4 @@ def main(prompts=4 if torch.cuda.is_available() else 1, group=8 if torch.cuda.is
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:] or ((4, 8) if torch.cuda.is_available() else (1, 4))))

@@ -12,8 +12,15 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from tapetum import demo
+from tapetum.utils.network import LOOPBACK, local_only
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# For a vLLM inside a benchmark's own process.
+OFFLINE_VLLM = {
+    **local_only(),
+    **dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR"), LOOPBACK),
+    "VLLM_NO_USAGE_STATS": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Workload:
     supervised: bool = False  # `prompts` rows a step, each with a reply of `new_tokens` tokens
     paired: bool = False  # those rows have a chosen and a rejected reply, for DPO
     trl: bool = False
+    vllm: bool = False  # its sampling is also timed in vLLM
     command_seeds: int = 0  # on which it is also timed through `tapetum train`
     steps: int = 5  # the first is warm-up
     one_rank: bool = False  # through FSDP2, which a run takes only with several
@@ -55,14 +63,15 @@ LORA = {"model.lora.rank": 16}
 THINKING = {"new_tokens": 8192, "mean_length": 3000, "side": 0, "steps": 2}
 STALE = {"rollout.max_staleness": 2}
 PACKED = {"model.packed": True}
+ON_VLLM = {"rollout.engine": "vllm", "rollout.vllm.transport": "ipc"}
 FP8 = {"rollout.precision": "fp8"}
 RECIPE = {"algorithm.kl": 0.01, "algorithm.updates": 4, "model.train_vision": True}
 LONG_PROMPT = {"prompts": 4, "side": 704, "frames": 32, "steps": 3}
 GPU = {
-    "reference": Workload("qwen3_vl", "2b", trl=True, command_seeds=1, steps=8),
+    "reference": Workload("qwen3_vl", "2b", trl=True, vllm=True, command_seeds=1, steps=8),
     "qwen3.5": Workload("qwen3_5", "2b"),
     "long-tail": Workload("qwen3_vl", "2b", 64, 5, 2048, 448, long_tail=True, steps=3),
-    "tail": Workload("qwen3_vl", "2b", **TAIL, command_seeds=1),
+    "tail": Workload("qwen3_vl", "2b", **TAIL, vllm=True, command_seeds=1),
     "tail-stale": Workload("qwen3_vl", "2b", **TAIL, command_seeds=4, steps=12, keys=STALE),
     "thinking": Workload("qwen3_vl", "2b", **THINKING),
     "thinking-fp8": Workload("qwen3_vl", "2b", **THINKING, keys=FP8),
@@ -74,7 +83,8 @@ GPU = {
         "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers", **PACKED}
     ),
     "gemma3-4b-lora": Workload("gemma3", "4b", trl=True, steps=3, keys=LORA | PACKED),
-    "short": Workload("qwen3_vl", "2b", 64, 8, 48, 0, mean_length=16, command_seeds=1, keys=LORA),
+    "short": Workload("qwen3_vl", "2b", 64, 8, 48, 0, mean_length=16, vllm=True, command_seeds=1, keys=LORA),
+    "reference-vllm": Workload("qwen3_vl", "2b", command_seeds=1, steps=11, keys=ON_VLLM),
     "reference-top-p": Workload("qwen3_vl", "2b", keys={"rollout.top_p": 0.95, "rollout.top_k": 20}),
     "2b-lora-12gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=12, keys=LORA),
     "2b-full-24gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=24, keys={"optim.offload": True}),
@@ -94,6 +104,7 @@ GPU = {
     "agent-waiting": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, wait=0.5, steps=4),
     "sft": Workload("qwen3_vl", "2b", 64, 1, 512, 448, supervised=True, trl=True),
     "dpo": Workload("qwen3_vl", "2b", 32, 1, 128, supervised=True, paired=True, trl=True),
+    "30b-lora": Workload("qwen3_vl_moe", "30b", steps=3, keys=LORA),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
 }
 CPU = {

@@ -5,7 +5,6 @@ call and one micro-batch, and images decoded beforehand. Its clock stops during 
 """
 
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -18,8 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.learning import rewards, settings
 from benchmarks.learning.tasks import TASKS
-from benchmarks.trl_baseline import CUDA, now
-from tapetum.utils.network import local_only
+from benchmarks.trl_baseline import CUDA, now, sampler_settings
 
 VLLM_GIB = 10  # the weights and a step's keys and values take under 2
 
@@ -73,8 +71,6 @@ def with_processor(folder):
 def main(name, folder, output, seed, steps, engine="transformers"):
     folder, output = Path(folder), Path(output)
     output.mkdir(parents=True)
-    os.environ.update(local_only(), VLLM_NO_USAGE_STATS="1")
-    os.environ.update(dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR"), "127.0.0.1"))
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for every decode length
     path = with_processor(output / "model") if engine == "vllm" else settings.MODEL
     # Before torchvision 0.27 the default is Pillow, which is slower. The images need no resizing, so the two agree.
@@ -89,18 +85,7 @@ def main(name, folder, output, seed, steps, engine="transformers"):
     def reward(completions, answer, **_):
         return list(map(getattr(rewards, name), (completion[0]["content"] for completion in completions), answer))
 
-    banned = model.config.image_token_id
-    sampler = {"generation_kwargs": {"suppress_tokens": [banned]}}
-    if engine == "vllm":
-        sampler = {
-            "use_vllm": True,
-            "vllm_mode": "colocate",
-            "vllm_gpu_memory_utilization": VLLM_GIB * 2**30 / torch.cuda.mem_get_info()[1],
-            "vllm_max_model_length": 512,
-        }
-        sampler["generation_kwargs"] = {"logit_bias": {banned: -100}}
-        # Left to itself, vLLM opens a store that listens on every interface.
-        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    sampler = sampler_settings(engine, [model.config.image_token_id], VLLM_GIB, 512)
     config = GRPOConfig(
         output, max_steps=int(steps), seed=int(seed), num_generations=settings.GROUP,
         per_device_train_batch_size=settings.PROMPTS * settings.GROUP, max_completion_length=TASKS[name].new_tokens,

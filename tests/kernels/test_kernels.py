@@ -214,6 +214,17 @@ def test_score():
 
 
 @fused
+@pytest.mark.parametrize(
+    ("vocab", "top_k", "top_p"), [(5000, 20, 0.95), (1024, 1, 1.0), (300, 1000, 0.5), (640, 3, 1.0)]
+)
+def test_draw_among_the_likeliest(vocab, top_k, top_p):
+    logits, banned, uniforms = 3 * randn(16, vocab), randn(vocab) > 1, torch.rand(16, device=DEVICE)
+    logits[0, 128:140] += 20  # all in one block
+    ours, theirs = (draw(logits, banned, uniforms, 1.3, top_k, top_p) for draw in (softmax.draw, softmax.eager_draw))
+    torch.testing.assert_close(ours, theirs)
+
+
+@fused
 def test_draw():
     logits, banned = logits_and_bans(24)
     uniforms = torch.rand(24, device=DEVICE)

@@ -17,7 +17,7 @@ from tapetum.config.load import completed
 from tapetum.learn.learner import LocalLearner
 from tapetum.model import export
 from tools import make_checkpoint
-from tools.make_checkpoint import FAMILIES, QWEN_VL
+from tools.make_checkpoint import FAMILIES, QWEN_VL, deepen
 
 
 def edited(source, folder, tensors=None, config=None):
@@ -199,3 +199,10 @@ def test_lora_gradients_and_an_untouched_base(checkpoint, tmp_path):
             merged, (down, up) = oracle.model.get_parameter(name).grad, lora.pairs()[entry.part]
             assert relative_error(lora.up.grad[entry.rows], lora.factor * merged @ down.T) < 1e-3
             assert relative_error(lora.down.grad.split(4)[entry.part], lora.factor * up.T @ merged) < 1e-3
+
+
+def test_a_deepened_checkpoint_repeats_its_layers(checkpoint, tmp_path):
+    folder = deepen(shutil.copytree(checkpoint("qwen3_vl_moe"), tmp_path / "model"), 9)
+    layers = assemble(folder).model().layers
+    assert len(layers) == 9
+    torch.testing.assert_close(layers["8"].state_dict(), layers["0"].state_dict())

@@ -1,0 +1,36 @@
+"""Training against a real vLLM server that shares the GPU. Its `vllm` command must be on the PATH."""
+
+import shutil
+
+import pytest
+import torch
+from support import ROOT, mixed_rows, quick_train
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("vllm on the GPU"),
+    pytest.mark.skipif(not torch.cuda.is_available() or not shutil.which("vllm"), reason="needs a GPU and vLLM"),
+]
+IPC = {"rollout.vllm.transport": "ipc"}
+GAME = {"environment": f"{ROOT}/tests/helpers/games.py:Game", "rollout.max_turns": 3}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen3_vl", {"rollout.vllm.transport": "disk", "model.train_vision": True}),
+        ("qwen3_vl", {**IPC, **GAME, "rollout.vllm.bucket_mib": 0.1}),
+        ("qwen3_vl", {**IPC, "model.lora.rank": 8, "rollout.max_staleness": 1}),
+        ("qwen3_vl", {"model.lora.rank": 8, "rollout.vllm.lora": "adapter"}),
+        ("qwen3_5", IPC),
+        ("qwen3_vl_moe", IPC),
+    ],
+    ids=str,
+)
+def test_ten_updates_at_a_rate_that_would_expose_stale_weights(checkpoint, tmp_path, family, keys):
+    """The server sleeps during each update, unless there is staleness."""
+    keys = {"steps": 10, "model.dtype": "bfloat16", "rollout.prompts": 4, "optim.lr": 3e-3, **keys}
+    keys |= {"rollout.engine": "vllm", "rollout.vllm.args": ["--enforce-eager", "--skip-mm-profiling"]}
+    run = quick_train(checkpoint(family, exaggerate=False), mixed_rows(video=False), tmp_path, **keys)
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 0.03 for line in run.metrics)
+    assert "Failed to load weights" not in (tmp_path / "vllm-0.log").read_text()
