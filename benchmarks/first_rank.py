@@ -8,6 +8,7 @@ import socket
 import struct
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -63,7 +64,10 @@ def measure(ranks, folder, for_work):
         def counters():
             sent = sent_by_socket()
             work = sum(sent[descriptor] for descriptor in for_work)
-            return work / 1e6, (sum(sent.values()) - work) / 1e6, time.process_time(), sum(other.cpu_times()[:2])
+            relays = [thread for thread in threading.enumerate() if thread.name.startswith("tapetum-rank")]
+            relaying = sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in relays)
+            megabytes = work / 1e6, (sum(sent.values()) - work) / 1e6
+            return *megabytes, time.process_time(), relaying, sum(other.cpu_times()[:2])
 
         steps = []
         for _ in range(STEPS):
@@ -75,7 +79,8 @@ def measure(ranks, folder, for_work):
 
 def main(sizes):
     note_sockets_for_work(for_work := set())
-    print("| Ranks | MB of work sent | MB of weights and gradients | CPU seconds | Another rank's |\n|-|-|-|-|-|")
+    print("| Ranks | MB of work sent | MB of weights and gradients | CPU seconds | Relaying | Another rank's |")
+    print("|-" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for ranks in sizes:
             print("", ranks, *(f"{value:.2f}" for value in measure(ranks, Path(scratch), for_work)), "", sep=" | ")

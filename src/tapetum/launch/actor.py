@@ -56,7 +56,7 @@ class RunActor:
             listener = self._listener.detach() if world.rank == 0 else None
             return TCPStore(*meeting, world.size, world.rank == 0, TIMEOUT, master_listen_fd=listener)
 
-        machines = cluster_machines(config.output) if config.parallel.spread else HERE
+        machines = cluster_machines() if config.parallel.spread else HERE
         try:
             run_rank(config, replace(world, store=store), machines)
         except UserError as error:

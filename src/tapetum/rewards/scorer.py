@@ -75,7 +75,6 @@ class Scorer:
         self, config: Config, held_out_reward: list[RewardTerm] | None = None, machines: Machines = HERE
     ) -> None:
         self.config = config
-        self._shared_folder = machines.shared_folder
         self._warn = WarnOnce()
         self._functions: list[tuple[Any, dict[str, Any], str]] = []
         self._signatures: list[Signature] = []
@@ -146,9 +145,8 @@ class Scorer:
         if isinstance(term.scorer, Judge):
             verdicts = await term.scorer(task, answers)
         else:
-            wanted = self._signatures[term.scorer].wants_image_files
-            with with_image_files(task, wanted, self._shared_folder) as with_files:
-                verdicts = await self._call(term.settings, term.scorer, with_files, answers, step)
+            shown = with_image_files(task) if self._signatures[term.scorer].wants_image_files else task
+            verdicts = await self._call(term.settings, term.scorer, shown, answers, step)
         for verdict in verdicts:
             if verdict.error:
                 self._warn.about_error(f"reward {term.name} failed: {verdict.error}")

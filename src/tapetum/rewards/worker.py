@@ -6,6 +6,7 @@ from typing import Any
 
 from tapetum.interop.rewards import make_calls
 from tapetum.interop.signatures import Signature
+from tapetum.rewards.images import remove_image_files
 from tapetum.rewards.loading import load_reward
 from tapetum.types import Verdict
 
@@ -26,4 +27,7 @@ class RewardFunctions:
         return self._signatures
 
     def score(self, number: int, calls: list[dict[str, Any]], count: int) -> list[Verdict]:
-        return make_calls(self._functions[number], self._signatures[number], calls, count, self._runner)
+        try:
+            return make_calls(self._functions[number], self._signatures[number], calls, count, self._runner)
+        finally:
+            remove_image_files()

@@ -57,8 +57,8 @@ def _nodes() -> dict[str, str]:
     return {node["NodeID"]: node["NodeManagerAddress"] for node in found}
 
 
-def cluster_machines(shared_folder: str) -> Machines:
-    return Machines(partial(ClusterPool, portable_variables()), len(_nodes()), shared_folder)
+def cluster_machines() -> Machines:
+    return Machines(partial(ClusterPool, portable_variables()), len(_nodes()))
 
 
 def _make_service(pickled: bytes) -> Any:

@@ -147,7 +147,6 @@ class Machines(NamedTuple):
 
     pool: Callable[..., WorkerPool[Any]] = ProcessPool  # it takes `ProcessPool`'s arguments
     nodes: int = 1
-    shared_folder: str | None = None  # for files that workers read, if they do not see this machine's own
 
 
 HERE = Machines()
