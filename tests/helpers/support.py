@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tapetum
 from tapetum.algorithm.advantages import custom_advantage, with_advantages
@@ -323,3 +324,16 @@ def exhaustive(*values):
 
 def final_weights(run):
     return load_file(Path(run) / "final/model.safetensors")
+
+
+class NotingReads(TorchDispatchMode):
+    """Finds the operations that would wait for a GPU, or send it values from the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        waits = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh"}
+        self.found |= {operation.overloadpacket.__name__} & waits
+        return operation(*arguments, **options or {})

@@ -215,7 +215,7 @@ def test_score():
 
 @fused
 @pytest.mark.parametrize(
-    ("vocab", "top_k", "top_p"), [(5000, 20, 0.95), (1024, 1, 1.0), (300, 1000, 0.5), (640, 3, 1.0)]
+    ("vocab", "top_k", "top_p"), [(5000, 20, 0.95), (1024, 2, 1.0), (300, 1000, 0.5), (640, 3, 1.0)]
 )
 def test_draw_among_the_likeliest(vocab, top_k, top_p):
     logits, banned, uniforms = 3 * randn(16, vocab), randn(vocab) > 1, torch.rand(16, device=DEVICE)

@@ -7,10 +7,9 @@ import pytest
 import torch
 import transformers as tf
 from chat_oracle import ChatOracle
-from support import assemble, build_problems, mixed_rows, noise, relative_error, sample, samples_of, tokens
+from support import NotingReads, assemble, build_problems, mixed_rows, noise, relative_error, sample, samples_of, tokens
 from test_families import assert_exact, rows_for
 from test_transformers_path import with_config
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tapetum
 from tapetum.kernels import masked
@@ -83,19 +82,13 @@ def test_a_prompt_runs_once_and_nothing_is_padded(checkpoint):
 @pytest.mark.parametrize("family", PLAIN_LAYERS)
 def test_a_step_of_decoding_reads_nothing_back_from_the_device(checkpoint, family):
     """Or a CUDA graph could not hold it."""
-
-    class Noting(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-            names.add(operation.overloadpacket.__name__)
-            return operation(*arguments, **options or {})
-
-    model, names = assemble(checkpoint(family), device="cpu", **PACKED).model(), set()
+    model = assemble(checkpoint(family), device="cpu", **PACKED).model()
     row = TreeRow([Tree(Segment.text([5, 6]), [])], model)
     row.attend_rotated = lambda index, q, *_: q
     ids = torch.tensor([5, 6])
-    with Noting(), torch.no_grad():
-        model.run_text(ids, row)
-    assert "mm" in names and not names & {"_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh"}
+    with NotingReads() as reads, torch.no_grad():
+        assert len(model.run_text(ids, row)) == 2
+    assert not reads.found
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 from episodes import assert_turns_match_transformers, play
-from support import assemble, final_weights, mixed_rows, quick_train, sample, tokens
+from support import NotingReads, assemble, final_weights, mixed_rows, quick_train, sample, tokens
 
-from tapetum.kernels import HAS_TRITON
+from tapetum import kernels
 from tapetum.rollout.native import drafts, verify
+from tapetum.rollout.native.decode import Decoder
 from tapetum.rollout.native.drafts import CONTEXT, NO_GUESS, Drafter
 from tools.make_checkpoint import FAMILIES
 from tools.other_families import HF_TEXT, HF_VISION
@@ -68,6 +69,22 @@ def assert_same(groups, expected):
             assert np.array_equal(one.routes, other.routes)
 
 
+def as_with_graphs(monkeypatch):
+    """Batches are padded and kept, and each first takes a step while it is empty."""
+
+    def start(self, *arguments):
+        begin(self, *arguments)
+        self.graphed = True
+
+    def capture(self, batch):
+        batch.step()
+        return SimpleNamespace(replay=batch.step)
+
+    begin = Decoder.__init__
+    monkeypatch.setattr(Decoder, "__init__", start)
+    monkeypatch.setattr(Decoder, "_capture", capture)
+
+
 def long_turns(parts, engine, limits=(70, 9, 2), **params):
     engine.stops = frozenset()
     return sample(parts, engine, limits, **params)
@@ -96,7 +113,23 @@ def test_every_family_greedy_and_at_temperature_one(checkpoint, monkeypatch, fam
 )
 def test_past_a_page_and_over_many_passes(checkpoint, monkeypatch, family, width, steps, params, keys):
     monkeypatch.setattr("tapetum.rollout.native.decode._CPU_STEPS", steps)
-    rows, limits = mixed_rows(video=False)[: 1 if INTERPRETED else 2], (68,) if INTERPRETED else (140, 66, 2)
+    if steps > 1 and not torch.cuda.is_available():
+        as_with_graphs(monkeypatch)
+    rows, limits, step = mixed_rows(video=False)[:2], (140, 66, 2), verify.DraftBatch.step
+    if INTERPRETED:  # which is slow, so only for a few passes: an early one, and those past a full page
+
+        def interpreted_step(batch):
+            passes.append(batch)
+            kernels._INTERPRETED = len(passes) in (1, 3) or bool(batch.host["lengths"][batch.rows + 1])
+            with NotingReads() as reads:
+                step(batch)
+            assert not (kernels._INTERPRETED and reads.found), "a CUDA graph could not hold it"
+            kernels._INTERPRETED = False
+
+        monkeypatch.setattr("tapetum.rollout.native.scheduler._DRAFTED_PASSES", 2)
+        monkeypatch.setattr(kernels, "_INTERPRETED", False)
+        monkeypatch.setattr(verify.DraftBatch, "step", interpreted_step)
+        rows, limits, passes = rows[:1], (80, 6), []
     groups, expected, engine = with_and_without(
         monkeypatch, checkpoint(family), rows, lambda *given: long_turns(*given, limits, **params), width, **keys
     )
@@ -105,8 +138,7 @@ def test_past_a_page_and_over_many_passes(checkpoint, monkeypatch, family, width
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
-@pytest.mark.skipif(torch.cuda.is_available() or not HAS_TRITON, reason="the kernels run directly, or cannot")
+@pytest.mark.skipif(torch.cuda.is_available() or not kernels.HAS_TRITON, reason="the kernels run directly, or cannot")
 def test_with_the_gpus_kernels_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "past_a_page and 256"]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)

@@ -87,12 +87,12 @@ def draw(
     logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float, top_k: int | None = None, top_p: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """A token for each row and its log-probability, by inverting the distribution at one uniform number a row."""
-    if top_k and use_triton(logits):
+    if top_k and top_k > 1 and use_triton(logits):
         values, ids = _largest(logits.masked_fill(banned, -torch.inf), top_k)
         places, _ = eager_draw(values, values == -torch.inf, uniforms, temperature, None, top_p)
         tokens = ids.gather(1, places[:, None])[:, 0]
         return tokens, score(logits, banned, tokens, temperature, None)[0]
-    if top_p < 1 or not use_triton(logits):
+    if top_k or top_p < 1 or not use_triton(logits):
         return eager_draw(logits, banned, uniforms, temperature, top_k, top_p)
     from tapetum.kernels.fused import softmax
 

@@ -67,7 +67,7 @@ def _read_piece(
     odd_out = tl.zeros_like(out)
     token = tl.arange(0, STEP)
     begin = piece * span
-    if WINDOW:  # the first of this sequence's tokens that each query sees
+    if WINDOW > 0:  # the first of this sequence's tokens that each query sees
         row = first_row + query // SHARED
         oldest = (
             tl.load(starts + row, asked, 0) + tl.load(lengths + row, asked, 0) - tl.load(starts + sequence) - WINDOW
@@ -91,9 +91,9 @@ def _read_piece(
         if key_scales is not None:  # a token's scale goes on its score and its weight, which are narrow
             slot = base // SIZE + page * PAGE + start % PAGE + token
             scores *= tl.load(key_scales + slot, written, 0.0)[None, :]
-        if CAP:
+        if CAP > 0:
             scores = CAP - 2 * CAP / (1 + tl.exp(scores * (2 / CAP)))  # tanh
-        if WINDOW:
+        if WINDOW > 0:
             scores = tl.where(start + token[None, :] >= oldest[:, None], scores, -1e30)
         scores = tl.where(written[None, :], scores, -1e30)
         higher = tl.maximum(peak, tl.max(scores, 1))
