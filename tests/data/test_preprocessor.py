@@ -18,7 +18,7 @@ def start_workers(monkeypatch):
     """From its call on, runs have two, and wait for them. It gives a spy on the images that the trainer processes."""
 
     class Awaited(Preprocessor):
-        def __init__(self, builder, workers, pin):
+        def __init__(self, builder, *_):
             super().__init__(builder, 2)
             builder.process = mock.Mock(wraps=builder.process, **vars(builder.process))
             spies.append(builder.process)

@@ -17,7 +17,7 @@ from tapetum.kernels.types import KvShape, Rule
 from tapetum.model.hf.packed import PackedModel
 from tapetum.model.native.trees import Tree, TreeRow
 from tapetum.types import Segment
-from tools.other_families import HF_VISION
+from tools.other_families import CHATML, CHATML_TURN, HF_VISION, TEXT, template, tokenizer
 
 ROWS = mixed_rows(video=False)
 PACKED = {"model.packed": True}
@@ -107,6 +107,27 @@ def test_what_our_attention_lacks_runs_padded_and_says_so(checkpoint, tmp_path, 
     with caplog.at_level(logging.INFO, "tapetum"):
         assert not isinstance(assemble(folder, **keys).model(), PackedModel)
     assert "runs on padded rows" in caplog.text or torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(
+    ("kind", "own", "reason"),
+    [
+        ("cohere2", {}, None),
+        ("mixtral", {"num_local_experts": 4}, None),
+        ("gpt_oss", {"num_local_experts": 4}, "attention that takes s_aux"),
+        ("deepseek_v3", {"num_key_value_heads": 4, "head_dim": 64, "first_k_dense_replace": 4}, "of different sizes"),
+    ],
+)
+def test_architectures_that_nobody_has_listed(tmp_path, kind, own, reason):
+    tokenizer(CHATML, template(CHATML_TURN), "<|im_end|>").save_pretrained(tmp_path)
+    config = tf.AutoConfig.for_model(kind, **TEXT | own, sliding_window=16, pad_token_id=None, eos_token_id=258)
+    torch.manual_seed(0)
+    tf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    if reason is None:
+        assert_exact(tmp_path, mixed_rows("qwen2"), **PACKED)
+    else:
+        with pytest.raises(tapetum.UserError, match=reason):
+            assemble(tmp_path, **PACKED, **{"model.dtype": "bfloat16"}).model()
 
 
 def test_a_layer_that_mixes_tokens_outside_attention_is_caught(checkpoint, monkeypatch):

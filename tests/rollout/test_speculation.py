@@ -190,6 +190,8 @@ def test_drafts_come_from_the_prompt_from_other_completions_and_from_no_other_ro
     contexts = np.array([text[3:11], text[3:11], [7] * 4 + text[15:19], [999] * 8])
     drafted = drafter.draft(contexts, np.array([1, 2, 3, 1], np.uint64), 3)
     assert drafted[:3].tolist() == [[12, 13, 14], [100, 101, 102], [20, 21, 22]] and drafted[3, 0] == NO_GUESS
+    drafter._add([[50] * CONTEXT + drafter._placeholders[:1]], np.array([1], np.uint64))
+    assert drafter.draft(np.full((1, CONTEXT), 50), np.array([1], np.uint64), 1) == NO_GUESS
 
 
 def test_drafts_are_sized_by_live_rows_and_acceptance(checkpoint):

@@ -106,8 +106,7 @@ def test_all_truncated_and_masked_says_why(checkpoint, tmp_path, caplog):
     keys = {
         "algorithm.mask_truncated": True,
         "algorithm.max_refills": 1,
-        "rollout.top_k": 5,
-        "rollout.top_p": 0.9,
+        "rollout.top_k": 1,  # so that no end token is drawn by chance
         "rollout.max_new_tokens": 1,
         "steps": 1,
     }

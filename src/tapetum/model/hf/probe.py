@@ -28,8 +28,15 @@ class NotPackable(Exception):
     """Says what the model has that our attention lacks."""
 
 
-def _watch(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, seen: list[Any], **options: Any) -> Any:
-    seen.append((module.layer_idx, q, k, v, mask, options.get("softcap") or 0.0))
+def _watch(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
+    if "seen" not in options:
+        raise NotPackable("layers that pass no arguments on to their attention")
+    # Sinks and biases are refused by name, since in bf16 a comparison could take their absence for rounding.
+    if extra := [name for name, value in options.items() if isinstance(value, Tensor) and value.is_floating_point()]:
+        raise NotPackable(f"attention that takes {extra[0]}")
+    if k.shape != v.shape:
+        raise NotPackable("keys and values of different sizes")
+    options["seen"].append((module.layer_idx, q, k, v, mask, options.get("softcap") or 0.0))
     return torch.zeros_like(q).transpose(1, 2), None
 
 
@@ -96,7 +103,7 @@ def _read_attention(model: HfModel, ids: Any) -> dict[int, LayerAttention]:
     stored: list[tuple[Tensor, Tensor]] = []
     for number, q, k, v, mask, cap in seen:
         rule = next((one for one in rules if torch.equal(visible(tokens, tokens, one), mask[0, 0].cpu() == 0)), None)
-        if rule is None or k.shape != v.shape:
+        if rule is None:
             raise NotPackable("a kind of attention that ours lacks")
         cache = next((place for place, pair in enumerate(stored) if pair[0] is k and pair[1] is v), len(stored))
         rule = rule._replace(window=rule.window and window, cap=float(cap))

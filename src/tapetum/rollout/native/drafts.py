@@ -44,6 +44,7 @@ class Drafter:
 
     def __init__(self, model: PagedModel) -> None:
         self.costs = Costs.of(model)
+        self._placeholders = model.spec.placeholders
         self._bits = 22 if model.device.type == "cuda" else 18
         self._table = np.zeros(2**self._bits, np.uint64)
 
@@ -78,7 +79,8 @@ class Drafter:
         windows = windows[inside[: len(windows)]]
         places, marks = self._hashes(windows[:, :-1], keys.repeat(lengths - CONTEXT))
         right = self._look_up(places, marks) == windows[:, -1]
-        self._table[places] = marks | windows[:, -1:].astype(np.uint64)
+        text = ~np.isin(windows[:, -1], self._placeholders)  # which are never drawn, and may lie past the embeddings
+        self._table[places[text]] = marks[text] | windows[text, -1:].astype(np.uint64)
         return right
 
     def read_prompt(self, group: SequenceGroup) -> None:
