@@ -74,3 +74,12 @@ def test_an_agents_run_is_the_same_with_them(checkpoint, tmp_path, start_workers
     quick_train(checkpoint(), rows, tmp_path / "with", **keys)
     torch.testing.assert_close(final_weights(tmp_path / "with"), final_weights(tmp_path / "without"), rtol=0, atol=0)
     assert spies[0].call_count <= 1 and set(psutil.Process().children()) <= before
+
+
+def test_a_prompt_without_its_pixels_comes_from_them_too(checkpoint, start_workers):
+    spies = start_workers()
+    parts = assemble(checkpoint(), [{"problem": "Hi", "images": [encoded(noise(0))]}])
+    (dataset := parts.problems()).with_pixels = False
+    (item,) = parts.thread.run(dataset.build(0)).prompt.media
+    assert not item.pixels.numel() and parts.thread.run(dataset.pixels(0))[item.key].numel()
+    assert not spies[0].called
