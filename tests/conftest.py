@@ -21,7 +21,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # Where it can import fla, transformers calls it, even on a CPU. The oracle has to be its own PyTorch code.
 with hidden_module("fla"):
-    for kind in ("qwen3_5", "qwen3_5_moe"):
+    for kind in {"qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"} & set(transformers.CONFIG_MAPPING):
         importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 if not shutil.which("nvidia-smi"):  # there it would start CUDA, which a fork cannot follow

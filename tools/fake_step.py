@@ -128,7 +128,8 @@ def peak_at_depth(parts, plan):
         cleanup.enter_context(mock.patch("tapetum.learn.backends.fsdp.Meshes", lambda *_: meshes))
         cleanup.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         cleanup.enter_context(memory)
-        backend = FsdpBackend(layout, loader, config, plan, CPU, lambda _, own: own, None)
+        courier = mock.Mock(scatter=lambda shares: shares[0].batches)
+        backend = FsdpBackend(layout, loader, config, plan, CPU, courier, None)
         learner = LocalLearner(backend, parts.method.objective())
         memory.peak = memory.now
         tree = config.data.max_prompt_tokens + config.rollout.group * config.rollout.max_new_tokens
@@ -136,7 +137,8 @@ def peak_at_depth(parts, plan):
         samples = [sample for number in range(count) for sample in longest_group(config, loader.spec, number)]
         assert learner.update([Minibatch(samples, 1)], 1e-6)["trained_tokens"]
     moments = [tensor for name, tensor in learner.backend.optimizer.state() if "exp_avg" in name]
-    on_the_host = sum(tensor.nbytes for tensor in moments) if config.optim.offload else 0
+    slabs = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in moments)}
+    on_the_host = sum(storage.nbytes() for storage in slabs.values()) if config.optim.offload else 0
     print(f"{loader.pretrained.spec.layers} layers: {(memory.peak - on_the_host) / 2**30:.3f} GiB", file=sys.stderr)
     return memory.peak - on_the_host
 

@@ -36,6 +36,7 @@ from tools.other_families import HF_VISION
 
 ROWS = mixed_rows(video=False)
 PADDED = {"model.packed": False}
+EPISODES = [pytest.param(family, {}, marks=[pytest.mark.slow] * ("qwen4" in family)) for family in HF_VISION]
 GAME = {"environment": f"{ROOT}/tests/helpers/games.py:Game", "rollout.max_turns": 3}
 
 
@@ -59,7 +60,7 @@ def test_a_run_resumes_to_the_bit_and_exports(checkpoint, tmp_path, caplog, keys
     torch.testing.assert_close(final_weights(tmp_path / "exported"), final_weights(run.path), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("family", "keys"), [*((family, {}) for family in HF_VISION), ("gemma3", PADDED)], ids=str)
+@pytest.mark.parametrize(("family", "keys"), [*EPISODES, ("gemma3", PADDED)], ids=str)
 def test_episodes_equal_one_pass_over_each(checkpoint, family, keys):
     parts = assemble(checkpoint(family), ROWS[:2], **{"model.train_vision": True}, **keys)
     learner, engine = parts.learner_and_engine(model := parts.model())

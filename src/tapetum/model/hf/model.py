@@ -38,7 +38,10 @@ class Context(NamedTuple):
 
     def select(self, rows: Tensor) -> "Context":
         """Repeats or drops rows. The cache changes in place."""
+        positions = getattr(self.cache, "position_ids", None)
         self.cache.reorder_cache(rows)
+        if positions is not None and self.cache.position_ids is positions:  # Qwen4's, which transformers 5.17 overlooks
+            self.cache.position_ids = positions[:, rows]
         return Context(self.cache, self.mask[rows], self.next_positions[..., rows, :])
 
 
