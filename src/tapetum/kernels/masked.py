@@ -94,9 +94,8 @@ class MaskedRow:
         )
         for piece in zip(*pieces, strict=True):
             rows, columns = (mask := visible(*piece, rule)).shape
-            aligned = torch.zeros(
-                rows, -(-columns // 16) * 16, dtype=dtype, device=self.device
-            )  # or each call copies it
+            # Each call would copy a bias whose rows are not aligned.
+            aligned = torch.zeros(rows, -(-columns // 16) * 16, dtype=dtype, device=self.device)
             biases.append(aligned[:, :columns].masked_fill_(~mask, -torch.inf))
         return _Pieces(keys, biases)
 

@@ -88,6 +88,14 @@ class Rule(NamedTuple):
 CAUSAL = Rule()
 
 
+class Distribution(NamedTuple):
+    """How a token is drawn. The rows of one decode batch agree on it."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+
+
 class KvShape(NamedTuple):
     """Of one layer of the cache."""
 

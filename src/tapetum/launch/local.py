@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
-from urllib.parse import urlsplit
 
 import cloudpickle
 import torch
@@ -21,7 +20,7 @@ from tapetum.config.base import describe
 from tapetum.config.paths import ROWS
 from tapetum.config.schema import Config, Tool
 from tapetum.parallel.world import World
-from tapetum.utils.network import is_loopback, local_only
+from tapetum.utils.network import all_on_loopback, local_only
 from tapetum.workers.child import python_module, start_child
 
 _GRACE = 30.0  # seconds
@@ -78,8 +77,7 @@ def local_ranks(config: Config, count: int) -> Iterator[World]:
 
 def _kept_local(config: Config) -> set[str]:
     """A server on another machine has to reach the first rank, to take its weights over NCCL."""
-    hosts = [urlsplit(url).hostname or "" for url in config.rollout.url or ()]
-    remote = config.rollout.vllm.transport == "nccl" and not all(map(is_loopback, hosts))
+    remote = config.rollout.vllm.transport == "nccl" and not all_on_loopback(config.rollout.url or ())
     return local_only().keys() - {"NCCL_SOCKET_IFNAME"} if remote else set(local_only())
 
 

@@ -53,7 +53,8 @@ def _start_ranks(parts: Parts, signals: Signals) -> tuple[Learner, Engine | None
     config = parts.config
     # Episodes and vLLM's requests are put together here. Otherwise only the rank that runs a row needs its pixels.
     if parts.layout.ranks > 1 and not config.multi_turn and not (parts.method.samples and rank.engine is None):
-        for dataset in filter(None, [*parts.datasets(), parts.teacher_rows()]):
+        for_teacher = [parts.dataset("data.train", teacher=True)] if parts.teacher else []
+        for dataset in (*parts.datasets(), *for_teacher):
             dataset.with_pixels = False
     if rank.engine is None:
         return learner, None

@@ -2,20 +2,12 @@
 
 import zlib
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
+from tapetum.kernels.types import Distribution
 from tapetum.rollout.engine import Detokenize, Request, SequenceId, Turn, stop_string_end
 from tapetum.types import Array, Routes, Segment
-
-
-class Distribution(NamedTuple):
-    """How a token is drawn. The rows of one decode batch agree on it."""
-
-    temperature: float
-    top_k: int | None
-    top_p: float
 
 
 class Sequence:

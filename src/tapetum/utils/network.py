@@ -3,6 +3,8 @@
 import ipaddress
 import socket
 import sys
+from collections.abc import Iterable
+from urllib.parse import urlsplit
 
 LOOPBACK = "127.0.0.1"
 
@@ -12,6 +14,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def all_on_loopback(urls: Iterable[str]) -> bool:
+    return all(is_loopback(urlsplit(url).hostname or "") for url in urls)
 
 
 def free_port(host: str) -> int:

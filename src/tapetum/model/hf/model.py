@@ -80,6 +80,7 @@ class HfModel(TrainableModel):
         text = spec.text
         self.logit_scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
         self.logit_cap = getattr(text, "final_logit_softcapping", None)
+        self.has_mrope = hasattr(inner.base_model, "get_rope_index")
         self._head_checked = False
 
     @property
@@ -186,7 +187,7 @@ class HfModel(TrainableModel):
     def positions_of(self, ids: Array, mask: Array, media: Sequence[Media]) -> Tensor:
         """Always given, since a model with M-RoPE would otherwise reuse the offsets of its last batch."""
         base = self.inner.base_model
-        if not hasattr(base, "get_rope_index"):
+        if not self.has_mrope:
             return torch.from_numpy((mask.cumsum(1) - 1) * mask)
         taken = inspect.signature(base.get_rope_index).parameters
         names = {name for item in media for name in item.inputs if name in taken}

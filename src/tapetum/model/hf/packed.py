@@ -10,11 +10,11 @@ from transformers import AttentionInterface
 
 from tapetum.kernels.matmul import matmul_float32
 from tapetum.kernels.softmax import draw, project_and_draw
-from tapetum.kernels.types import KvShape, Rule
+from tapetum.kernels.types import Distribution, KvShape, Rule
 from tapetum.model.hf.model import HfModel
 from tapetum.model.native.head import logprobs_of
 from tapetum.model.native.mixers import AttentionBackend, RotatedBackend
-from tapetum.model.native.paged import Decoded, Distribution, Drawn, PagedModel
+from tapetum.model.native.paged import Decoded, Drawn, PagedModel
 from tapetum.model.vision.features import FeatureCache
 from tapetum.types import Array, Media, Segment
 
@@ -42,9 +42,8 @@ def _attention(
     """From [1, heads, tokens, size] to [1, tokens, heads, size]."""
     layer = attend.layers[module.layer_idx]
     q, k, v = (x[0].transpose(0, 1).to(v.dtype).contiguous() for x in (q, k, v))
-    if (
-        scaling is not None and abs((gain := scaling * q.shape[2] ** 0.5) - 1) > 1e-9
-    ):  # the kernels have the usual scale
+    gain = 1.0 if scaling is None else scaling * q.shape[2] ** 0.5  # the kernels have the usual scale
+    if abs(gain - 1) > 1e-9:
         q = q * gain
     return attend.backend.attend_rotated(layer.cache, q, k, v, layer.rule, layer.stores)[None], None
 
@@ -62,7 +61,6 @@ class PackedModel(HfModel, PagedModel):
         self.banned = model.banned
         self.padding_id = model.padding_id
         self.attention = attention
-        self.has_mrope = hasattr(self.inner.base_model, "get_rope_index")
         self._plain_head = (
             self.logit_scale == 1 and not self.logit_cap and self.inner.get_output_embeddings().bias is None
         )
@@ -118,7 +116,7 @@ class PackedModel(HfModel, PagedModel):
     ) -> Drawn:
         hidden = self.run_text(tokens, backend)
         weight = self.inner.get_output_embeddings().weight
-        if spread is None and self._plain_head and hidden.shape[1] % 512 == 0:  # as the fused kernel reads them
+        if spread is None and self._plain_head:
             return *project_and_draw(hidden.to(weight.dtype), weight, self.banned, uniforms, *distribution), None
         logits = self.logits(hidden)
         return *draw(logits if spread is None else logits[spread], self.banned, uniforms, *distribution), None

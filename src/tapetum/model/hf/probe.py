@@ -83,7 +83,7 @@ def packed(model: HfModel) -> PackedModel:
 
 def _own_forward(model: HfModel, ids: Any, **more: Any) -> Tensor:
     positions = torch.arange(len(ids), device=model.device)[None]
-    if hasattr(model.inner.base_model, "get_rope_index"):
+    if model.has_mrope:
         positions = positions.expand(3, 1, -1)
     return model.run(ids[None], (), None, 0, position_ids=positions, use_cache=False, **more)[0][0]
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tapetum.kernels.norm import add_to_stream
 from tapetum.kernels.softmax import draw, project_and_draw
-from tapetum.kernels.types import KvShape
+from tapetum.kernels.types import Distribution, KvShape
 from tapetum.model.architecture.spec import Spec
 from tapetum.model.base import Tensors
 from tapetum.model.files.source import Source
@@ -21,7 +21,7 @@ from tapetum.model.native.head import Head
 from tapetum.model.native.layers import Embedding, Mlp, Norm, Rotary
 from tapetum.model.native.mixers import Attention, AttentionBackend, DeltaNet
 from tapetum.model.native.names import entries
-from tapetum.model.native.paged import Decoded, Distribution, Drawn, PagedModel
+from tapetum.model.native.paged import Decoded, Drawn, PagedModel
 from tapetum.model.vision.features import FeatureCache
 from tapetum.model.vision.towers import build_tower
 from tapetum.types import Array, Media

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tapetum.kernels.types import KvShape
+from tapetum.kernels.types import Distribution, KvShape
 from tapetum.model.base import TrainableModel
 from tapetum.model.native.layers import Rotary
 from tapetum.model.native.mixers import AttentionBackend
@@ -19,7 +19,6 @@ class Decoded(NamedTuple):
 
 
 Drawn = tuple[Tensor, Tensor, Tensor | None]  # ids, their log-probabilities, and the routes
-Distribution = tuple[float, int | None, float]  # temperature, top k and top p
 
 
 class PagedModel(TrainableModel):

@@ -10,11 +10,11 @@ from tapetum.kernels.convolution import convolution_step
 from tapetum.kernels.delta_rule import delta_step, settle
 from tapetum.kernels.paged import Shared, advance, capacity, paged_attention, split_kv
 from tapetum.kernels.rotary import rotate_and_store, store
-from tapetum.kernels.types import CAUSAL, DeltaInputs, Reads, Rows, Rule, Scale
+from tapetum.kernels.types import CAUSAL, DeltaInputs, Distribution, Reads, Rows, Rule, Scale
 from tapetum.model.native.paged import Drawn, PagedModel
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.dedup import DistinctRows
-from tapetum.rollout.sequence import Distribution, Sequence, SequenceGroup
+from tapetum.rollout.sequence import Sequence, SequenceGroup
 from tapetum.types import Array
 from tapetum.utils.device import Mirrored
 

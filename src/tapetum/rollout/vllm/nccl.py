@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
@@ -15,7 +14,7 @@ from torch import Tensor
 from tapetum.errors import UserError
 from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Refused, Server
 from tapetum.rollout.vllm.transport import Tensors, buckets, described, on_each
-from tapetum.utils.network import is_loopback, local_only
+from tapetum.utils.network import all_on_loopback, local_only
 from tapetum.utils.threads import together
 
 
@@ -80,7 +79,7 @@ class NcclTransport:
         self._groups: dict[Server, Communicator] = {}
 
     def send(self, tensors: Tensors, servers: Sequence[Server]) -> None:
-        if all(is_loopback(urlsplit(one.url).hostname or "") for one in servers) and not dist.is_initialized():
+        if all_on_loopback(server.url for server in servers) and not dist.is_initialized():
             os.environ.setdefault("NCCL_SOCKET_IFNAME", local_only()["NCCL_SOCKET_IFNAME"])
         try:
             for server in servers:
