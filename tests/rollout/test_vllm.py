@@ -269,9 +269,17 @@ def test_completions_under_way_go_on_with_the_new_weights(checkpoint, tmp_path, 
         async def sample():
             return await asyncio.gather(*sampler.generate(Request(prompt, (), SamplingParams(2, 300))))
 
-        sampling = sampler.thread.start(sample())
-        time.sleep(1)
-        sampler.refresh(1)
+        def on_worker(method):
+            return (sampler.engine.pool.servers[0].call("/collective_rpc", {"method": method}) or {}).get("results")
+
+        on_worker("slow_down")
+        try:
+            sampling = sampler.thread.start(sample())
+            while int(on_worker("count_passes")[0]) < 8:
+                assert not sampling.done()
+            sampler.refresh(1)
+        finally:
+            on_worker("speed_up")
         turns = [turn.segment for turn in sampling.result()]
         scores = trainer.learner.logprobs([Sample.of(Window(prompt, (turn,))) for turn in turns])
     for turn, new in zip(turns, scores, strict=True):

@@ -71,7 +71,7 @@ class HfStage(BaseStage):
         hidden = touching_tower(hidden, inputs.model.features)
         logprobs, entropy = model.score(hidden, upload(ids, model.device), inputs.temperature)
         count = len(ids) if samples else 0
-        return Scored(logprobs[:count], entropy[:count], None)
+        return Scored(logprobs[:count].clone(), entropy[:count].clone(), None)  # FSDP loses its hook on a view
 
     def _whole_rows(self, inputs: StageInput) -> Tensor:
         """The hidden states that predict the sampled tokens. Filler runs one token, to keep ranks in step."""

@@ -38,4 +38,4 @@ class PackedStage(BaseStage):
         hidden = touching_tower(hidden.index_select(0, upload(places, model.device)), inputs.model.features)
         logprobs, entropy = model.score(hidden, upload(targets, model.device), inputs.temperature, batch.keeps_logits)
         count = len(targets) if samples else 0
-        return Scored(logprobs[:count], entropy[:count], None)
+        return Scored(logprobs[:count].clone(), entropy[:count].clone(), None)  # FSDP loses its hook on a view

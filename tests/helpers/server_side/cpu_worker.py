@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import time
 from types import SimpleNamespace
 
 import torch
@@ -35,7 +36,22 @@ class SocketCommunicator:
 
 
 class Extension(WorkerExtension):
-    pass
+    """Lets a test act while completions are under way, however fast the machine is."""
+
+    def slow_down(self):
+        self.passes = 0
+
+        def dawdle(*_):
+            self.passes += 1
+            time.sleep(0.2)
+
+        self.dawdling = self.get_model().register_forward_pre_hook(dawdle)
+
+    def count_passes(self):
+        return self.passes
+
+    def speed_up(self):
+        self.dawdling.remove()
 
 
 UnquantizedFusedMoEMethod._setup_kernel = repack_reloaded_experts

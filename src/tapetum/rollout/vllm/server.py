@@ -48,9 +48,8 @@ class Server:
         if self.key:
             headers["Authorization"] = f"Bearer {self.key}"
         try:
-            reply = urllib3.request(
-                method, self.url + route, json=body, headers=headers, retries=False, timeout=timeout or self.timeout
-            )
+            with urllib3.PoolManager(retries=False, timeout=timeout or self.timeout) as http:
+                reply = http.request(method, self.url + route, json=body, headers=headers)
         except urllib3.exceptions.HTTPError as error:
             raise Fault(f"{route}: {error}") from error
         if reply.status >= 300:
