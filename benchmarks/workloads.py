@@ -83,6 +83,7 @@ GPU = {
         "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers", **PACKED}
     ),
     "gemma3-4b-lora": Workload("gemma3", "4b", trl=True, steps=3, keys=LORA | PACKED),
+    "qwen4-lora": Workload("qwen4", "2b", steps=3, keys=LORA),
     "short": Workload("qwen3_vl", "2b", 64, 8, 48, 0, mean_length=16, vllm=True, command_seeds=1, keys=LORA),
     "reference-vllm": Workload("qwen3_vl", "2b", command_seeds=1, steps=11, keys=ON_VLLM),
     "reference-top-p": Workload("qwen3_vl", "2b", keys={"rollout.top_p": 0.95, "rollout.top_k": 20}),

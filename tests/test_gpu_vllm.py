@@ -23,14 +23,17 @@ GAME = {"environment": f"{ROOT}/tests/helpers/games.py:Game", "rollout.max_turns
         ("qwen3_vl", {**IPC, "model.lora.rank": 8, "rollout.max_staleness": 1}),
         ("qwen3_vl", {"model.lora.rank": 8, "rollout.vllm.lora": "adapter"}),
         ("qwen3_5", IPC),
-        ("qwen3_vl_moe", IPC),
+        ("qwen3_vl_moe", {**IPC, **GAME}),
     ],
     ids=str,
 )
 def test_ten_updates_at_a_rate_that_would_expose_stale_weights(checkpoint, tmp_path, family, keys):
     """The server sleeps during each update, unless there is staleness."""
     keys = {"steps": 10, "model.dtype": "bfloat16", "rollout.prompts": 4, "optim.lr": 3e-3, **keys}
-    keys |= {"rollout.engine": "vllm", "rollout.vllm.args": ["--enforce-eager", "--skip-mm-profiling"]}
+    replays = family.endswith("moe")
+    flags = ["--enforce-eager", "--skip-mm-profiling", *["--enable-return-routed-experts"] * replays]
+    keys |= {"rollout.engine": "vllm", "rollout.vllm.args": flags}
     run = quick_train(checkpoint(family, exaggerate=False), mixed_rows(video=False), tmp_path, **keys)
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 0.03 for line in run.metrics)
+    assert not replays or all(line["rerouted"] < 0.05 for line in run.metrics)
     assert "Failed to load weights" not in (tmp_path / "vllm-0.log").read_text()

@@ -230,7 +230,7 @@ def mistral3():
     )
 
 
-def qwen4():
+def qwen4(fillers=0):
     marks = {
         "vision_start": "<|vision_start|>",
         "vision_end": "<|vision_end|>",
@@ -238,7 +238,7 @@ def qwen4():
         "video": "<|video_pad|>",
     }
     image, video = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
-    words = tokenizer([*CHATML, *marks.values()], template(CHATML_TURN, image, video), "<|im_end|>")
+    words = tokenizer([*CHATML, *marks.values()], template(CHATML_TURN, image, video), "<|im_end|>", fillers=fillers)
     sizes = dict(patch_size=16, size={"shortest_edge": 64**2, "longest_edge": 2**20})
     text = dict(
         linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16, linear_value_head_dim=16,
@@ -254,6 +254,22 @@ def qwen4():
         vision_config=vision,
         **{f"{name}_token_id": words.convert_tokens_to_ids(token) for name, token in marks.items()},
     )
+
+
+def qwen4_2b():
+    """No published shape: Qwen3.5 2B's widths, depth and tower, with transformers' defaults for all that is new."""
+    processor, settings = qwen4(fillers=248320 - TEXT["vocab_size"])
+    settings["text_config"] = dict(
+        hidden_size=2048, intermediate_size=6144, num_hidden_layers=24, num_attention_heads=8,
+        linear_num_value_heads=16, layer_types=(["linear_attention"] * 3 + ["indexed_attention"]) * 6,
+        rope_parameters=dict(
+            rope_type="default", rope_theta=1e7, mrope_section=[11, 11, 10], partial_rotary_factor=0.25
+        ),
+    )  # fmt: skip
+    settings["vision_config"] = dict(
+        depth=24, hidden_size=1024, intermediate_size=4096, num_heads=16, out_hidden_size=2048
+    )
+    return processor, settings
 
 
 def qwen4_moe():

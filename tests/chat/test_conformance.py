@@ -9,6 +9,7 @@ import transformers as tf
 from support import assemble, build_problems, noise
 from templates import wearing
 
+from tapetum.chat.forced import call_start, with_call_started
 from tapetum.chat.replies import parse_reply
 from tapetum.chat.thoughts import opens_a_thought
 from tapetum.rollout.rendering import as_template_takes, render_observation
@@ -193,3 +194,21 @@ def test_a_result_is_shown_whole_and_cannot_close_its_tag(checkpoint, case):
     honest, forged = observed("seen"), observed("seen" + "".join(marks))
     assert "seen" in honest and all(forged.count(mark) == honest.count(mark) for mark in marks)
     assert builder.template.takes_tools == bool(case.calls)
+
+
+@pytest.mark.slow
+def test_a_required_call_starts_as_the_template_writes_one(checkpoint, case):
+    template = open_case(checkpoint, case, [{"problem": "Hi"}]).preprocess.builder.template
+    question = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
+    call = {"name": "find", "arguments": {"query": "red"}}
+    reply = {"role": "assistant", "content": [], "tool_calls": [{"type": "function", "function": call}]}
+    result = {"role": "tool", "name": "find", "content": [{"type": "text", "text": "None."}]}
+    tools = [{"type": "function", "function": FIND}]
+    for before in (template.render([question], tools), template.render([question, reply, result], tools)):
+        whole = before + template.reply_text(reply, before)
+        for names in (("find",), ("find", "seek")):
+            start, prompt = call_start(template, names), with_call_started(template, before, names)
+            assert start.strip() and ("find" in start) == (len(names) == 1) and "query" not in start
+            assert whole.startswith(prompt) and prompt.endswith(start) and not template.ends_in_a_thought(prompt)
+            parsed = parse_reply(start + whole.removeprefix(prompt), False, template.format, {"find": FIND})
+            assert (parsed.text, parsed.calls) == ("", [("find", {"query": "red"}, None)])

@@ -124,8 +124,9 @@ def test_parallel_calls_are_branches_and_each_turn_is_trained_once(checkpoint):
 
 
 @pytest.mark.slow
-def test_smolagents_trains_unchanged(checkpoint):
-    played = Played(checkpoint(), "smolagent", {"problem": "What is in the picture?"})
+@pytest.mark.parametrize("agent", ["smolagent", "tool_calling_smolagent"])
+def test_smolagents_trains_unchanged(checkpoint, agent):
+    played = Played(checkpoint(), agent, {"problem": "What is in the picture?"})
     assert all(len(episode.turns) == 3 for episode in played.group.episodes)
     played.assert_as_transformers([picture(100)] * 3)
 

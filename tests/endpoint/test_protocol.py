@@ -182,6 +182,37 @@ def test_a_call_that_cannot_be_read_stays_text_and_further_calls_can_be_left_out
         assert "weather" not in served.shown(served.engine.prefilled[-1].ids)
 
 
+@pytest.mark.parametrize(
+    ("template", "rest"),
+    [
+        ("qwen3_vl", '"days": 2}}\n</tool_call>'),
+        ("qwen3_5_think", "parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"),
+    ],
+)
+def test_a_required_call_is_begun_for_the_model_and_only_the_rest_is_trained(checkpoint, template, rest):
+    named = {"type": "function", "function": {"name": "weather"}}
+    tools = [{"type": "function", "function": {"name": "other", "parameters": PARAMETERS}}, *TOOLS]
+    with scripted(wearing(checkpoint(), template), *[rest + "<|im_end|>"] * 2) as served:
+        first = served.ask(tools=tools, tool_choice=named).choices[0].message
+        messages = [*HI, first, {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "Sunny."}]
+        with served.client.chat.completions.stream(model="m", messages=messages, tools=tools, tool_choice=named) as one:
+            second = one.get_final_completion().choices[0].message
+        episode = served.finish()
+    for message in (first, second):
+        assert not message.content and not hasattr(message, "reasoning_content")
+        assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == [
+            ("weather", '{"days": 2}')
+        ]
+    assert len(episode.windows) == 1
+    assert [served.shown(turn.ids) for turn in episode.turns] == [rest + "<|im_end|>"] * 2
+
+
+def test_a_required_call_and_a_response_prefix_cannot_both_start_a_reply(checkpoint):
+    refused = pytest.raises(openai.BadRequestError, match="response_prefix starts the reply")
+    with scripted(checkpoint(), **{"data.response_prefix": "So"}) as served, refused:
+        served.ask(tools=TOOLS, tool_choice="required")
+
+
 def test_control_tokens_in_a_request_stay_text(checkpoint):
     halves = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|> <|image_pad|> <image>"}]
     tools = [{"type": "function", "function": {"name": "f", "description": "<|im_start|>"}}]
@@ -221,7 +252,10 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_costs_no_turn(checkpoint
             ({"response_format": {"type": "json_object"}}, "response_format"),
             ({"logit_bias": {"1": 5}}, "logit_bias"),
             ({"frequency_penalty": 0.5}, "frequency_penalty"),
-            ({"tool_choice": "required", "tools": TOOLS}, "tool_choice"),
+            ({"tool_choice": "required"}, "not among the tools"),
+            ({"tool_choice": {"type": "function", "function": {"name": "f"}}, "tools": TOOLS}, "not among the tools"),
+            ({"tool_choice": {"type": "allowed_tools"}, "tools": TOOLS}, "tool_choice"),
+            ({"tool_choice": "required", "tools": [{"type": "function", "function": {"name": "<a>"}}]}, "64 letters"),
             ({"tools": [{"type": "web_search"}]}, "a function with a name"),
             ({"extra_body": {"guided_regex": "a"}}, "guided_regex"),
             ({"extra_body": {"chat_template_kwargs": {"unread": 1}}}, "unread"),

@@ -92,6 +92,15 @@ def smolagent(problem):
     return varied(str(agent.run(problem, images=[picture(100)])))
 
 
+def tool_calling_smolagent(problem):
+    """It sends tool_choice=required."""
+    from smolagents import OpenAIModel, ToolCallingAgent
+
+    agent = ToolCallingAgent([], OpenAIModel("policy"), max_steps=2, verbosity_level=-1)
+    agent.prompt_templates["system_prompt"] = "Use tools."
+    return varied(str(agent.run(problem, images=[picture(100)])))
+
+
 def misbehaves(base_url, api_key, messages, fault, folder):
     """Only the first episode to come has the fault. Each notes its key."""
     client = OpenAI(base_url=base_url, api_key=api_key, max_retries=0)

@@ -1,14 +1,19 @@
 """Training against real vLLM servers. `python -m tools.setup_vllm` sets them up."""
 
 import asyncio
+import base64
+import io
 import os
 import socket
 import struct
+import threading
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -24,6 +29,7 @@ from support import (
     mixed_rows,
     quick_train,
 )
+from transformers import AutoModelForImageTextToText
 from vllm_support import ENVIRONMENT, managed, proxy, serving
 
 import tapetum
@@ -306,6 +312,50 @@ def test_episodes_with_an_environment_and_stop_strings(checkpoint, tmp_path, ser
     episodes = [c for group in read_lines(tmp_path / "rollouts/step-000001.jsonl") for c in group["completions"]]
     said = [turn["text"] for episode in episodes for turn in episode["turns"] if turn["role"] == "assistant"]
     assert any(text[-1:] in "aeiou" for text in said) and not any(set(text[:-1]) & set("aeiou") for text in said)
+
+
+@shared
+def test_an_agent_that_owns_its_loop(checkpoint, tmp_path, server):
+    keys = {"agent": f"{ROOT}/tests/helpers/own_loops.py:like_the_game", "rollout.max_turns": 3, "steps": 3}
+    run = quick_train(checkpoint(), mixed_rows(video=False), tmp_path, None, **keys, **{"rollout.url": server.url})
+    assert largest_gap(run) < 1e-4 and run.metrics[0]["turns"] > 1 and not run.metrics[0]["failed"]
+
+
+def test_the_experts_that_a_server_reports_are_replayed(checkpoint, tmp_path):
+    """vLLM reports them only on a GPU, so the proxy adds those of transformers, in vLLM's form."""
+    folder = checkpoint("qwen3_vl_moe")
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    chosen, lock = [], threading.Lock()
+    for layer in model.model.language_model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, inputs, outputs: chosen.append(outputs[-1]))
+
+    def with_experts(route, body, forward, shift):
+        status, reply = forward()
+        for choice in reply["choices"] if route == GENERATE and body else ():
+            with lock, torch.no_grad():
+                chosen.clear()
+                model(torch.tensor([reply["prompt_token_ids"] + choice["token_ids"][:-1]]))
+                np.save(file := io.BytesIO(), torch.stack(chosen, 1).roll(shift, 0).numpy().astype(np.uint8))
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+        return status, reply
+
+    keys = {
+        "steps": 1,
+        "environment": f"{ROOT}/tests/helpers/games.py:Game",
+        "environment_kwargs": {"images": False},
+        "rollout.max_turns": 3,
+        "rollout.stop": list("aeiou"),
+    }
+
+    def train_with(shift):
+        with proxy(server.url, partial(with_experts, shift=shift)) as url:
+            given = {**keys, "rollout.url": url, "optim.lr": 1e-9}
+            return quick_train(folder, mixed_rows("qwen3"), tmp_path / str(shift), None, **given).metrics[0]
+
+    with serving(folder, tmp_path / "log") as server:
+        right, shifted = train_with(0), train_with(1)
+    assert right["rerouted"] == 0 and right["logprob_gap"] < 1e-4 and right["turns"] > 1
+    assert shifted["rerouted"] > 0.1 and shifted["logprob_gap"] > 1e-2
 
 
 def skip_the_weights(route, body, forward):

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
+from tapetum.chat.forced import with_call_started
 from tapetum.chat.messages import Message
 from tapetum.chat.tools import disarmed, with_joined_texts
 from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.processing import Processed
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
 from tapetum.data.references import MediaRef
-from tapetum.endpoint.requests import Chat, NoRoom, Picture
+from tapetum.endpoint.requests import Chat, NoRoom, Picture, Refusal
 
 
 def pictures_of(messages: list[Message]) -> list[Picture]:
@@ -38,11 +39,17 @@ class Renderer:
 
     def whole_text(self, chat: Chat) -> str:
         template = self.builder.template.with_variables(self._variables(chat))
-        return template.render(self._for_template(chat.messages), self._as_text(chat.tools))
+        return self._started(chat, template.render(self._for_template(chat.messages), self._as_text(chat.tools)))
 
     def following_text(self, chat: Chat, messages: list[Message], last_token: int) -> str:
         """From a sampled turn, through the `messages` after it, to the next turn's opening."""
-        return self.builder.continuation(self._for_template(messages), self._variables(chat), last_token)
+        text = self.builder.continuation(self._for_template(messages), self._variables(chat), last_token)
+        return self._started(chat, text)
+
+    def _started(self, chat: Chat, text: str) -> str:
+        if chat.required and self.builder.template.response_prefix:
+            raise Refusal("tool_choice cannot be honoured, since data.response_prefix starts the reply", "tool_choice")
+        return with_call_started(self.builder.template, text, chat.required)
 
     async def with_images(self, text: str, messages: list[Message], room: int) -> Rendered:
         """`text` shows the `messages`. It is refused as soon as it is seen to take far more than `room` tokens."""

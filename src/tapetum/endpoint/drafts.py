@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tapetum.chat.calls import Call
+from tapetum.chat.forced import call_start
 from tapetum.chat.replies import parse_reply
 from tapetum.data.prompts import PromptBuilder
 from tapetum.endpoint.requests import Chat
@@ -41,9 +42,14 @@ class Draft:
         if not self.turn.done():
             self.sampler.cut(self.sequence)
 
+    @cached_property
+    def given(self) -> str:
+        """The start of the reply, which is in its prompt."""
+        return self.builder.template.response_prefix + call_start(self.builder.template, self.chat.required)
+
     def text(self, ids: Sequence[int]) -> str:
         """As an evaluation shows it."""
-        return self.builder.template.response_prefix + self.builder.pretrained.decode([ids])[0]
+        return self.given + self.builder.pretrained.decode([ids])[0]
 
     def so_far(self) -> Reply:
         """The start of the reply that no later token can change."""
@@ -65,7 +71,7 @@ class Draft:
         turn = self.turn.result()
         ids = turn.segment.ids.tolist()
         text = self.text(ids)
-        start = len(self.builder.template.response_prefix)
+        start = len(self.given)
         end = min(
             [len(text), *(place for string in self.chat.parameters.stop if (place := text.find(string, start)) >= 0)]
         )

@@ -21,6 +21,7 @@ MAX_BYTES = 64 * 2**20
 MAX_IMAGES = 128
 MAX_MESSAGES = 4096
 MAX_CHOICES = 16
+MAX_REQUIRED = 128
 # By their first bytes: PNG, JPEG, GIF, WebP and BMP; then TIFF and PDF. Pillow hands some other formats to a program.
 _DATA_URL = re.compile(r"data:[\w/+.=;-]{0,100};base64,(?:iVBOR|/9j/|R0lGOD|UklGR|Qk|(?P<paged>SUkq|TU0A|JVBER))")
 _KEPT_BY_CLIENTS = ("parsed", "parsed_arguments", "provider_specific_fields")  # in a reply that is sent again
@@ -47,13 +48,21 @@ class NoRoom(Refusal):
         super().__init__(message, "messages", code="context_length_exceeded")
 
 
+class ToolName(BaseModel):
+    name: str
+
+
+class NamedTool(BaseModel):
+    function: ToolName
+
+
 class Parameters(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: str = "policy"
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
@@ -81,6 +90,7 @@ class Chat:
     parameters: Parameters
     messages: list[Message]  # as a template takes them, but that an image's part has its `picture`
     tools: list[dict[str, Any]]
+    required: tuple[str, ...] = ()  # the reply has to call one of these
 
     def limit(self, default: int) -> int:
         return self.parameters.max_completion_tokens or self.parameters.max_tokens or default
@@ -101,7 +111,23 @@ def read_chat(body: bytes) -> Chat:
         raise Refusal(re.sub(r"\.[^.]*data\.ignore.*", "", str(error)), "messages") from None
     if len(tools) != len(parameters.tools):
         raise Refusal("tools: each must be a function with a name", "tools")
-    return Chat(parameters, messages, tools if parameters.tool_choice == "auto" else [])
+    return Chat(parameters, messages, [] if parameters.tool_choice == "none" else tools, _required(parameters, tools))
+
+
+def _required(parameters: Parameters, tools: list[dict[str, Any]]) -> tuple[str, ...]:
+    choice = parameters.tool_choice
+    if choice in ("auto", "none"):
+        return ()
+    names = [tool["function"]["name"] for tool in tools]
+    names = [name for name in names if isinstance(choice, str) or name == choice.function.name]
+    if not names:
+        raise Refusal("tool_choice asks for a call of a tool that is not among the tools", "tool_choice")
+    if len(names) > MAX_REQUIRED or not all(re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) for name in names):
+        raise Refusal(
+            f"tool_choice can require one of {MAX_REQUIRED} tools, named by up to 64 letters, digits, dots, _ and -",
+            "tool_choice",
+        )
+    return tuple(names)
 
 
 def _parameters(fields: dict[str, Any]) -> Parameters:

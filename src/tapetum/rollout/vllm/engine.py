@@ -10,12 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from tapetum.rollout.engine import POLL_SECONDS, Engine, Request, SequenceId, Turn
 from tapetum.rollout.vllm.pool import ServerLost
 from tapetum.rollout.vllm.server import Fault, Refused, Server
 from tapetum.rollout.vllm.transport import on_each
 from tapetum.rollout.vllm.weights import ServedWeights
-from tapetum.types import Segment
+from tapetum.types import Routes, Segment
 
 log = logging.getLogger("tapetum")
 Result = TypeVar("Result")
@@ -27,6 +29,12 @@ class _Call(NamedTuple):
 
     request: Request
     sequences: list[SequenceId]
+    first_prompt: int  # the length of their first call's
+
+    def own(self, turn: Turn, sequence: SequenceId) -> Turn:
+        """As a turn of that sequence, and not of this call."""
+        routes = turn.routes and Routes(*np.split(np.concatenate(turn.routes), [self.first_prompt]))
+        return turn._replace(sequence=sequence, routes=routes)
 
 
 class VllmEngine(Engine):
@@ -39,7 +47,7 @@ class VllmEngine(Engine):
         self._threads = ThreadPoolExecutor(_MOST_IN_FLIGHT * len(self.pool.servers), "tapetum-vllm")
         self._waiting: deque[_Call] = deque()
         self._in_flight: dict[asyncio.Future[list[Turn]], tuple[_Call, Server]] = {}
-        self._paused: dict[SequenceId, tuple[Request, Segment]] = {}  # the last call, and what it sampled
+        self._paused: dict[SequenceId, tuple[_Call, Segment]] = {}  # the last call, and what it sampled
 
     @property
     def busy(self) -> bool:
@@ -47,12 +55,13 @@ class VllmEngine(Engine):
 
     def submit(self, request: Request) -> None:
         sequences = [SequenceId(request.id, number) for number in range(len(request.max_tokens))]
-        self._waiting.append(_Call(request, sequences))
+        self._waiting.append(_Call(request, sequences, len(request.prompt)))
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
-        request, sampled = self._paused.pop(sequence)
-        prompt = Segment.join([request.prompt, sampled, observation])
-        self._waiting.append(_Call(replace(request, prompt=prompt, limits=[max_new_tokens]), [sequence]))
+        last, sampled = self._paused.pop(sequence)
+        prompt = Segment.join([last.request.prompt, sampled, observation])
+        request = replace(last.request, prompt=prompt, limits=[max_new_tokens])
+        self._waiting.append(_Call(request, [sequence], last.first_prompt))
 
     def release(self, sequence: SequenceId) -> None:
         del self._paused[sequence]
@@ -65,9 +74,9 @@ class VllmEngine(Engine):
         for future in (await asyncio.wait(self._in_flight, timeout=POLL_SECONDS, return_when=FIRST_COMPLETED))[0]:
             call, _ = self._in_flight.pop(future)
             for sequence, turn in zip(call.sequences, future.result(), strict=True):
-                turns.append(turn._replace(sequence=sequence))
+                turns.append(call.own(turn, sequence))
                 if call.request.multi_turn:
-                    self._paused[sequence] = call.request, turn.segment
+                    self._paused[sequence] = call, turn.segment
         return turns
 
     def _dispatch(self) -> None:

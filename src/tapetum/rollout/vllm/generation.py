@@ -1,7 +1,8 @@
 """One group from one server: token ids in, token ids out."""
 
 import base64
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tapetum.model.files.pretrained import Pretrained
 from tapetum.rollout.engine import Request, SequenceId, Turn, stop_string_end
 from tapetum.rollout.vllm.media import features
 from tapetum.rollout.vllm.server import Fault, Refused, Server
-from tapetum.types import Segment
+from tapetum.types import Routes, Segment
 
 MAX_BANNED = 1024  # vLLM's limit on biased ids
 
@@ -71,10 +72,21 @@ def generate_group(
             stop_string_end(choice["token_ids"][:limit], 0, params.stop, pretrained.detokenize) if params.stop else None
         )
         segment = _segment(choice, end or limit, version, adapter)
-        turns.append(
-            Turn(SequenceId(request.id, number), segment, end is None and segment.ids[-1] not in pretrained.stops)
-        )
+        truncated = end is None and segment.ids[-1] not in pretrained.stops
+        routes = _routes(choice, pretrained.spec.expert_layers, len(prompt), len(segment))
+        turns.append(Turn(SequenceId(request.id, number), segment, truncated, routes))
     return turns
+
+
+def _routes(choice: dict[str, Any], layers: Sequence[int], prompt: int, sampled: int) -> Routes | None:
+    """With --enable-return-routed-experts, a server gives each layer's experts for every token but the last."""
+    if not layers or not choice.get("routed_experts"):
+        return None
+    chosen = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+    if len(chosen) != (expected := prompt + len(choice["token_ids"]) - 1):
+        raise Fault(f"it gave the experts of {len(chosen)} tokens, where {expected} have run")
+    chosen = chosen[: prompt + sampled - 1, list(layers)].astype(np.int16)
+    return Routes(chosen[:prompt], chosen[prompt:])
 
 
 def _described(request: Request) -> str:
