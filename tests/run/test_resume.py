@@ -2,11 +2,13 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import random
 import shutil
 import signal
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
 import psutil
@@ -188,15 +190,23 @@ def test_twenty_kills_change_nothing(checkpoint, tmp_path):
     assert_same_run(run, tmp_path / "whole")
 
 
-@pytest.mark.slow
-def test_host_memory_is_flat_over_300_steps(checkpoint, tmp_path):
+def resident_mib_by_step(model, output):
+    torch.set_num_threads(1)
     rows = [{"problem": f"Row {n}", "images": [encoded(noise(n, (192, 192)))]} for n in range(600)]
-    keys = {**QUICK, "model.path": checkpoint(), "data.train": rows, "reward": VARIED, "output": tmp_path, "steps": 300}
+    keys = {**QUICK, "model.path": model, "data.train": rows, "reward": VARIED, "output": output, "steps": 300}
     with ExitStack() as cleanup:
         trainer, sizes = open_trainer(load_config(None, keys), cleanup), []
         trainer.learner.model.features.budget = 2**20  # a cache that is full from early on; the default is 64 MiB
         for _ in range(300):
             trainer.train_step()
             sizes.append(psutil.Process().memory_info().rss / 2**20)
+    return sizes
+
+
+@pytest.mark.slow
+def test_host_memory_is_flat_over_300_steps(checkpoint, tmp_path):
+    """In a new process, since a heap that earlier tests have left in pieces grows resident as it is used again."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        sizes = pool.submit(resident_mib_by_step, checkpoint(), tmp_path).result()
     print(f"resident MiB at steps 50, 150 and 300: {sizes[49]:.0f}, {sizes[149]:.0f}, {sizes[-1]:.0f}")
     assert max(sizes[250:]) - max(sizes[:50]) < 16  # keeping each step's pixels would add 400
