@@ -2,8 +2,8 @@
 
     python -m benchmarks.run [WORKLOAD ...] [--no-trl] [--vllm] [--folder DIR]
 
-With no names: the GPU workloads where there is a GPU, and the CPU ones elsewhere. `reference-vllm` and `30b-lora`
-run only by name.
+With no names: the GPU workloads where there is a GPU, and the CPU ones elsewhere. `reference-vllm`, `30b-lora` and
+`qwen4-lora` run only by name.
 """
 
 import argparse
@@ -105,8 +105,8 @@ def main():
     import torch
 
     names, results = arguments.names or list(GPU if torch.cuda.is_available() else CPU), {}
-    if not arguments.names:  # one needs vLLM, and one 58 GiB of disk
-        names = [name for name in names if name not in ("reference-vllm", "30b-lora")]
+    if not arguments.names:  # they need vLLM, 58 GiB of disk, and a later transformers than 5.17
+        names = [name for name in names if name not in ("reference-vllm", "30b-lora", "qwen4-lora")]
     folder = arguments.folder.absolute()
     with tempfile.TemporaryDirectory() as scratch:
         for name, inputs in prepare(names, folder).items():
