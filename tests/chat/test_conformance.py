@@ -9,7 +9,6 @@ import transformers as tf
 from support import assemble, build_problems, noise
 from templates import wearing
 
-from tapetum.chat.forced import call_start, with_call_started
 from tapetum.chat.replies import parse_reply
 from tapetum.chat.thoughts import opens_a_thought
 from tapetum.rollout.rendering import as_template_takes, render_observation
@@ -207,7 +206,7 @@ def test_a_required_call_starts_as_the_template_writes_one(checkpoint, case):
     for before in (template.render([question], tools), template.render([question, reply, result], tools)):
         whole = before + template.reply_text(reply, before)
         for names in (("find",), ("find", "seek")):
-            start, prompt = call_start(template, names), with_call_started(template, before, names)
+            start, prompt = template.call_start(names), template.with_call_started(before, names)
             assert start.strip() and ("find" in start) == (len(names) == 1) and "query" not in start
             assert whole.startswith(prompt) and prompt.endswith(start) and not template.ends_in_a_thought(prompt)
             parsed = parse_reply(start + whole.removeprefix(prompt), False, template.format, {"find": FIND})

@@ -4,7 +4,8 @@ import inspect
 import json
 import re
 from collections.abc import Iterable, Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tapetum.chat.formats import ChatFormat, any_of, marks_a_reply
@@ -23,8 +24,8 @@ def _said(role: str, text: str, **more: Any) -> Message:
     return {"role": role, "content": [text_part(text)], **more}
 
 
-def _calling(*names: str) -> Message:
-    calls = [{"type": "function", "function": {"name": name, "arguments": {"key": _ANSWER}}} for name in names]
+def _calling(*names: str, arguments: Mapping[str, str] = {"key": _ANSWER}) -> Message:
+    calls = [{"type": "function", "function": {"name": name, "arguments": dict(arguments)}} for name in names]
     return {"role": "assistant", "content": [], "tool_calls": calls}
 
 
@@ -62,6 +63,7 @@ class ChatTemplate:
         self._result_marks = re.compile(any_of(self.format.result))
         self._variants: dict[str, ChatTemplate] = {}
         self.takes_parts = cache(self._takes_parts)
+        self.call_start = lru_cache(256)(self._call_start)
         self._opening = self._try([QUESTION])
         # The template may write it already, as some do with <think>.
         self.added_prefix = "" if self._opening.rstrip().endswith(response_prefix.rstrip() or "\0") else response_prefix
@@ -129,6 +131,23 @@ class ChatTemplate:
                 )
             text = parts[1]
         return text.lstrip().removeprefix(prefix.strip()) if prefix else text
+
+    def with_call_started(self, text: str, names: tuple[str, ...]) -> str:
+        """For a reply that has to call one of these tools. `text` ends by opening it, and any thought is closed."""
+        if not (start := self.call_start(names)):
+            return text
+        return text + self.reply_text(_calling(names[0], arguments={}), text).partition(start)[0] + start
+
+    def _call_start(self, names: tuple[str, ...]) -> str:
+        """What all calls of these tools begin with. It ends between two tokens, as the model's own text would."""
+        if not names:
+            return ""
+        replies = [reply for name in names for reply in (_calling(name, arguments={}), _calling(name))]
+        texts = [self.reply_text(reply, "") for reply in replies]
+        texts = [(leading_thought(text) or ["", text])[1].lstrip() for text in texts]
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
+        shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*encoded["input_ids"], strict=False))))
+        return texts[0][: encoded["offset_mapping"][0][shared - 1][1]] if shared else ""
 
     def _whole_reply(self, reply: Message) -> str:
         """As the template writes a last reply, but for the opening that every turn has, and the end."""

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from tapetum.chat.forced import with_call_started
 from tapetum.chat.messages import Message
 from tapetum.chat.tools import disarmed, with_joined_texts
 from tapetum.data.preprocessor import Preprocessor
@@ -49,7 +48,7 @@ class Renderer:
     def _started(self, chat: Chat, text: str) -> str:
         if chat.required and self.builder.template.response_prefix:
             raise Refusal("tool_choice cannot be honoured, since data.response_prefix starts the reply", "tool_choice")
-        return with_call_started(self.builder.template, text, chat.required)
+        return self.builder.template.with_call_started(text, chat.required)
 
     async def with_images(self, text: str, messages: list[Message], room: int) -> Rendered:
         """`text` shows the `messages`. It is refused as soon as it is seen to take far more than `room` tokens."""

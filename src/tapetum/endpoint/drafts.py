@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tapetum.chat.calls import Call
-from tapetum.chat.forced import call_start
 from tapetum.chat.replies import parse_reply
 from tapetum.data.prompts import PromptBuilder
 from tapetum.endpoint.requests import Chat
@@ -45,7 +44,7 @@ class Draft:
     @cached_property
     def given(self) -> str:
         """The start of the reply, which is in its prompt."""
-        return self.builder.template.response_prefix + call_start(self.builder.template, self.chat.required)
+        return self.builder.template.response_prefix + self.builder.template.call_start(self.chat.required)
 
     def text(self, ids: Sequence[int]) -> str:
         """As an evaluation shows it."""

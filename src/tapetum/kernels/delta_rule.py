@@ -74,13 +74,21 @@ def tree_delta_rule(inputs: DeltaInputs, forest: Forest) -> tuple[Tensor, list[T
     return torch.cat([out, branch_out]), [states, branch_states]
 
 
-def eager_delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
+def _one_token(inputs: DeltaInputs, state: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Changes `state`. Gives the output, and the write in its parts: key, value and decay."""
     q, k, v, decay, beta = inputs.gated()
     q, k = _unit_heads(q, k, v.shape[1])
-    state = states[slots] * decay.exp()[..., None, None]
-    state += k[..., None] * (beta[..., None, None] * (v[:, :, None] - k[:, :, None] @ state))
+    state *= decay.exp()[..., None, None]
+    added = beta[..., None] * (v - (k[:, :, None] @ state)[:, :, 0])
+    state += k[..., None] * added[:, :, None]
+    return (q[:, :, None] @ state)[:, :, 0].to(v.dtype), [k, added, decay[..., None]]
+
+
+def eager_delta_step(inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
+    state = states[slots]
+    out, _ = _one_token(inputs, state)
     states[slots] = state
-    return (q[:, :, None] @ state)[:, :, 0].to(v.dtype)
+    return out
 
 
 def pending_shape(heads: int, key_size: int, value_size: int) -> tuple[int, int, int]:
@@ -123,13 +131,9 @@ def delta_steps(inputs: DeltaInputs, states: Tensor, pending: Tensor, slots: Ten
     state = states[slots[:, 0]]
     outs = []
     for number, step in enumerate(steps):
-        q, k, v, decay, beta = step.gated()
-        q, k = _unit_heads(q, k, v.shape[1])
-        state *= decay.exp()[..., None, None]
-        added = beta[..., None] * (v - (k[:, :, None] @ state)[:, :, 0])
-        state += k[..., None] * added[:, :, None]
-        pending[slots[:, 0], :, number, :-3] = torch.cat([k, added, decay[..., None]], -1)
-        outs.append((q[:, :, None] @ state)[:, :, 0].to(v.dtype))
+        out, write = _one_token(step, state)
+        pending[slots[:, 0], :, number, :-3] = torch.cat(write, -1)
+        outs.append(out)
     return torch.stack(outs, 1).flatten(0, 1)
 
 

@@ -6,12 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapetum.learn.packed_stage import PackedStage
 from tapetum.learn.packing import MicroBatch, Siblings, inseparable, tokens_in
 from tapetum.learn.stage import BaseStage, Scored, StageInput, touching_tower
 from tapetum.memory.activations import TokenLimits
 from tapetum.model.hf.model import HfModel, pad
-from tapetum.model.hf.packed import PackedModel
 from tapetum.types import Segment
 from tapetum.utils.device import upload
 
@@ -63,15 +61,9 @@ class HfStage(BaseStage):
         return batches
 
     def forward(self, inputs: StageInput, incoming: None = None) -> Scored:
-        model = self.model
-        samples = inputs.batch.samples
-        shared = len(samples) > len(inputs.batch.groups)
+        shared = len(inputs.batch.samples) > len(inputs.batch.groups)
         hidden = self._after_shared_prompt(inputs) if shared else self._whole_rows(inputs)
-        ids = np.concatenate([sample.targets for sample in samples] or [np.array([model.padding_id])])
-        hidden = touching_tower(hidden, inputs.model.features)
-        logprobs, entropy = model.score(hidden, upload(ids, model.device), inputs.temperature)
-        count = len(ids) if samples else 0
-        return Scored(logprobs[:count].clone(), entropy[:count].clone(), None)  # FSDP loses its hook on a view
+        return score_targets(self.model, hidden, inputs)
 
     def _whole_rows(self, inputs: StageInput) -> Tensor:
         """The hidden states that predict the sampled tokens. Filler runs one token, to keep ranks in step."""
@@ -99,5 +91,11 @@ class HfStage(BaseStage):
         return hidden.flatten(0, 1)[upload(np.flatnonzero(mask), model.device)]
 
 
-def stage_for(model: HfModel, share_prompts: bool = True) -> BaseStage:
-    return PackedStage(model) if isinstance(model, PackedModel) else HfStage(model, share_prompts)
+def score_targets(model: HfModel, hidden: Tensor, inputs: StageInput) -> Scored:
+    """From the hidden states that predict the sampled tokens, or from filler's one."""
+    batch = inputs.batch
+    ids = np.concatenate([sample.targets for sample in batch.samples] or [np.array([model.padding_id])])
+    hidden = touching_tower(hidden, inputs.model.features)
+    logprobs, entropy = model.score(hidden, upload(ids, model.device), inputs.temperature, batch.keeps_logits)
+    count = len(ids) if batch.samples else 0
+    return Scored(logprobs[:count].clone(), entropy[:count].clone(), None)  # FSDP loses its hook on a view

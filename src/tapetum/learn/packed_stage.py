@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tapetum.learn.stage import BaseStage, Scored, StageInput, touching_tower
+from tapetum.learn.hf_stage import HfStage, score_targets
+from tapetum.learn.stage import BaseStage, Scored, StageInput
+from tapetum.model.hf.model import HfModel
 from tapetum.model.hf.packed import PackedModel
 from tapetum.model.native.trees import Tree, TreeRow
 from tapetum.types import Segment
@@ -29,13 +31,13 @@ class PackedStage(BaseStage):
             for tree in batch.trees
         ]
         row = TreeRow(trees or [Tree(Segment.text([model.padding_id]), [])], model)
-        places, targets = np.array([0]), np.array([model.padding_id])
+        places = np.array([0])
         if samples := batch.samples:
             places = row.forest.paths[np.concatenate([sample.mask for sample in samples])]
-            targets = np.concatenate([sample.targets for sample in samples])
         recomputed = math.ceil(len(model.layers) * batch.recomputed_share) if torch.is_grad_enabled() else 0
         hidden = model.hidden_states(row.ids, row.media, row, inputs.model.features, recomputed)
-        hidden = touching_tower(hidden.index_select(0, upload(places, model.device)), inputs.model.features)
-        logprobs, entropy = model.score(hidden, upload(targets, model.device), inputs.temperature, batch.keeps_logits)
-        count = len(targets) if samples else 0
-        return Scored(logprobs[:count].clone(), entropy[:count].clone(), None)  # FSDP loses its hook on a view
+        return score_targets(model, hidden.index_select(0, upload(places, model.device)), inputs)
+
+
+def stage_for(model: HfModel, share_prompts: bool = True) -> BaseStage:
+    return PackedStage(model) if isinstance(model, PackedModel) else HfStage(model, share_prompts)

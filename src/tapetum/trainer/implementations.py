@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tapetum.config.load import lookup
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
-from tapetum.learn.hf_stage import stage_for
+from tapetum.learn.packed_stage import stage_for
 from tapetum.learn.stage import BaseStage, Stage
 from tapetum.model.architecture.spec import Spec
 from tapetum.model.base import TrainableModel

@@ -4,7 +4,7 @@ import torch
 
 from tapetum.learn.backends.distributed import Tensors
 from tapetum.learn.backends.fsdp import FsdpBackend
-from tapetum.learn.hf_stage import stage_for
+from tapetum.learn.packed_stage import stage_for
 from tapetum.learn.stage import BaseStage
 from tapetum.model.base import TrainableModel
 from tapetum.model.hf.load import without_weights

@@ -3,7 +3,6 @@
 import base64
 import pickle
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from tapetum.errors import UserError
-from tapetum.rollout.vllm.server import Fault, Refused, Server
-from tapetum.rollout.vllm.transport import Tensors, buckets, described, on_each
+from tapetum.rollout.vllm.server import Fault, Server
+from tapetum.rollout.vllm.transport import Tensors, abandon_update, buckets, described, on_each, weight_update
 
 
 def handles(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[dict[str, Any]]:
@@ -40,14 +39,12 @@ class IpcTransport:
         try:
             for server in servers:
                 server.call("/init_weight_transfer_engine", {"init_info": {"packed": False}})
-                server.call("/start_weight_update")
-            for bucket in buckets(tensors, self.bucket, self.device):
-                self._send_bucket(bucket, servers)
-            on_each(servers, lambda server: server.call("/finish_weight_update", {}))
+            with weight_update(servers):
+                for bucket in buckets(tensors, self.bucket, self.device):
+                    self._send_bucket(bucket, servers)
         except Fault:
-            for server in servers:  # vLLM would refuse to start another update
-                with suppress(Fault, Refused):
-                    server.call("/finish_weight_update", {}, timeout=10)
+            for server in servers:
+                abandon_update(server)
             raise
         finally:
             self.close()

@@ -3,7 +3,7 @@
 import base64
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tapetum.errors import UserError
-from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Refused, Server
-from tapetum.rollout.vllm.transport import Tensors, buckets, described, on_each
+from tapetum.rollout.vllm.server import UNTOUCHED, Fault, Server
+from tapetum.rollout.vllm.transport import Tensors, abandon_update, buckets, described, weight_update
 from tapetum.utils.network import all_on_loopback, local_only
 from tapetum.utils.threads import together
 
@@ -87,10 +87,9 @@ class NcclTransport:
                     self._leave(server)
                 if server not in self._groups:
                     self._join(server)
-            on_each(servers, lambda server: server.call("/start_weight_update"))
-            for bucket in buckets(tensors, self.bucket, self.device):
-                self._send_bucket(bucket, servers)
-            on_each(servers, lambda server: server.call("/finish_weight_update", {}))
+            with weight_update(servers):
+                for bucket in buckets(tensors, self.bucket, self.device):
+                    self._send_bucket(bucket, servers)
         except Fault:
             for server in servers:
                 self._leave(server)
@@ -113,11 +112,9 @@ class NcclTransport:
         _together([joining, partial(group.join, ranks)], server.timeout)
 
     def _leave(self, server: Server) -> None:
-        """Also ends an update that was cut short, since vLLM would refuse to start another."""
         if group := self._groups.pop(server, None):
             group.abort()
-            with suppress(Fault, Refused):
-                server.call("/finish_weight_update", {}, timeout=10)
+            abandon_update(server)
 
     def close(self) -> None:
         while self._groups:

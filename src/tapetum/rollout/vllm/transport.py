@@ -57,6 +57,19 @@ def buckets(tensors: Tensors, limit: int, device: torch.device) -> Iterator[dict
     yield bucket
 
 
+@contextmanager
+def weight_update(servers: Sequence[Server]) -> Iterator[None]:
+    on_each(servers, lambda server: server.call("/start_weight_update"))
+    yield
+    on_each(servers, lambda server: server.call("/finish_weight_update", {}))
+
+
+def abandon_update(server: Server) -> None:
+    """Ends one that was cut short, since vLLM would refuse to start another."""
+    with suppress(Fault, Refused):
+        server.call("/finish_weight_update", {}, timeout=10)
+
+
 def described(bucket: dict[str, Tensor]) -> dict[str, Any]:
     """As vLLM's `/update_weights` takes it."""
     return {
