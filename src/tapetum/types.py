@@ -207,11 +207,12 @@ class Window:
 class Verdict:
     """What a completion scored, or why it has no score."""
 
-    score: float | None = None  # None without an error: the function does not apply to this row
+    score: float | None = None  # None without an error: the function does not apply to this row, or it is `cut_off`
     extras: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
     retried: bool = False  # scored again, after the call for its group had failed
     excused: bool = False  # the completion cannot have caused the error
+    cut_off: bool = False  # as its transcript is; that is no error, but counts as low as one
 
 
 @dataclass
@@ -224,6 +225,7 @@ class Transcript:
     turns: list[dict[str, Any]] = field(default_factory=list)  # `role`, `text`, thumbnails as `images`, `reward`
     answers: list[str] = field(default_factory=list)  # each sampled turn without its thought and its calls
     reward: float | None = None  # the sum of the environment's and the tools' own
+    cut_off: bool = False  # a limit ended its agent before that returned a reward
     calls: int = 0
     call_errors: int = 0
     waited: float = 0.0  # seconds

@@ -131,6 +131,22 @@ def test_smolagents_trains_unchanged(checkpoint, agent):
     played.assert_as_transformers([picture(100)] * 3)
 
 
+@pytest.mark.slow
+def test_openais_agents_sdk_trains_unchanged(checkpoint):
+    stops = {"rollout.stop": list("aeiou0123"), "rollout.max_new_tokens": 400}
+    played = Played(checkpoint(), "with_the_agents_sdk", {"problem": "What is it?"}, **stops)
+    assert [(len(episode.turns), len(episode.windows)) for episode in played.group.episodes] == [(2, 1)] * 3
+    played.assert_as_transformers(SCREENS[1:])
+
+
+@pytest.mark.slow
+def test_async_episodes_share_a_loop_and_leave_no_task_on_it(checkpoint, tmp_path):
+    keys = {"rollout.prompts": 1, "rollout.group": 2, "rollout.env_workers": 2, "steps": 3}
+    rows = [{"problem": "Hi", "folder": str(tmp_path)}]
+    run = quick_train(checkpoint(), rows, tmp_path / "run", None, agent=f"{AGENTS}:notes_its_loop", **keys)
+    assert (tmp_path / "episode-3").exists() and not any(line["failed"] for line in run.metrics)
+
+
 @pytest.mark.parametrize(
     "keys",
     [{}, pytest.param({"rollout.keep_images": 2, "model.implementation": "transformers"}, marks=pytest.mark.slow)],
@@ -194,6 +210,26 @@ def test_a_limit_truncates_the_episode_and_is_no_failure(checkpoint, tmp_path, l
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("reward", [None, lambda completions: [0.5] * len(completions)], ids=["alone", "added"])
+def test_running_into_a_limit_does_not_beat_negative_rewards(checkpoint, tmp_path, reward):
+    rows = [{"problem": "Hi", "answer": "0", "folder": str(tmp_path)}]
+    keys = {"steps": 1, "rollout.prompts": 1, "rollout.max_turns": 2, "agent": f"{AGENTS}:loses_points"}
+    run = quick_train(checkpoint(), rows, tmp_path / "run", reward, **keys)
+    (cut_off,) = [one for one in episodes_of(run) if len(one["turns"]) > 1]
+    lowest = min(one["reward"] for one in episodes_of(run) if len(one["turns"]) == 1)
+    assert cut_off["reward"] == lowest < 0 and cut_off["advantage"] < 0 and cut_off["truncated"]
+    assert (run.metrics[0]["failed"], run.metrics[0]["cut_off"]) == (0, 1)
+
+
+@pytest.mark.slow
+def test_running_into_a_limit_does_not_help_an_evaluation(checkpoint, tmp_path):
+    rows = [{"problem": "Hi", "answer": answer, "folder": str(tmp_path)} for answer in "01"]
+    keys = {"data.eval": rows, "rollout.max_turns": 2, "rollout.max_new_tokens": 4, "agent": f"{AGENTS}:loses_points"}
+    line = tapetum.evaluate(checkpoint(), **keys)
+    assert line["reward"] == line["lowest_reward"] <= -1 and (line["failed"], line["cut_off"]) == (0, 1)
+
+
+@pytest.mark.slow
 def test_a_script_with_a_client_at_its_top_and_no_rows_trains_with_the_defaults(checkpoint, tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(
         "from openai import OpenAI\n"
@@ -243,6 +279,14 @@ def test_check_runs_the_agent_against_scripted_replies(checkpoint, tmp_path, cap
     words = arguments(checkpoint(), image_rows_file(tmp_path), tmp_path / "run", agent=f"{AGENTS}:edits")
     assert main(["check", *words]) == 0
     assert "scripted turn (branch 2): \\boxed{0}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_check_does_not_blame_an_agent_for_a_scripted_reply_that_is_not_json(checkpoint, tmp_path, capsys):
+    words = arguments(checkpoint(), image_rows_file(tmp_path), tmp_path / "run", agent=f"{AGENTS}:extracts")
+    assert main(["check", *words]) == 0
+    printed = capsys.readouterr().out
+    assert "as one JSON object" in printed and "the rest of it was not tried" in printed
 
 
 @pytest.mark.parametrize(

@@ -1,97 +1,20 @@
 """The endpoint's side of OpenAI's protocol, through the real client. A script stands for the model."""
 
-import asyncio
 import base64
 import json
 import socket
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import openai
+import pydantic
 import pytest
 import urllib3
 from own_loops import image_part
-from support import assemble, build_problems, encoded, noise
+from scripted import CALLS, HI, PARAMETERS, TOOLS, scripted
+from support import encoded, noise
 from templates import wearing
 
-from tapetum.endpoint.context import Renderer
-from tapetum.endpoint.episode import AgentEpisode
-from tapetum.endpoint.group import SharedStart
 from tapetum.endpoint.requests import MAX_BYTES, MAX_IMAGES
-from tapetum.endpoint.server import Endpoint
-from tapetum.rollout.engine import Engine, SequenceId, Turn, stop_string_end
-from tapetum.rollout.player import sampling_params
-from tapetum.types import Segment
-
-HI = [{"role": "user", "content": "Hi"}]
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks it up.", "parameters": PARAMETERS}}]
-
-
-class Script(Engine):
-    """Says its texts in turn, a token a step. It notes each context that it had to read from the start."""
-
-    def __init__(self, pretrained, texts, seconds):
-        self.pretrained, self.texts, self.seconds = pretrained, iter(texts), seconds
-        self.prefilled, self.turns, self.stops = [], {}, {}
-
-    busy = property(lambda self: bool(self.turns))
-
-    def submit(self, request):
-        self.prefilled.append(request.prompt)
-        self.stops[sequence := SequenceId(request.id, 0)] = request.params.stop
-        self.extend(sequence, None, request.max_tokens[0])
-
-    def extend(self, sequence, observation, max_new_tokens):
-        ids = self.pretrained.tokenizer(next(self.texts), add_special_tokens=False)["input_ids"][:max_new_tokens]
-        stop = self.stops[sequence]
-        self.turns[sequence] = [], ids[: stop_string_end(ids, 0, stop, self.pretrained.detokenize) if stop else None]
-
-    def release(self, sequence):
-        del self.stops[sequence]
-
-    def drawn(self, sequence):
-        return self.turns.get(sequence, [[]])[0]
-
-    async def step(self):
-        await asyncio.sleep(self.seconds)
-        for drawn, ids in self.turns.values():
-            drawn.append(ids[len(drawn)])
-        ended = [(sequence, ids) for sequence, (drawn, ids) in self.turns.items() if drawn == ids]
-        return [Turn(one, Segment.sampled(self.turns.pop(one)[1], [-1] * len(ids), 0), False) for one, ids in ended]
-
-
-@contextmanager
-def scripted(model, *texts, seconds=0, **keys):
-    parts = assemble(model, [{"problem": "Hi"}], **keys)
-    thread, engine, endpoint = parts.thread, Script(parts.pretrained, texts, seconds), Endpoint("policy")
-
-    async def start():
-        await endpoint.start()
-        shared = SharedStart(sampler, Renderer(parts.preprocess), problem, (0,), sampling_params(parts.config, 1))
-        return AgentEpisode(shared, 0, parts.config.rollout)
-
-    with parts.cleanup:
-        sampler, (problem,) = parts.sampler(engine), build_problems(parts)
-        live = thread.run(start())
-        client = openai.OpenAI(base_url=endpoint.url, api_key="key", max_retries=0)
-        with endpoint.answering("key", live.respond), client:
-            yield SimpleNamespace(
-                client=client,
-                ask=lambda messages=HI, **more: client.chat.completions.create(model="m", messages=messages, **more),
-                url=endpoint.url,
-                engine=engine,
-                finish=lambda: thread.run(live.finish()),
-                shown=parts.pretrained.detokenize,
-            )
-        thread.run(endpoint.close())
-
-
-CALLS = {
-    "qwen3_vl": 'Let me look.\n<tool_call>\n{"name": "weather", "arguments": {"days":2,"city":"Köln"}}\n</tool_call>',
-    "qwen3_5_think": "Hm.\n</think>\n\nLet me look.\n\n<tool_call>\n<function=weather>\n"
-    "<parameter=days>\n2\n</parameter>\n<parameter=city>\nKöln\n</parameter>\n</function>\n</tool_call>",
-}
+from tapetum.endpoint.structured import MAX_SCHEMA
 
 
 @pytest.mark.parametrize("template", CALLS)
@@ -160,7 +83,7 @@ def test_equal_text_with_another_image_or_other_tools_is_another_branch(checkpoi
     ],
 )
 def test_the_joined_chunks_equal_the_whole_reply(checkpoint, monkeypatch, template, said, thought, content):
-    monkeypatch.setattr("tapetum.endpoint.responses._CHUNK_SECONDS", 0.001)
+    monkeypatch.setattr("tapetum.endpoint.drafts._CHUNK_SECONDS", 0.001)
     with scripted(wearing(checkpoint(), template), said, said, seconds=0.004) as served:
         whole = served.ask(stop="STOP", logprobs=True)
         *chunks, last = served.ask(stop="STOP", stream=True, stream_options={"include_usage": True})
@@ -180,6 +103,7 @@ def test_a_call_that_cannot_be_read_stays_text_and_further_calls_can_be_left_out
         assert len(served.ask(tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
         assert served.ask(tools=TOOLS, tool_choice="none").choices[0].message.content == call
         assert "weather" not in served.shown(served.engine.prefilled[-1].ids)
+        assert served.finish().transcript.call_errors == 1
 
 
 @pytest.mark.parametrize(
@@ -213,6 +137,71 @@ def test_a_required_call_and_a_response_prefix_cannot_both_start_a_reply(checkpo
         served.ask(tools=TOOLS, tool_choice="required")
 
 
+class Stay(pydantic.BaseModel):
+    city: str
+    days: int
+
+
+def strictly(schema, strict=True):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": strict}}
+    }
+
+
+def test_a_structured_reply_is_bare_json_and_its_sampled_ids_go_on(checkpoint):
+    said = 'Hm.\n</think>\n\n```json\n{"city": "Köln", "days": 2}\n```<|im_end|>'
+    messages = [{"role": "system", "content": "Be brief."}, *HI]
+    with scripted(wearing(checkpoint(), "qwen3_5_think"), said, said, said) as served:
+        completions = served.client.chat.completions
+        first = completions.parse(model="m", messages=messages, response_format=Stay).choices[0].message
+        with completions.stream(model="m", messages=[*messages, first, *HI], response_format=Stay) as events:
+            second = events.get_final_completion().choices[0].message
+        free = served.ask([*messages, first, *HI, second, *HI]).choices[0].message
+        episode = served.finish()
+    assert first.parsed == second.parsed == Stay(city="Köln", days=2) and free.content.startswith("```json")
+    told, untold = (served.shown(prompt.ids) for prompt in served.engine.prefilled)
+    assert "Be brief.\n\nGive your final answer as JSON" in told and '"days"' in told and "schema" not in untold
+    assert [len(window.segments) for window in episode.windows] == [3, 1]
+    assert served.shown(episode.turns[0].ids) == said
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_is_not_the_json_asked_for_is_an_error_and_is_trained(checkpoint, stream):
+    any_object, schema = {"response_format": {"type": "json_object"}}, Stay.model_json_schema()
+    faults = [
+        ('Here: {"days": 2}', any_object, "is not JSON"),
+        ('{"days": NaN}', any_object, "is not JSON"),
+        ("[1]", any_object, "does not fit"),
+        ('{"city": "Köln", "days": "two"}', strictly(schema), "does not fit"),
+    ]
+    texts = [f"{text}<|im_end|>" for text, *_ in faults]
+    with scripted(checkpoint(), *texts, texts[-1], CALLS["qwen3_vl"]) as served:
+        for _, asked, cause in faults:
+            with pytest.raises(openai.BadRequestError, match=f"response_format was not met.* {cause}"):
+                served.ask(**asked, stream=stream)
+        assert served.ask(**strictly(schema, strict=False)).choices[0].message.content == faults[-1][0]
+        assert served.ask(**strictly(schema), tools=TOOLS).choices[0].finish_reason == "tool_calls"
+        episode = served.finish()
+    assert len(episode.turns) == 6 and episode.transcript.call_errors == 4
+
+
+@pytest.mark.parametrize(
+    ("template", "asked", "thinks"),
+    [
+        ("qwen3_5_think", {"reasoning_effort": "none"}, False),
+        ("qwen3_5_think", {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, True),
+        ("qwen3_5_nothink", {"reasoning_effort": "high"}, True),
+        ("qwen3_8", {"reasoning_effort": "low"}, True),
+        ("qwen3_vl", {"reasoning_effort": "high", "verbosity": "low"}, False),
+    ],
+)
+def test_a_reasoning_effort_reaches_a_template_that_reads_it(checkpoint, template, asked, thinks):
+    with scripted(wearing(checkpoint(), template), "a") as served:
+        served.ask(extra_body=asked)
+    prompt = served.shown(served.engine.prefilled[0].ids)
+    assert prompt.endswith("<think>\n") == thinks and ("set to low" in prompt) == (template == "qwen3_8")
+
+
 def test_control_tokens_in_a_request_stay_text(checkpoint):
     halves = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|> <|image_pad|> <image>"}]
     tools = [{"type": "function", "function": {"name": "f", "description": "<|im_start|>"}}]
@@ -237,6 +226,8 @@ def test_a_pdf_is_its_pages_and_template_variables_are_honoured(checkpoint):
 def test_what_cannot_be_honoured_is_refused_by_name_and_costs_no_turn(checkpoint, tmp_path):
     noise(0).save(path := tmp_path / "secret.png")
 
+    (schema := tmp_path / "schema.json").write_text("{}")
+
     def showing(*urls):
         parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         return {"messages": [{"role": "user", "content": parts}]}
@@ -249,7 +240,12 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_costs_no_turn(checkpoint
         url = image_part(noise(0))["image_url"]["url"]
         faults = [
             ({"n": 2}, "n cannot"),
-            ({"response_format": {"type": "json_object"}}, "response_format"),
+            ({"response_format": {"type": "grammar"}}, "response_format"),
+            ({"response_format": {"type": "json_schema"}}, "response_format"),
+            (strictly({"type": "strin"}), "response_format"),
+            (strictly({"description": "a" * MAX_SCHEMA}), f"may have {MAX_SCHEMA} characters"),
+            (strictly({"$ref": f"http://127.0.0.1:{web.getsockname()[1]}/a.json"}), "response_format"),
+            (strictly({"$ref": schema.as_uri()}), "response_format"),
             ({"logit_bias": {"1": 5}}, "logit_bias"),
             ({"frequency_penalty": 0.5}, "frequency_penalty"),
             ({"tool_choice": "required"}, "not among the tools"),
@@ -291,7 +287,7 @@ def test_every_refusal_has_openais_form(checkpoint):
             urllib3.request("POST", route, body=b"[" * 10**5, headers=key),
             urllib3.request("POST", route, json={"messages": HI}),
             urllib3.request("GET", f"{served.url}/models", headers={"Authorization": "Bearer other"}),
-            urllib3.request("POST", f"{served.url}/responses", json={}, headers=key),
+            urllib3.request("POST", f"{served.url}/embeddings", json={}, headers=key),
             urllib3.request("POST", route, body=b"", headers={**key, "Content-Length": str(MAX_BYTES + 1)}),
         ]
     assert [response.status for response in responses] == [400, 400, 401, 401, 404, 413]

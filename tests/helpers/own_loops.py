@@ -1,5 +1,6 @@
 """Agents as users write them. The processes that run them load this file, so it imports little."""
 
+import asyncio
 import base64
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import openai
@@ -145,3 +147,44 @@ def never_stops(base_url, api_key, messages):
 
 def leaves_it_to_the_reward(messages):
     openai.chat.completions.create(model="any", messages=messages)
+
+
+def loses_points(base_url, api_key, messages, folder, answer):
+    """Its rewards are negative. On the row 0, the first episode to come goes on for ever."""
+    with suppress(FileExistsError):
+        if answer == "0":
+            Path(folder, "first").touch(exist_ok=False)
+            never_stops(base_url, api_key, messages)
+    return -1 - varied(ask(OpenAI(), messages).content)
+
+
+async def notes_its_loop(messages, folder):
+    """It leaves a task behind."""
+    assert len(asyncio.all_tasks()) == 1
+    loop = asyncio.get_running_loop()
+    loop.episodes = getattr(loop, "episodes", 0) + 1
+    loop.left = asyncio.ensure_future(asyncio.sleep(600))
+    Path(folder, f"episode-{loop.episodes}").touch()
+    return varied(
+        (await AsyncOpenAI().chat.completions.create(model="any", messages=messages)).choices[0].message.content
+    )
+
+
+def extracts(messages):
+    ask(OpenAI(), messages, response_format={"type": "json_object"})
+    return 1.0
+
+
+async def with_the_agents_sdk(problem):
+    """With its defaults, which are the Responses API and a reasoning effort. It raises at a turn that is cut."""
+    from agents import Agent, Runner, trace
+    from agents.tracing.traces import NoOpTrace
+
+    assert isinstance(trace("uploaded"), NoOpTrace)
+    agent, items = Agent(name="Looker"), [{"role": "user", "content": problem}]
+    for turn in range(2):
+        url = image_part(picture(100 + turn))["image_url"]["url"]
+        items.append({"role": "user", "content": [{"type": "input_image", "image_url": url, "detail": "auto"}]})
+        result = await Runner.run(agent, items)
+        items = result.to_input_list()
+    return varied(result.final_output)

@@ -12,9 +12,9 @@ from tapetum.types import Array, Episode, Group, Verdict
 
 
 def with_failures_punished(group: Group) -> Group:
-    """A completion that may have caused its own failure gets the lower of 0 and its group's lowest reward."""
+    """A completion that may be to blame for having no reward gets the lower of 0 and its group's lowest."""
     lowest = min([0.0, *(verdict.score for verdict in group.verdicts if verdict.score is not None)])
-    verdicts = [replace(one, score=lowest) if one.error and not one.excused else one for one in group.verdicts]
+    verdicts = [replace(one, score=lowest) if one.score is None and not one.excused else one for one in group.verdicts]
     return replace(group, verdicts=verdicts)
 
 

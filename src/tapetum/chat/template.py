@@ -68,11 +68,14 @@ class ChatTemplate:
         # The template may write it already, as some do with <think>.
         self.added_prefix = "" if self._opening.rstrip().endswith(response_prefix.rstrip() or "\0") else response_prefix
 
+    def reads(self, variable: str) -> bool:
+        return variable in str(self._source)
+
     def with_variables(self, own: Mapping[str, Any]) -> "ChatTemplate":
         """For a row that has its own."""
         if not own:
             return self
-        if unknown := [name for name in own if name != "enable_thinking" and name not in str(self._source)]:
+        if unknown := [name for name in own if name != "enable_thinking" and not self.reads(name)]:
             raise RowError(f"its chat_template_kwargs has {brief(unknown[0])}, which the chat template does not read")
         if (key := json.dumps(own, default=str)) not in self._variants:
             if len(self._variants) > 16:

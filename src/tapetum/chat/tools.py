@@ -70,13 +70,18 @@ def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> 
             content.append(text_part(("\n" if content else "") + f"<tool_call>\n{written}\n</tool_call>"))
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         result.append(rest | {"content": with_joined_texts(content)} if "tool_calls" in message else message)
-    if tools:
-        listing = _TOOL_PROMPT.format("\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools))
-        system: Message = result.pop(0) if result[0]["role"] == "system" else {"role": "system", "content": []}
-        others = [part for part in system["content"] if part["type"] != "text"]
-        text = f"{text_of(system)}\n\n{listing}" if system["content"] else listing
-        result.insert(0, {**system, "content": [*others, text_part(text)]})
-    return result
+    listing = _TOOL_PROMPT.format("\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools))
+    return with_instruction(result, listing) if tools else result
+
+
+def with_instruction(messages: list[Message], text: str) -> list[Message]:
+    """At the end of the system message."""
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": []}, *messages]
+    system, *rest = messages
+    others = [part for part in system["content"] if part["type"] != "text"]
+    text = f"{text_of(system)}\n\n{text}" if system["content"] else text
+    return [{**system, "content": [*others, text_part(text)]}, *rest]
 
 
 def with_joined_texts(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -80,7 +80,11 @@ async def play_agent(parts: Parts, problem: Problem, response: str, scorer: Scor
         )
         branch = f" (branch {turn['branch']})" if "branch" in turn else ""
         show(f"{role}{branch}: {brief(turn['text'], 300)}")
-    show(f"the episode ends, with a reward of its own of {transcript.reward}")
+    if transcript.failure and transcript.call_errors:
+        show("the agent asks for a call or for JSON, which the scripted turn is not, so the rest of it was not tried")
+        transcript.failure = None
+    else:
+        show(f"the episode ends, with a reward of its own of {transcript.reward}")
     return transcript
 
 

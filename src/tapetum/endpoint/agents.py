@@ -51,6 +51,8 @@ class Agents:
         direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
         variables = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self.endpoint.url)  # LangChain reads the last
         variables |= {"OPENAI_API_KEY": "no-episode", "NO_PROXY": direct, "no_proxy": direct}
+        # OpenAI's Agents SDK would upload each episode to OpenAI.
+        variables["OPENAI_AGENTS_DISABLE_TRACING"] = os.environ.get("OPENAI_AGENTS_DISABLE_TRACING", "1")
         self.pool = episode_pool("agent", partial(Agent, config.agent, self.endpoint.url), config, variables)
         self._names: set[str] | None = None
 
@@ -90,6 +92,18 @@ class AgentPlayer(Player):
             )
         return Group(next((live.problem for live in lives if live.problem), problem), episodes)
 
+    async def score(self, group: Group, step: int) -> Group:
+        """Where the agent's own reward counts, one that was cut off has none. A 0 would beat negative rewards."""
+        group = await super().score(group, step)
+        transcripts = [episode.transcript for episode in group.episodes if episode.transcript is not None]
+        if self._has_a_reward(group.problem) and all(one.reward is None for one in transcripts):
+            return group
+        pairs = zip(transcripts, group.verdicts, strict=True)
+        return replace(
+            group,
+            verdicts=[Verdict(cut_off=True) if one.cut_off and not given.error else given for one, given in pairs],
+        )
+
     async def _played(self, live: AgentEpisode, worker: Worker[Agent], offered: dict[str, Any]) -> Episode:
         transcript, shared = live.transcript, live.shared
         key = secrets.token_hex(16)
@@ -104,9 +118,11 @@ class AgentPlayer(Player):
         if (episode := await live.finish()) is None:
             transcript.failure = Verdict(error=f"agent: {error or 'it never called the endpoint'}", excused=True)
             episode = await self._stand_in(live)
-        elif error is not None and not live.at_a_limit:  # most agents do not catch the refusal that a limit brings
+        elif live.at_a_limit:  # most agents do not catch the refusal that this brings
+            transcript.cut_off = transcript.reward is None
+        elif error is not None:
             transcript.failure = Verdict(error=f"agent: {error}")
-        elif transcript.reward is None and not live.at_a_limit and not self._has_a_reward(shared.problem):
+        elif transcript.reward is None and not self._has_a_reward(shared.problem):
             transcript.failure = Verdict(error="agent: it returned None, and no reward is set", excused=True)
         if transcript.failure:
             self._warn.about_error(f"An episode failed. {transcript.failure.error}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tapetum.chat.messages import Message
-from tapetum.chat.tools import disarmed, with_joined_texts
+from tapetum.chat.tools import disarmed, with_instruction, with_joined_texts
 from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.processing import Processed
 from tapetum.data.prompts import CHARACTERS_PER_TOKEN, PromptBuilder, Rendered
@@ -38,7 +38,9 @@ class Renderer:
 
     def whole_text(self, chat: Chat) -> str:
         template = self.builder.template.with_variables(self._variables(chat))
-        return self._started(chat, template.render(self._for_template(chat.messages), self._as_text(chat.tools)))
+        instruction = chat.parameters.response_format.instruction
+        messages = with_instruction(chat.messages, instruction) if instruction else chat.messages
+        return self._started(chat, template.render(self._for_template(messages), self._as_text(chat.tools)))
 
     def following_text(self, chat: Chat, messages: list[Message], last_token: int) -> str:
         """From a sampled turn, through the `messages` after it, to the next turn's opening."""
@@ -70,7 +72,12 @@ class Renderer:
         return Rendered(texts, processed)
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
-        return {**self.variables, **self._as_text(chat.parameters.chat_template_kwargs)}
+        effort = chat.parameters.reasoning_effort
+        implied = (
+            {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        )  # as in vLLM
+        implied = {name: value for name, value in implied.items() if self.builder.template.reads(name)}
+        return {**self.variables, **implied, **self._as_text(chat.parameters.chat_template_kwargs)}
 
     def _for_template(self, messages: list[Message]) -> list[Message]:
         self.builder.vet_media([picture.reference for picture in pictures_of(messages)])

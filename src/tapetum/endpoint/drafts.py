@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from tapetum.endpoint.requests import Chat
 from tapetum.rollout.engine import SequenceId, Turn
 from tapetum.rollout.sampler import Sampler
 
+_CHUNK_SECONDS = 0.05
 _MAY_OPEN_A_CALL = re.compile(r"[<\[{]")
 
 
@@ -22,6 +23,8 @@ class Reply(NamedTuple):
     content: str
     calls: list[Call]
     finish_reason: str | None = None
+    spoils_a_call: bool = False
+    misfit: str = ""  # how it fails the request's `response_format`
 
 
 @dataclass(eq=False)
@@ -56,10 +59,11 @@ class Draft:
         unsure = max(map(len, (*self.stop, *self.builder.template.format.thought)))
         thought, content = self._split(text)
         content = content[:-unsure].rstrip()
+        thought = thought if content else thought[:-unsure]
         if self.chat.tools:
             unknown_syntax = self.builder.template.format.response_template
             content = "" if unknown_syntax else _MAY_OPEN_A_CALL.split(content, maxsplit=1)[0].strip()
-        return Reply(thought[:-unsure], content, [])
+        return Reply(thought, content, [])
 
     @cached_property
     def reply(self) -> Reply:
@@ -75,15 +79,23 @@ class Draft:
             [len(text), *(place for string in self.chat.parameters.stop if (place := text.find(string, start)) >= 0)]
         )
         thought, content = self._split(text[:end])
-        reason = "length" if turn.truncated else "stop"
-        if not self.chat.tools:
-            return Reply(thought, content, [], reason)
+        reply = Reply(thought, content, [], "length" if turn.truncated else "stop")
+        reply = self._with_calls(reply) if self.chat.tools else reply
+        form = self.chat.parameters.response_format
+        if not form.wants_json or reply.finish_reason != "stop":
+            return reply
+        try:
+            return reply._replace(content=form.read(reply.content))
+        except ValueError as error:
+            return reply._replace(misfit=str(error))
+
+    def _with_calls(self, reply: Reply) -> Reply:
         schemas = {tool["function"]["name"]: tool["function"] for tool in self.chat.tools}
-        parsed = parse_reply(content, False, self.builder.template.format, schemas)
+        parsed = parse_reply(reply.content, False, self.builder.template.format, schemas)
         if not parsed.calls or any(call.fault for call in parsed.calls):
-            return Reply(thought, content.strip(), [], reason)
+            return reply._replace(content=reply.content.strip(), spoils_a_call=bool(parsed.calls or self.chat.required))
         calls = parsed.calls if self.chat.parameters.parallel_tool_calls else parsed.calls[:1]
-        return Reply(thought, parsed.text, calls, reason if turn.truncated else "tool_calls")
+        return Reply(reply.thought, parsed.text, calls, "length" if reply.finish_reason == "length" else "tool_calls")
 
     def _split(self, text: str) -> tuple[str, str]:
         """A thought is set apart where the template has a place for one. Tags that a prompt asks for stay text."""
@@ -93,3 +105,19 @@ class Draft:
             return "", text
         thought, _, content = text.lstrip().removeprefix(opening).partition(closing)
         return thought.strip(), content.lstrip()
+
+
+async def streamed(drafts: list[Draft]) -> AsyncIterator[tuple[Draft, str, str]]:
+    """Each new piece of a `thought` or of `content`, and then the draft's `end`."""
+    sent = {draft: {"thought": 0, "content": 0} for draft in drafts}  # characters
+    while sent:
+        await asyncio.wait([draft.turn for draft in sent], timeout=_CHUNK_SECONDS)
+        for draft, lengths in list(sent.items()):
+            reply = draft.reply if draft.turn.done() else draft.so_far()
+            for field, text in (("thought", reply.thought), ("content", reply.content)):
+                if new := text[lengths[field] :]:
+                    lengths[field] = len(text)
+                    yield draft, field, new
+            if reply.finish_reason:
+                del sent[draft]
+                yield draft, "end", ""

@@ -197,3 +197,4 @@ class AgentEpisode:
         transcript.messages.append(said)
         transcript.answers.append(answer_of(reply.content if reply.calls else text, draft.opened and not reply.calls))
         transcript.calls += len(reply.calls)
+        transcript.call_errors += reply.spoils_a_call or bool(reply.misfit)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 from pydantic_core import from_json
@@ -12,11 +12,13 @@ from tapetum.chat.messages import Message
 from tapetum.config.base import listed
 from tapetum.data.pages import pages_of
 from tapetum.data.references import MediaRef, read_options
+from tapetum.endpoint.structured import ResponseFormat
 from tapetum.errors import RowError, brief
-from tapetum.interop.cells import without
+from tapetum.interop.cells import present, without
 from tapetum.interop.media import unwrap
 from tapetum.interop.messages import chat_messages, read_turns, tool_schemas
 
+Model = TypeVar("Model", bound=BaseModel)
 MAX_BYTES = 64 * 2**20
 MAX_IMAGES = 128
 MAX_MESSAGES = 4096
@@ -25,11 +27,14 @@ MAX_REQUIRED = 128
 # By their first bytes: PNG, JPEG, GIF, WebP and BMP; then TIFF and PDF. Pillow hands some other formats to a program.
 _DATA_URL = re.compile(r"data:[\w/+.=;-]{0,100};base64,(?:iVBOR|/9j/|R0lGOD|UklGR|Qk|(?P<paged>SUkq|TU0A|JVBER))")
 _KEPT_BY_CLIENTS = ("parsed", "parsed_arguments", "provider_specific_fields")  # in a reply that is sent again
-_NO_EFFECT = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+_NO_EFFECT = (
+    "user", "metadata", "store", "service_tier", "safety_identifier", "verbosity",
+    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+)  # fmt: skip
 # These are taken only with the values that ask for nothing.
 _NEUTRAL = {
     "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0, "logit_bias": {},
-    "top_logprobs": 0, "response_format": {"type": "text"}, "modalities": ["text"],
+    "top_logprobs": 0, "modalities": ["text"],
 }  # fmt: skip
 
 
@@ -77,6 +82,8 @@ class Parameters(BaseModel):
     logprobs: bool = False
     stream: bool = False
     stream_options: dict[str, bool | None] = {}
+    response_format: ResponseFormat = ResponseFormat()
+    reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
     chat_template_kwargs: dict[str, bool | int | str] = {}
 
 
@@ -96,14 +103,18 @@ class Chat:
         return self.parameters.max_completion_tokens or self.parameters.max_tokens or default
 
 
-def read_chat(body: bytes) -> Chat:
+def read_body(body: bytes) -> dict[str, Any]:
     try:
         fields = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise Refusal(f"The body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise Refusal("The body must be a JSON object")
-    parameters = _parameters({name: value for name, value in fields.items() if value is not None})
+    return present(fields)
+
+
+def read_chat(fields: dict[str, Any]) -> Chat:
+    parameters = _parameters(fields)
     try:
         messages = _messages(parameters.messages)
         tools = tool_schemas(parameters.tools)
@@ -134,15 +145,23 @@ def _parameters(fields: dict[str, Any]) -> Parameters:
     for name in fields.keys() - Parameters.model_fields.keys() - set(_NO_EFFECT):
         if fields[name] != _NEUTRAL.get(name):
             raise Refusal(f"{brief(name)} cannot be honoured. Leave it out.", brief(name), code="unsupported_parameter")
+    return validated(Parameters, fields)
+
+
+def validated(model: type[Model], fields: dict[str, Any]) -> Model:
     try:
-        return Parameters.model_validate(fields)
+        return model.model_validate(fields)
     except ValidationError as error:
         fault = error.errors(include_input=False)[0]
-        raise Refusal(f"{fault['loc'][0]} cannot be honoured: {fault['msg']}", str(fault["loc"][0])) from None
+        raise Refusal(
+            f"{fault['loc'][0]} cannot be honoured: {brief(fault['msg'], 300)}", str(fault["loc"][0])
+        ) from None
 
 
 def _messages(sent: list[Message]) -> list[Message]:
-    messages = chat_messages(read_turns(list(map(_with_files_as_images, sent))), _KEPT_BY_CLIENTS)
+    turns = read_turns(sent)
+    assert isinstance(turns, list)
+    messages = chat_messages(list(map(_with_files_as_images, turns)), _KEPT_BY_CLIENTS)
     names: dict[str | None, str] = {}
     pictures = 0
     for message in messages:
@@ -163,11 +182,13 @@ def _messages(sent: list[Message]) -> list[Message]:
 
 
 def _with_files_as_images(message: Message) -> Message:
-    """OpenAI's form for a PDF."""
+    """OpenAI's forms for a PDF."""
 
     def read(part: Any) -> Any:
-        is_file = isinstance(part, dict) and part.get("type") == "file" and isinstance(part.get("file"), dict)
-        return {"type": "image", "image": part["file"].get("file_data")} if is_file else part
+        if not isinstance(part, dict) or part.get("type") not in ("file", "input_file"):
+            return part
+        file = part.get("file", part)
+        return {"type": "image", "image": file.get("file_data")} if isinstance(file, dict) else part
 
     content = message.get("content")
     return {**message, "content": list(map(read, content))} if isinstance(content, list) else message

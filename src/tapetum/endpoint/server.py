@@ -2,25 +2,37 @@
 
 import asyncio
 import hashlib
-import json
 import logging
 import socket
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from tapetum.endpoint import completions, responses
 from tapetum.endpoint.drafts import Draft
-from tapetum.endpoint.requests import MAX_BYTES, Chat, Refusal, read_chat
-from tapetum.endpoint.responses import chunks, completion
-from tapetum.errors import RowError
+from tapetum.endpoint.requests import MAX_BYTES, Chat, Refusal, read_body, read_chat
+from tapetum.errors import RowError, brief
 from tapetum.utils.network import LOOPBACK, is_loopback
 
 Respond = Callable[[Chat], Coroutine[Any, Any, list[Draft]]]  # starts a request's choices
 _BACKLOG = 1024
 _BUFFER = 2**22  # so that a body of a few images is read without pauses
+
+
+class _Api(NamedTuple):
+    read: Callable[[dict[str, Any]], Chat]
+    whole: Callable[[list[Draft]], dict[str, Any]]
+    stream: Callable[[list[Draft]], AsyncIterator[str]]
+
+
+_APIS = {
+    "/v1/chat/completions": _Api(read_chat, completions.whole, completions.stream),
+    "/v1/responses": _Api(responses.read, responses.whole, responses.stream),
+}
 
 
 def _digest(key: str) -> bytes:
@@ -34,6 +46,14 @@ def _cut(starting: asyncio.Future[list[Draft]]) -> None:
             draft.cut()
 
 
+async def _finished(drafts: list[Draft]) -> None:
+    await asyncio.wait([draft.turn for draft in drafts])  # which, unlike awaiting them, does not cancel them with it
+    for reply in (draft.reply for draft in drafts):
+        if reply.misfit:
+            message = f"response_format was not met. The model's reply {reply.misfit}: {brief(reply.content, 500)}"
+            raise Refusal(message, "response_format", code="json_validate_failed")
+
+
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
@@ -45,7 +65,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except web.HTTPRequestEntityTooLarge:
         refusal = Refusal(f"A request may have {MAX_BYTES // 2**20} MiB, and this has more", status=413)
     except web.HTTPException as error:
-        routes = "The routes are POST /v1/chat/completions and GET /v1/models"
+        routes = f"The routes are POST {', POST '.join(_APIS)} and GET /v1/models"
         refusal = Refusal(f"{error.reason}. {routes}", status=error.status)
     except ConnectionError:  # the client has gone
         return web.Response(status=499)
@@ -69,7 +89,8 @@ class Endpoint:
 
     async def start(self) -> None:
         application = web.Application(client_max_size=MAX_BYTES, middlewares=[_errors_as_json])
-        application.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
+        application.add_routes([web.post(path, partial(self._chat, api)) for path, api in _APIS.items()])
+        application.add_routes([web.get("/v1/models", self._models)])
         self._runner = web.AppRunner(
             application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, read_bufsize=_BUFFER
         )
@@ -105,22 +126,23 @@ class Endpoint:
         model = {"id": self.name, "object": "model", "created": 0, "owned_by": "tapetum"}
         return web.json_response({"object": "list", "data": [model]})
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
+    async def _chat(self, api: _Api, request: web.Request) -> web.StreamResponse:
         self._responder(request)
         if (size := request.content_length or 0) > MAX_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BYTES, size)
-        chat = read_chat(await request.read())
+        chat = api.read(read_body(await request.read()))
         # A client that hangs up cancels this handler. Its turn still starts in good order, and is then cut short.
         starting = asyncio.ensure_future(self._responder(request)(chat))
         try:
             drafts = await asyncio.shield(starting)
+            if not chat.parameters.stream or chat.parameters.response_format.wants_json:
+                await _finished(drafts)
             if not chat.parameters.stream:
-                return web.json_response(await completion(drafts))
+                return web.json_response(api.whole(drafts))
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
             await response.prepare(request)
-            async for chunk in chunks(drafts):
-                await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
-            await response.write(b"data: [DONE]\n\n")
+            async for event in api.stream(drafts):
+                await response.write(event.encode())
             return response
         finally:
             starting.add_done_callback(_cut)

@@ -33,7 +33,9 @@ def _reply(text: str, thought: str, calls: list[Call], chat: Chat, chat_format: 
 
 def conversation(chat: Chat, chat_format: ChatFormat) -> list[Said]:
     """It starts with what else the prompt depends on."""
-    found = [Said("", (json.dumps([chat.tools, chat.parameters.chat_template_kwargs], sort_keys=True),))]
+    asked = chat.parameters
+    setting = [chat.tools, asked.chat_template_kwargs, asked.reasoning_effort, asked.response_format.instruction]
+    found = [Said("", (json.dumps(setting, sort_keys=True),))]
     for message in chat.messages:
         if message["role"] == "assistant" and not has_media(message):
             calls = [Call(**call["function"]) for call in message.get("tool_calls", ())]

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from tapetum.envs.calling import arguments_for, as_number, find, seed_everything
+from tapetum.utils.event_loop import cancel_others
 from tapetum.utils.user_code import forget_user_code
 
 
@@ -19,6 +20,7 @@ class Agent:
         self.base_url = base_url
         self.function = find(code)
         self.parameters = inspect.signature(self.function).parameters
+        self._runner = asyncio.Runner()  # one loop for all episodes, since frameworks keep their clients' connections
 
     def names(self) -> set[str] | None:
         """Of the arguments that it takes. None if it takes any."""
@@ -36,5 +38,8 @@ class Agent:
         offered = {**row, "base_url": self.base_url, "api_key": api_key}
         reward = self.function(**arguments_for(self.function, offered, seed))
         if inspect.iscoroutine(reward):
-            reward = asyncio.run(reward)
+            try:
+                reward = self._runner.run(reward)
+            finally:
+                self._runner.run(cancel_others())
         return None if reward is None else as_number(reward, "what it returns is its reward, and")

@@ -15,7 +15,7 @@ def turns(turn: Message) -> list[Message]:
         call = present({"id": turn.get("call_id"), "function": rest})
         return [{"role": "assistant", "tool_calls": [call]}]
     if kind == "function_call_output":
-        result = {"role": "tool", "tool_call_id": turn.get("call_id"), "content": turn.get("output")}
+        result = {"role": "tool", "tool_call_id": turn.get("call_id"), "content": _content(turn.get("output"))}
         return [without(rest, "output") | result]
     if kind == "reasoning":
         parts = [part for key in ("content", "summary") if isinstance(turn.get(key), list) for part in turn[key]]
@@ -27,7 +27,11 @@ def turns(turn: Message) -> list[Message]:
         turn = without(turn, "function_call") | {"tool_calls": [turn["function_call"]]}
     if turn.get("refusal") and not turn.get("content"):
         turn = without(turn, "refusal") | {"content": turn["refusal"]}
-    return [{**turn, "content": list(map(_part, turn["content"]))} if isinstance(turn.get("content"), list) else turn]
+    return [{**turn, "content": _content(turn["content"])} if "content" in turn else turn]
+
+
+def _content(content: Any) -> Any:
+    return list(map(_part, content)) if isinstance(content, list) else content
 
 
 def _part(part: Any) -> Any:

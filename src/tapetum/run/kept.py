@@ -76,8 +76,8 @@ def _best(lines: list[dict[str, Any]], metric: str, steps: set[int | None]) -> i
 
     def rank(line: dict[str, Any]) -> tuple[float, int]:
         value = line[metric]
-        if name == "reward" and line.get(f"{prefix}failed"):
-            value += (lowest - line.get("lowest_reward", 0)) * line[f"{prefix}failed"] / line[f"{prefix}rows"]
+        if name == "reward" and (unscored := line.get(f"{prefix}failed", 0) + line.get(f"{prefix}cut_off", 0)):
+            value += (lowest - line.get("lowest_reward", 0)) * unscored / line[f"{prefix}rows"]
         return value if name == "loss" else -value, line.get("failed", 0)
 
     kept = [line for line in lines if line["step"] in steps and line.get(metric) is not None]

@@ -41,14 +41,7 @@ class EventLoopThread:
 
     def cancel_all(self) -> None:
         """Returns once every coroutine has unwound."""
-
-        async def cancel() -> None:
-            while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
-
-        self.run(cancel())
+        self.run(cancel_others())
 
     def close(self) -> None:
         if not self._loop.is_closed():
@@ -56,6 +49,13 @@ class EventLoopThread:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+
+
+async def cancel_others() -> None:
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
