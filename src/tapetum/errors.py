@@ -3,6 +3,8 @@
 import json
 import reprlib
 
+from tapetum.types import Label
+
 
 class UserError(Exception):
     """A mistake in the config, data, reward or checkpoint. The command line prints it and exits 2."""
@@ -37,6 +39,8 @@ def valid_text(value: object) -> str:
 
 def as_text(value: object) -> str:
     """A value of a row as text. A dict or a list is JSON."""
+    if isinstance(value, Label):
+        return value.name
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | tuple) else str(value)
 
 

@@ -124,6 +124,13 @@ class ListText(str):
     items: list[str]
 
 
+class Label(int):
+    """A cell of a `ClassLabel` column. It stays its number, but as an answer or a reply it is its name."""
+
+    name: str
+    goes_by_number: bool  # too, which cannot be taken for another class's name
+
+
 Size: TypeAlias = tuple[int, int]  # width and height
 
 

@@ -4,10 +4,11 @@ import json
 import shutil
 
 import pytest
-from support import VARIED, answered_rows, mixed_rows, noise, quick_train, write_lines
+from support import VARIED, answered_rows, assemble, build_problems, mixed_rows, noise, quick_train, write_lines
 
 import tapetum
 from tapetum.cli import main
+from tapetum.rewards.builtin import box_iou
 from tapetum.run.folder import read_lines
 
 
@@ -36,6 +37,19 @@ def test_supervised_boxes_follow_the_resize(checkpoint, tmp_path):
     refused("data.boxes=pixels", lambda: train("unset"), tmp_path / "unset")
     for given, box in (("pixels", "[20, 10, 112, 56]"), ("model", "[100, 50, 560, 280]")):
         assert box in first_group(train(given, **{"data.boxes": given}))["completions"][0]["text"]
+
+
+def test_boxes_in_fractions_of_the_image(checkpoint):
+    fractions, written = [0.1, 0.2, 0.5, 1.0], "[100, 200, 500, 1000]"
+    assert box_iou(written, fractions, [(560, 280)], [(1000, 1000)], "pixels") == pytest.approx(1)
+    rows = [{"problem": "<image>Where?", "images": [noise(1, (560, 280))], "response": f"At {fractions}."}]
+    parts = assemble(checkpoint(), rows, method="sft", **{"data.boxes": "pixels"})
+    assert written in build_problems(parts, "data.train/replies")[0].replies[0].text
+
+
+def test_a_box_with_a_width_and_a_height_is_not_taken_for_corners():
+    with pytest.raises(ValueError, match="a width and a height"):
+        box_iou("[300, 200, 340, 250]", [300, 200, 40, 50])
 
 
 def test_a_thought_is_trained_on_where_the_template_has_no_place_for_it(checkpoint, tmp_path):

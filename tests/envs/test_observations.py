@@ -3,6 +3,7 @@
 import enum
 import io
 import pickle
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -35,6 +36,27 @@ def test_every_form_of_image_keeps_the_pixels_that_it_had_when_returned(tmp_path
     frame[:] = 0
     image.paste(0, (0, 0, 9, 5))
     assert [load_image(part["image"], [], 100).tobytes() for part in parts] == [noise(0, (9, 5)).tobytes()] * 7
+
+
+@dataclass
+class Hit:
+    page: int
+    image: Image.Image
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        [{"page": 1, "image": noise(1)}, {"page": 2, "image": noise(2)}],
+        {"hits": [{"page": 1, "image": encoded(noise(1))}, {"page": 2, "image": np.array(noise(2))}]},
+        (Hit(1, noise(1)), Hit(2, noise(2))),
+    ],
+)
+def test_a_tools_images_are_shown_however_deep_they_lie(result):
+    parts = result_parts(result)
+    assert [part["text"] for part in parts[::2]] == ["{'page': 1}", "{'page': 2}"]
+    shown = [load_image(part["image"], [], 10**6).tobytes() for part in parts[1::2]]
+    assert shown == [noise(1).tobytes(), noise(2).tobytes()]
 
 
 def closed():

@@ -315,6 +315,13 @@ VQA = {
     "MMMU": ({"options": "['Ohio', 'Maine']", "answer": "B"}, LETTERED, "B"),
     "MMBench": ({"A": "Ohio", "B": "Maine", "C": "nan", "D": None, "answer": "B"}, LETTERED, "B"),
     "A-OKVQA": ({"choices": ["Ohio", "Maine"], "correct_choice_idx": 1}, LETTERED, "B"),
+    "ARC": ({"choices": {"text": ["Ohio", "Maine"], "label": ["A", "B"]}, "answerKey": "B"}, LETTERED, "B"),
+    "ARC, from 1": ({"choices": {"text": ["Ohio", "Maine"], "label": ["1", "2"]}, "answerKey": "1"}, LETTERED, "A"),
+    "by letter": ({"options": {"A": "Ohio", "B": "Maine", "C": None}, "answer": "B"}, LETTERED, "B"),
+    "by letter, in a CSV cell": ({"options": "{'A': 'Ohio', 'B': 'Maine'}", "answer": "(B)"}, LETTERED, "B"),
+    "by letter, out of order": ({"options": {"B": "Maine", "A": "Ohio"}, "answer": "B"}, LETTERED, "B"),
+    "SEED-Bench": ({"choice_a": "Ohio", "choice_b": "Maine", "answer": "B"}, LETTERED, "B"),
+    "MVBench": ({"candidates": ["Ohio", "Maine"], "answer": "B"}, LETTERED, "B"),
     "DocVQA": ({"answers": ["Maine", "ME"]}, "Which is north?<", ["Maine", "ME"]),
     "VQAv2": (
         {"multiple_choice_answer": "maine", "answers": [{"answer": "ohio", "answer_id": 1}]},

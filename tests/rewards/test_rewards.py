@@ -188,6 +188,8 @@ def test_what_cannot_be_loaded(tmp_path):
         ("box_iou", '{"bbox_2d": [0, 0, 10, 10]}', [5, 0, 15, 10], 1 / 3),
         ("box_iou", "(0,0),(2.5,2)", "[0, 0, 5, 2]", 0.5),
         ("box_iou", "[10, 10, 0, 0]", [0, 0, 10, 10], 0),
+        ("exact_match", "Yes.", True, 1),
+        ("exact_match", "Yes.", False, 0),
         ("box_iou", "nothing", [0, 0, 1, 1], 0),
     ],
 )

@@ -5,12 +5,10 @@ import io
 import json
 import logging
 import math
-import os
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -28,7 +26,7 @@ from tapetum.run.checkpoints import Checkpoint
 from tapetum.trainer.devices import explained_memory_errors
 from tapetum.trainer.parts import Parts
 from tapetum.trainer.resolve import resolve
-from tapetum.types import Problem
+from tapetum.types import Label, Problem
 from tapetum.utils.progress import progress
 
 Line = dict[str, Any]
@@ -65,20 +63,12 @@ def predictions(config: Config, checkpoint: Checkpoint | None) -> Generator[Line
 
 
 def _with_files_as_rows(source: DataSource, config: Config) -> DataSource:
-    """A file's row has no text, so the template is the whole question, and may be plain."""
     if (files := media_files(source.path, "data.eval")) is None:
         return source
-    template = config.data.reading(source).template
-    if template is None and not config.sets_problems:
+    if config.data.reading(source).template is None and not config.sets_problems:
         raise UserError(f"data.template is not set. It is the question that is asked about each file in {source.path}")
-    plain = template is not None and "{{" not in template and not os.path.isfile(template)
-    if plain and Path(str(template)).suffix in (".jinja", ".jinja2", ".j2", ".txt") and " " not in str(template):
-        raise UserError(f"data.template: there is no file {template}")
-    question = template if plain else ""
-    rows = [
-        {"file": valid_text(name), "prompt": question, "images": [str(path.absolute())]} for name, path in files.items()
-    ]
-    return source.model_copy(update={"path": rows, "template": "" if plain else template, "columns": ColumnsConfig()})
+    rows = [{"file": valid_text(name), "prompt": "", "images": [str(path.absolute())]} for name, path in files.items()]
+    return source.model_copy(update={"path": rows, "columns": ColumnsConfig()})
 
 
 async def _line(player: Player, dataset: PromptDataset, index: int, files: list[bool]) -> Line:
@@ -124,6 +114,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
+    if isinstance(value, Label):
+        return value.name
     if isinstance(value, Image.Image):
         value.save(file := io.BytesIO(), "PNG")
         value = file.getvalue()

@@ -22,18 +22,17 @@ VETTED_ROWS = 1000
 def data_digest(table: Table, reader: RowReader, rows: int, version: int = 2) -> str:
     """The fingerprint of the table's first `rows` rows."""
     digest = hashlib.sha256(table.digest(rows) if rows > VETTED_ROWS else b"")
-    config = reader.config
+    config, template = reader.config, reader.template
     if version == 2:
-        digest.update(
-            _stable([config.columns.model_dump(exclude_none=True), config.system_prompt, reader.template_text])
-        )
+        text = template and template.text
+        digest.update(_stable([config.columns.model_dump(exclude_none=True), config.system_prompt, text]))
     for index in range(min(rows, VETTED_ROWS)):
         values, _ = table.read(index)
         if version == 2:
             digest.update(_stable(_sorted_without_nulls(values)))
             continue
         try:
-            digest.update(_stable(_parsed_as_in_version_1(values, config, reader.template)))
+            digest.update(_stable(_parsed_as_in_version_1(values, config, template and template.jinja)))
         except (RowError, TypeError, AttributeError, LookupError, ValueError):
             return f"{rows} rows, which the release that started this run could not read"
     return f"{rows} rows, digest {'2:' if version == 2 else ''}{digest.hexdigest()[:16]}"

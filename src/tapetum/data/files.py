@@ -14,6 +14,7 @@ from array import array
 from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,7 +25,7 @@ import pyarrow.parquet
 from tapetum.errors import RowError, UserError, brief
 from tapetum.interop.cells import parse_list
 from tapetum.interop.rows import USUAL_NAMES
-from tapetum.types import ListText
+from tapetum.types import Label, ListText
 
 MAX_JSON_BYTES = 2**30
 _MOST_NOTES = 50  # lines above a CSV file's header
@@ -239,7 +240,25 @@ def python_rows(batch: Any) -> list[dict[str, Any]]:
     """`datasets` stores values of mixed type, such as message contents, as Arrow's JSON type."""
     rows = batch.to_pylist()
     kind = pa.struct(batch.schema)
-    return [_parse_json(row, kind) for row in rows] if "arrow.json" in str(kind) else rows
+    rows = [_parse_json(row, kind) for row in rows] if "arrow.json" in str(kind) else rows
+    for column, labels in _class_labels((batch.schema.metadata or {}).get(b"huggingface", b"{}")).items():
+        for row in rows:
+            if type(row.get(column)) is int and row[column] in range(len(labels)):
+                row[column] = labels[row[column]]
+    return rows
+
+
+@lru_cache(64)
+def _class_labels(described: bytes) -> dict[str, list[Label]]:
+    found = {}
+    for column, feature in (json.loads(described).get("info", {}).get("features") or {}).items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            names = list(map(str, feature["names"]))
+            are_words = all(len(name) > 1 and not name[0].isdecimal() for name in names)
+            found[column] = list(map(Label, range(len(names))))
+            for label, name in zip(found[column], names, strict=True):
+                label.name, label.goes_by_number = name, are_words
+    return found
 
 
 def _parse_json(value: Any, kind: Any) -> Any:

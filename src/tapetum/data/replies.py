@@ -192,6 +192,7 @@ class ReplyBuilder:
 
 
 def _rescaled(box: re.Match[str], image: RowImage) -> str:
-    by_axis = [extent / size for extent, size in zip(image.extent, image.size, strict=True)]
+    in_fractions = max(map(float, re.findall(r"[\d.]+", box[0]))) <= 1
+    by_axis = [extent / (1 if in_fractions else size) for extent, size in zip(image.extent, image.size, strict=True)]
     scales = cycle(reversed(by_axis) if is_y_first(box.string, box.start()) else by_axis)
     return re.sub(r"[\d.]+", lambda number: str(round(float(number[0]) * next(scales))), box[0])

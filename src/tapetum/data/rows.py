@@ -5,14 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateError
-from jinja2.meta import find_undeclared_variables
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from PIL.Image import Image
 
 from tapetum.chat.messages import Message, text_part
 from tapetum.config.data import DataConfig
 from tapetum.data.pages import pages_of
+from tapetum.data.question import QuestionTemplate
 from tapetum.data.references import KNOWN_OPTIONS, MediaRef, holds_media, read_options, same_media
 from tapetum.errors import RowError, UserError, brief
 from tapetum.interop.media import as_list, is_clip, is_pdf_cell, is_still, looks_like_media, unwrap
@@ -42,19 +40,8 @@ class RowReader:
         self.reading = reading
         self.replies = reading.replies
         self.config = config
-        self.template_text = None
-        self.template = None
-        self.in_template: set[str] = set()
-        if (text := config.template) is not None:
-            try:
-                self.template_text = text if "{{" in text else Path(text).read_text("utf-8-sig")
-                jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
-                self.template = jinja.from_string(self.template_text)
-                self.in_template = find_undeclared_variables(jinja.parse(self.template_text)) - {"content"}
-            except (OSError, ValueError, TemplateError) as error:
-                raise UserError(
-                    f"data.template must be a Jinja file, or text with {{{{ content }}}}: {error}"
-                ) from error
+        self.template = None if config.template is None else QuestionTemplate(config.template)
+        self.in_template = self.template.columns if self.template else set()
         self.root = None if config.media_root is None else Path(config.media_root).expanduser()
         if self.root is not None and not self.root.is_dir():
             raise UserError(f"data.media_root: there is no folder {self.root}")
@@ -67,9 +54,14 @@ class RowReader:
 
     def _read(self, values: dict[str, Any], folders: tuple[Path, ...]) -> Row:
         example = read_example(values, self.config, self.reading, self.in_template)
-        if "prompt" not in example.roles and self.reading.needs_prompt:
+        if self.template is not None and self.template.stands_alone and example.task.prompt == "":
+            example = replace(example, task=replace(example.task, prompt=self.template("", values)))
+        elif "prompt" not in example.roles and self.reading.needs_prompt:
             names = ", ".join(names_for("prompt", self.config))
-            raise RowError(f"no text under {names}; the columns are {_names(values)}. Set data.columns.prompt.")
+            raise RowError(
+                f"no text under {names}; the columns are {_names(values)}. Set data.columns.prompt, or give the whole "
+                "question as data.template."
+            )
         if example.task.prompt == []:
             raise RowError("the prompt has no message before the assistant's")
         row = self._row(example, folders)
@@ -78,7 +70,7 @@ class RowReader:
 
     def _row(self, example: Example, folders: tuple[Path, ...]) -> Row:
         messages = chat_messages(example.turns, self.config.ignore)
-        self._rewrite(messages, example.task.columns)
+        self._rewrite(messages, example)
         if "teacher_images" in example.roles.get("images", ()):  # they also take the place of those in the messages
             for part in (part for message in messages for part in message["content"] if part["type"] == "image"):
                 part |= {"cell": None, "options": {}}
@@ -96,18 +88,16 @@ class RowReader:
         roles = example.roles | ({"data.template": sorted(self.in_template)} if self.in_template else {})
         return Row(messages, media, example.task, example.tools, example.variables, example.objects, roles)
 
-    def _rewrite(self, messages: list[Message], values: dict[str, Any]) -> None:
+    def _rewrite(self, messages: list[Message], example: Example) -> None:
         """Apply the template, cut the text at its markers, and add the system message."""
-        if self.template is not None:
+        is_a_hint = "teacher_prompt" in example.roles.get("prompt", ())  # which only `content` would show
+        if self.template is not None and not (is_a_hint and self.template.stands_alone):
             asked = [message for message in messages if message["role"] == "user" or not self.replies] or messages
             parts = asked[-1]["content"]
             if not any(part["type"] == "text" for part in parts):
                 parts.append({"type": "text", "text": ""})
             last = next(part for part in reversed(parts) if part["type"] == "text")
-            try:
-                last["text"] = self.template.render({**values, "content": last["text"]})
-            except Exception as error:  # a template may do any arithmetic on the row
-                raise RowError(f"data.template: {brief(str(error), 300)}") from None
+            last["text"] = self.template(last["text"], example.task.columns)
         for message in messages:
             message["content"] = [piece for part in message["content"] for piece in _cut_at_markers(part)]
         if self.config.system_prompt is not None and messages[0]["role"] != "system":

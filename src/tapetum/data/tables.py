@@ -17,6 +17,7 @@ import pyarrow as pa
 from tapetum.config.data import is_list_of_paths
 from tapetum.data.files import READERS, JsonLines, Parquet, Shard, python_rows
 from tapetum.errors import RowError, UserError, brief
+from tapetum.interop.media import is_still
 
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _SPLITS = {"data.train": ["train"], "data.eval": ["validation", "val", "valid", "dev", "eval", "test"]}
@@ -131,7 +132,12 @@ def _open_named(source: str, key: str) -> list[Part]:
 
         return [_wrap(load_from_disk(name), name, key, split)]
     if path.is_dir():
-        return [_open_file(file, key) for file in _shards(path, split, key)]
+        found = [
+            p for p in sorted(path.rglob("*")) if not any(part.startswith(".") for part in p.relative_to(path).parts)
+        ]
+        if not any(p.suffix.lower() in READERS for p in found) and (images := list(filter(is_still, found))):
+            return [_by_class(path, images, split, key)]
+        return [_open_file(file, key) for file in _shards(path, found, split, key)]
     if path.suffix.lower() in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:[\w. -]+)?", name):
         raise UserError(f"{key}: there is no file or folder {brief(name, 300)}")
     from datasets import load_dataset
@@ -146,11 +152,18 @@ def _open_named(source: str, key: str) -> list[Part]:
         raise UserError(f"{key}: {name} is not a file or folder, and the hub did not give it: {error}") from error
 
 
-def _shards(folder: Path, split: str, key: str) -> list[Path]:
+def _by_class(folder: Path, images: list[Path], split: str, key: str) -> Part:
+    """An image's label is the name of its folder, which may lie in that of a split."""
+    names = [image.relative_to(folder) for image in images]
+    tops = sorted({name.parts[0] for name in names})
+    if split or {*_SPLITS["data.train"], *_SPLITS["data.eval"]}.intersection(tops):
+        chosen = _choose_split(tops, split, str(folder), key)
+        folder, names = folder / chosen, [name.relative_to(chosen) for name in names if name.parts[0] == chosen]
+    return Part(str(folder), folder, [{"image": name.as_posix(), "label": name.parent.name or None} for name in names])
+
+
+def _shards(folder: Path, found: list[Path], split: str, key: str) -> list[Path]:
     """Files named after different splits are never mixed."""
-    found = [
-        p for p in sorted(folder.rglob("*")) if not any(part.startswith(".") for part in p.relative_to(folder).parts)
-    ]
     files = next((same for suffix in READERS if (same := [p for p in found if p.suffix.lower() == suffix])), None)
     if files is None:
         raise UserError(f"{key}: {folder} holds no file of the kinds {', '.join(READERS)}")

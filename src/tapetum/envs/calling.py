@@ -55,13 +55,14 @@ class OneTask:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._jobs: asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[Any]]] = asyncio.Queue()
-        self._task = self._loop.create_task(self._work())
+        self._task: asyncio.Task[None] | None = None
         self._outcome: asyncio.Future[Any] | None = None
 
     def __call__(self, value: Any) -> Any:
         """Gives any other value as it is."""
         if not inspect.isawaitable(value):
             return value
+        self._task = self._task or self._loop.create_task(self._work())
         if self._outcome is not None and not self._outcome.done():  # a signal has broken into the last one
             self._task.cancel()
         self._outcome = self._loop.create_future()

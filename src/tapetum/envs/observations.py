@@ -1,16 +1,18 @@
 """What an environment or a tool returns, as the parts of a message."""
 
 import pickle
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from pydantic import BaseModel
 
 from tapetum.data.images import require_pixels
 from tapetum.data.references import describe, open_cell, read_options
 from tapetum.errors import RowError, UserError, brief
-from tapetum.interop.media import unwrap
+from tapetum.interop.media import is_pdf_cell, is_still, unwrap
 from tapetum.types import PickledImage
 
 Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image", "image": ..., "options": ...}
@@ -24,7 +26,7 @@ def _is_image(value: Any) -> bool:
     is_frame = (
         isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] in (3, 4)
     )
-    return is_frame or isinstance(value, Image.Image)
+    return is_frame or (isinstance(value, Image.Image | bytes) and is_still(value) and not is_pdf_cell(value))
 
 
 def _text_part(text: str) -> Part:
@@ -84,13 +86,33 @@ def _is_shown(item: Any) -> bool:
     return _is_image(item) or (isinstance(item, dict) and item.get("type") in ("text", "image", "image_url"))
 
 
+def _fields(value: Any) -> Any:
+    return (
+        vars(value) if isinstance(value, BaseModel) or (is_dataclass(value) and hasattr(value, "__dict__")) else value
+    )
+
+
+def _holds_an_image(value: Any) -> bool:
+    value = _fields(value)
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_an_image, value.values() if isinstance(value, dict) else value))
+    return _is_image(value)
+
+
+def _with_images_apart(value: Any) -> list[Any]:
+    """However deep they lie. An object's images follow the rest of it."""
+    if _is_shown(value) or not _holds_an_image(value):
+        return [value]
+    if not isinstance(fields := _fields(value), dict):
+        return [item for one in value for item in _with_images_apart(one)]
+    rest = {key: one for key, one in fields.items() if not _holds_an_image(one)}
+    images = [item for key, one in fields.items() if key not in rest for item in _with_images_apart(one)]
+    return [rest, *images] if rest else images
+
+
 def result_parts(result: Any) -> list[Part]:
-    """A tool may also return any other value, which is shown as text. A dictionary's images follow the rest of it."""
-    items = _items(result)
-    if isinstance(result, dict) and not _is_shown(result):
-        rest = {key: value for key, value in result.items() if not any(map(_is_image, _items(value)))}
-        shown = [item for key, value in result.items() if key not in rest for item in _items(value)]
-        items = [rest, *shown] if rest else shown
+    """A tool may also return any other value, which is shown as text."""
+    items = [item for one in _items(result) for item in _with_images_apart(one)]
     if not any(map(_is_shown, items)):
         items = [result]
     return observation_parts([item if isinstance(item, str) or _is_shown(item) else str(item) for item in items])

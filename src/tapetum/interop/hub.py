@@ -5,9 +5,11 @@ from string import ascii_uppercase
 from typing import Any
 
 from tapetum.errors import RowError, brief
-from tapetum.interop.cells import Columns, parse_list
-from tapetum.interop.media import looks_like_media
+from tapetum.interop.cells import Columns, parse_list, present
+from tapetum.interop.media import is_pdf_cell, is_still, looks_like_media
+from tapetum.types import Label
 
+_LETTERED_OPTION = re.compile(r"(?i:(?:option|choice)[ _]?([a-z]))|([A-Z])")
 _NUMBERED_IMAGE = re.compile(r"image[ _]?(\d{1,3})")
 
 
@@ -17,36 +19,55 @@ def numbered_images(row: Columns) -> dict[int, Any]:
     return {number: row.take("images", name) for number, name in sorted(names.items())}
 
 
+def image_by_path(row: Columns) -> Any:
+    """As in the metadata of an image folder."""
+    names = ("file_name", "image_path")
+    return row.take("images", *(name for name in names if is_still(row.get(name)) and not is_pdf_cell(row.get(name))))
+
+
 def answer(row: Columns) -> Any:
     """For a row without one under the usual names. VQAv2 lists its annotators' answers as objects."""
-    found = row.take("answer", "multiple_choice_answer", "correct_choice_idx", "answers", "label")
+    found = row.take("answer", "multiple_choice_answer", "correct_choice_idx", "answerKey", "answers", "label")
     if isinstance(found, list) and all(isinstance(item, dict) and "answer" in item for item in found):
         return list(dict.fromkeys(str(item["answer"]) for item in found))
     return getattr(found, "items", found) if isinstance(found, str) else found
 
 
-def _options(row: Columns) -> tuple[list[str], list[Any]]:
-    """Their columns, and the options."""
-    if (name := row.first(["options", "choices"])) is not None:
+def _options(row: Columns) -> tuple[list[str], list[Any], list[str]]:
+    """Their columns, the options, and any labels that the row gives them."""
+    if (name := row.first(["options", "choices", "candidates"])) is not None:
         cell = row.get(name)
-        options = parse_list(cell) if isinstance(cell, str) else cell
-        return [name], options if isinstance(options, list) else []
-    letters = []
+        cell = (parse_list(cell) or (parse_list(f"[{cell}]") or [None])[0]) if isinstance(cell, str) else cell
+        if not isinstance(cell, dict):
+            return [name], cell if isinstance(cell, list) else [], []
+        if isinstance(cell.get("text"), list) and isinstance(cell.get("label"), list):  # as in ARC
+            cell = dict(zip(cell["label"], cell["text"], strict=False))
+        by_label = {str(label): option for label, option in present(cell).items()}
+        labels = sorted(by_label, key=lambda label: (len(label), label))
+        return [name], [by_label[label] for label in labels], labels
+    matches = ((_LETTERED_OPTION.fullmatch(str(name).strip()), str(name)) for name in row.values)
+    by_letter = {(match[1] or match[2]).upper(): name for match, name in matches if match}
+    names = []
     for letter in ascii_uppercase:
-        if letter not in row.values or str(row.get(letter)) in ("None", "nan", ""):
+        if letter not in by_letter or str(row.get(by_letter[letter])) in ("None", "nan", ""):
             break
-        letters.append(letter)
-    return letters, list(map(row.get, letters))
+        names.append(by_letter[letter])
+    return names, list(map(row.get, names)), []
 
 
 def with_options(question: str, given: Any, row: Columns) -> tuple[str, Any]:
     """An answer that is an option's letter or index means nothing without the options. It becomes the letter."""
-    names, options = _options(row)
+    names, options, labels = _options(row)
     if not 1 < len(options) <= len(ascii_uppercase) or not all(isinstance(one, str | int | float) for one in options):
         return question, given
     letters = list(ascii_uppercase[: len(options)])
     texts = list(map(str, options))
-    if type(given) is int and isinstance(options[0], str):
+    if labels:
+        if (label := str(given).strip("(). ")) not in labels:
+            return question, given
+        index = labels.index(label)
+        given = letters[index]
+    elif type(given) in (int, Label) and isinstance(options[0], str):
         index = given
     elif isinstance(given, str) and given.isdecimal() and given not in texts:
         index = int(given[:9])
@@ -58,7 +79,7 @@ def with_options(question: str, given: Any, row: Columns) -> tuple[str, Any]:
         raise RowError(f"its answer {brief(given)} is not the index, from 0, of one of its {len(options)} {names[0]}")
     for name in names:
         row.take("options", name)
-    labelled = [re.match(rf"\(?{letter}[).:]|{letter}$", text) for letter, text in zip(letters, texts, strict=True)]
+    labelled = [re.match(rf" ?\(?{letter}[).:]|{letter}$", text) for letter, text in zip(letters, texts, strict=True)]
     lines = texts if all(labelled) else [f"{letter}. {text}" for letter, text in zip(letters, texts, strict=True)]
     listed = all(re.search(rf"(?<!\w){letter}[).:]", question) for letter in letters)
     if texts != letters and not listed:  # letters alone label options that the image shows

@@ -89,6 +89,8 @@ def read_example(
     if images is None and config.columns.images is None:
         images = Numbered(hub.numbered_images(row))
     videos = row.take("videos", *names_for("videos", config))
+    if isinstance(images, Numbered) and not images and videos is None and isinstance(prompt, str):
+        images = hub.image_by_path(row)
     name = row.first(["tools", "functions"])
     if tools := tool_schemas(row.get(name)) if name else []:
         row.take("tools", name)

@@ -60,7 +60,8 @@ def box_iou(
     truth = true_boxes(ground_truth)
     given = given_boxes(solution_str, len(truth))
     if boxes == "pixels" and image_sizes:
-        scales = [size / extent for size, extent in zip(image_sizes[0], box_extents[0], strict=True)] * 2
+        whole = (1, 1) if max(map(max, truth)) <= 1 else image_sizes[0]  # such boxes are in fractions of the image
+        scales = [size / extent for size, extent in zip(whole, box_extents[0], strict=True)] * 2
         given = [[value * scale for value, scale in zip(box, scales, strict=True)] for box in given]
     return matched_iou(given, truth)
 

@@ -7,7 +7,7 @@ from typing import Any
 from tapetum.chat.formats import FORMATS
 from tapetum.chat.thoughts import answer_of
 from tapetum.errors import as_text
-from tapetum.types import Answer
+from tapetum.types import Answer, Label
 
 _BOX_START = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _STYLED = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
@@ -53,6 +53,11 @@ def final_answer(response: str) -> str:
 def accepted_answers(ground_truth: Any) -> list[str]:
     if ground_truth is None:
         raise ValueError("the row has no answer. Name its column with data.columns.answer")
+    if isinstance(ground_truth, Label):
+        name = ground_truth.name
+        return [name, name.replace("_", " "), *[str(ground_truth)] * ground_truth.goes_by_number]
+    if isinstance(ground_truth, bool):
+        return [str(ground_truth), "yes" if ground_truth else "no"]
     answers = ground_truth if isinstance(ground_truth, list) else [ground_truth]
     # A column of floats holds 17 as 17.0, and LaTeX would read the e in 1e-07 as Euler's number.
     return [

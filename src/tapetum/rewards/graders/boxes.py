@@ -28,6 +28,10 @@ def true_boxes(ground_truth: Any) -> list[Box]:
     text = ground_truth if isinstance(ground_truth, str) else json.dumps(ground_truth)
     if not (boxes := _boxes(marked_answer(text) or text)):
         raise ValueError(f"the answer {brief(ground_truth)} is not a box of four numbers")
+    if any(x2 < x1 or y2 < y1 for x1, y1, x2, y2 in boxes):
+        raise ValueError(
+            f"the answer {brief(ground_truth)} is not x1, y1, x2, y2. If it has a width and a height, convert it"
+        )
     return boxes
 
 
