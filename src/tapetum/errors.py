@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from datetime import datetime, time
 
 from tapetum.types import Label
 
@@ -41,7 +42,10 @@ def as_text(value: object) -> str:
     """A value of a row as text. A dict or a list is JSON."""
     if isinstance(value, Label):
         return value.name
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | tuple) else str(value)
+    if isinstance(value, datetime) and value.time() == time():  # Arrow reads a date in JSON as its midnight
+        return value.date().isoformat()
+    is_structure = isinstance(value, dict | list | tuple)
+    return json.dumps(value, ensure_ascii=False, default=as_text) if is_structure else str(value)
 
 
 def brief(value: object, limit: int = 120) -> str:

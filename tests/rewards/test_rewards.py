@@ -5,6 +5,7 @@ import json
 import os
 import threading
 import time
+from datetime import datetime
 
 import numpy as np
 import psutil
@@ -190,6 +191,14 @@ def test_what_cannot_be_loaded(tmp_path):
         ("box_iou", "[10, 10, 0, 0]", [0, 0, 10, 10], 0),
         ("exact_match", "Yes.", True, 1),
         ("exact_match", "Yes.", False, 0),
+        ("math", "\\boxed{1200}", "She sold 48/2 = <<48/2=24>>24 clips.\n#### 1,200", 1),
+        ("math", "\\boxed{24}", "She sold 48/2 = <<48/2=24>>24 clips.\n#### 1,200", 0),
+        ("exact_match", "caf\u00e9", "cafe\u0301", 1),
+        ("exact_match", "2024-01-02", datetime(2024, 1, 2), 1),
+        ("json_fields", '{"a": "1,234.50", "b": "2024-01-02"}', {"a": 1234.5, "b": datetime(2024, 1, 2)}, 1),
+        ("json_fields", '{"a": "1,23", "b": [1, 2]}', "{'a': 123, 'b': [1, 2]}", 2 / 3),
+        ("multiple_choice", '{"reason": "A is wrong", "answer": "C"}', "C", 1),
+        ("box_iou", "[10, 20, 30, 40]", {"id": [1, 2, 3, 4], "bbox": [[10, 20, 30, 40]]}, 1),
         ("box_iou", "nothing", [0, 0, 1, 1], 0),
     ],
 )

@@ -49,7 +49,11 @@ class Columns:
 
 
 def parse_list(text: str) -> list[Any] | None:
-    """A list in JSON, or as Python prints one, which is how pandas writes it to a CSV file."""
+    return value if isinstance(value := parse_structure(text), list) else None
+
+
+def parse_structure(text: str) -> list[Any] | dict[Any, Any] | None:
+    """In JSON, or as Python prints one, which is how pandas writes it to a CSV file."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -57,7 +61,7 @@ def parse_list(text: str) -> list[Any] | None:
             value = ast.literal_eval(text) if len(text) <= _LONGEST_LITERAL else None
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return None
-    return value if isinstance(value, list) else None
+    return value if isinstance(value, list | dict) else None
 
 
 def from_json(value: Any, what: str) -> Any:

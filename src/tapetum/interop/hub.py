@@ -5,7 +5,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from tapetum.errors import RowError, brief
-from tapetum.interop.cells import Columns, parse_list, present
+from tapetum.interop.cells import Columns, parse_structure, present
 from tapetum.interop.media import is_pdf_cell, is_still, looks_like_media
 from tapetum.types import Label
 
@@ -37,7 +37,7 @@ def _options(row: Columns) -> tuple[list[str], list[Any], list[str]]:
     """Their columns, the options, and any labels that the row gives them."""
     if (name := row.first(["options", "choices", "candidates"])) is not None:
         cell = row.get(name)
-        cell = (parse_list(cell) or (parse_list(f"[{cell}]") or [None])[0]) if isinstance(cell, str) else cell
+        cell = parse_structure(cell) if isinstance(cell, str) else cell
         if not isinstance(cell, dict):
             return [name], cell if isinstance(cell, list) else [], []
         if isinstance(cell.get("text"), list) and isinstance(cell.get("label"), list):  # as in ARC

@@ -6,7 +6,8 @@ from typing import Any
 from tapetum.chat.formats import GLM
 from tapetum.chat.thoughts import with_think_tags
 from tapetum.errors import brief
-from tapetum.rewards.graders.answers import accepted_answers, final_answer, last_boxed
+from tapetum.interop.cells import parse_structure
+from tapetum.rewards.graders.answers import accepted_answers, final_answer, folded, last_boxed
 from tapetum.rewards.graders.boxes import given_boxes, matched_iou, true_boxes
 from tapetum.rewards.graders.choices import chosen_letter
 from tapetum.rewards.graders.fields import matching_share, read_json
@@ -23,7 +24,7 @@ def exact_match(solution_str: str, ground_truth: Any) -> float:
     """1 if the final answer is the row's, apart from letter case, spacing and a closing full stop."""
 
     def normalised(text: str) -> str:
-        return " ".join(final_answer(text).casefold().removesuffix(".").removesuffix("。").split())
+        return folded(final_answer(text).removesuffix(".").removesuffix("。"))
 
     if isinstance(ground_truth, dict | list) and read_json(solution_str) == ground_truth:
         return 1.0
@@ -68,7 +69,8 @@ def box_iou(
 
 def json_fields(solution_str: str, ground_truth: Any) -> float:
     """The share of fields that match. A missing or a spare one counts against it."""
-    truth = ground_truth if isinstance(ground_truth, dict | list) else read_json(str(ground_truth))
+    truth = parse_structure(ground_truth) if isinstance(ground_truth, str) else ground_truth
+    truth = truth if isinstance(truth, dict | list) else read_json(str(ground_truth))
     if truth is None:
         raise ValueError(f"the answer {brief(ground_truth)!r} is not a JSON object or list")
     return matching_share(read_json(solution_str), truth)

@@ -1,6 +1,8 @@
 """Where a response states its answer, and which answers a row accepts."""
 
+import math
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -10,6 +12,7 @@ from tapetum.errors import as_text
 from tapetum.types import Answer, Label
 
 _BOX_START = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_WORKED_SOLUTION = re.compile(r"\n#### (-?[\d,.]+)\s*\Z")  # as GSM8K's end
 _STYLED = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 
 
@@ -50,14 +53,21 @@ def final_answer(response: str) -> str:
     return unstyled(answer_of(response) if marked is None else marked).strip()
 
 
+def folded(text: str) -> str:
+    """Without what differs in texts that read the same: case, spacing and how an accent is stored."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
 def accepted_answers(ground_truth: Any) -> list[str]:
-    if ground_truth is None:
+    if ground_truth is None or (isinstance(ground_truth, float) and math.isnan(ground_truth)):
         raise ValueError("the row has no answer. Name its column with data.columns.answer")
     if isinstance(ground_truth, Label):
         name = ground_truth.name
         return [name, name.replace("_", " "), *[str(ground_truth)] * ground_truth.goes_by_number]
     if isinstance(ground_truth, bool):
         return [str(ground_truth), "yes" if ground_truth else "no"]
+    if isinstance(ground_truth, str) and (worked := _WORKED_SOLUTION.search(ground_truth)):
+        return [worked[1]]
     answers = ground_truth if isinstance(ground_truth, list) else [ground_truth]
     # A column of floats holds 17 as 17.0, and LaTeX would read the e in 1e-07 as Euler's number.
     return [

@@ -25,6 +25,8 @@ def _boxes(text: str, start: int = 0, end: int = sys.maxsize) -> list[Box]:
 
 
 def true_boxes(ground_truth: Any) -> list[Box]:
+    if isinstance(ground_truth, dict):  # whose other lists may have four numbers too
+        ground_truth = {key: value for key, value in ground_truth.items() if "box" in str(key).lower()} or ground_truth
     text = ground_truth if isinstance(ground_truth, str) else json.dumps(ground_truth)
     if not (boxes := _boxes(marked_answer(text) or text)):
         raise ValueError(f"the answer {brief(ground_truth)} is not a box of four numbers")

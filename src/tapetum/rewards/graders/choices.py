@@ -11,7 +11,8 @@ _LETTER = (
 _STATEMENTS = [
     re.compile(pattern, re.M)
     for pattern in (
-        rf"(?i:answer|(?:correct|right|best|final|my) (?:option|choice))(?i: is| would be| should be| must be|\s*[:=])"
+        rf"(?i:answer|(?:correct|right|best|final|my) (?:option|choice))"
+        r"(?i: is| would be| should be| must be|\"?\s*[:=])"
         rf"(?i: therefore| thus| clearly)?[\s:]*(?i:option |choice )?{_LETTER}",
         rf"(?i:\b(?:choose|pick|select|go with)) (?i:option |choice )?{_LETTER}",
         rf"{_LETTER}\)? is (?:the )?(?:correct|right|best|answer)",

@@ -7,9 +7,10 @@ from decimal import Decimal
 from typing import Any
 
 from tapetum.chat.thoughts import answer_of
-from tapetum.rewards.graders.answers import marked_answer
+from tapetum.errors import as_text
+from tapetum.rewards.graders.answers import folded, marked_answer
 
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d{1,30})?")  # 007 is a code, and no number
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30}|[1-9]\d{0,2}(,\d{3}){1,10})(\.\d{1,30})?")  # 007 is a code, and no number
 _MOST_TRIES = 1000
 
 
@@ -42,8 +43,11 @@ def _fields(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
     elif isinstance(value, bool):
         yield path, str(value).lower()
     elif value is not None:
-        text = " ".join(str(value).casefold().split())
-        yield path, Decimal(text) if isinstance(value, int | float) or _NUMBER.fullmatch(text) else text
+        text = folded(as_text(value))
+        yield (
+            path,
+            Decimal(text.replace(",", "")) if isinstance(value, int | float) or _NUMBER.fullmatch(text) else text,
+        )
 
 
 def matching_share(given: Any, truth: Any) -> float:
