@@ -1,16 +1,19 @@
 """Tools as users write them, called as a model calls them."""
 
 import asyncio
+import datetime
 import enum
 import functools
 import sys
 from contextlib import closing
 
+import pydantic
 import pytest
 from support import noise
 
 from tapetum.chat.formats import QWEN
 from tapetum.envs.session import Session, Setup, Toolkit
+from tapetum.errors import UserError
 
 
 def reply_to(tool, **arguments):
@@ -34,9 +37,27 @@ class Floor(enum.Enum):
 
 def test_text_that_spells_a_number_stays_text():
     def search(query: str | None, floor: Floor, limit: int | None):
-        return query, floor, limit
+        return query, floor.value, limit
 
     assert shown(search, query=1984, floor=2, limit=3) == ["('1984', '2', 3)"]
+
+
+class Point(pydantic.BaseModel):
+    x: int
+
+
+def test_arguments_become_what_the_function_declares():
+    def visit(stops: list[Point], day: datetime.date | None, unit: str = pydantic.Field("km")):
+        return f"{stops[0].x} {day and day.year} {unit}"
+
+    assert shown(visit, stops=[{"x": 1}], day="2024-01-02") == ["1 2024 km"]
+    assert shown(visit, stops=[{"x": 1}], day="null", unit="m") == ["1 None m"]
+    assert reply_to(visit, stops=[{"y": 1}], day="null").call_errors == 1
+
+
+def test_an_object_in_place_of_a_function_is_refused():
+    with pytest.raises(UserError, match="a tool must be a function, and this is a Point"):
+        reply_to(Point(x=1))
 
 
 def look_up(index: str, query: str, limit: int = 1):

@@ -18,7 +18,7 @@ from tapetum.envs.calling import OneTask, arguments_for, as_number, find, seed_e
 from tapetum.envs.gym import Gymnasium
 from tapetum.envs.mcp import Connections, McpServer
 from tapetum.envs.observations import Nonsense, Part, observation_parts, result_parts
-from tapetum.envs.tools import PromptImage, function_schema, zoom, zoom_schema
+from tapetum.envs.tools import PromptImage, as_declared, function_schema, is_a_function, zoom, zoom_schema
 from tapetum.errors import brief
 from tapetum.interop.verl import VerlTool, provide_verl, verl_tool
 from tapetum.rewards.snapshots import Snapshot
@@ -77,6 +77,11 @@ class Toolkit:
                 schema = zoom_schema(setup.format.boxes_in_pixels)
             elif adapted := verl_tool(tool, kwargs):
                 tool, schema = adapted, adapted.schema
+            elif not is_a_function(tool):
+                raise Nonsense(
+                    f"a tool must be a function, and this is a {type(tool).__name__}. A framework's own tools work "
+                    "inside an `agent`."
+                )
             else:
                 tool = partial(tool, **kwargs)
                 schema = function_schema(tool)
@@ -119,7 +124,8 @@ class Session:
 
     def tool_schemas(self) -> list[dict[str, Any]]:
         """Each of a server's has that server's number under `mcp`."""
-        served = self._await(Connections(self.toolkit.setup.servers, [], 0).tool_schemas())
+        servers = self.toolkit.setup.servers
+        served = self._await(Connections(servers, [], 0).tool_schemas()) if servers else []
         schemas = [*self.toolkit.schemas.values(), *self.toolkit.describe_methods(), *served]
         for name, count in Counter(schema["function"]["name"] for schema in schemas).items():
             if count > 1:
@@ -184,7 +190,7 @@ class Session:
             )
         elif fixed := call.arguments.keys() & getattr(tool, "keywords", {}).keys():
             raise ValueError(f"{call.name} takes no argument {fixed.pop()}")
-        return result_parts(self._await(tool(**call.arguments))), None
+        return result_parts(self._await(tool(**as_declared(tool, call.arguments)))), None
 
     def _step_environment(self, text: str, reply: Reply) -> None:
         result = self._await(self.environment.step(text))

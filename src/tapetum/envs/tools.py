@@ -4,11 +4,15 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import is_dataclass
+from datetime import date
+from enum import Enum
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast, get_args
 
 from PIL import Image
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
+from pydantic.fields import FieldInfo
 
 from tapetum.data.images import load_image
 from tapetum.data.references import MediaRef
@@ -17,6 +21,10 @@ from tapetum.data.references import MediaRef
 class PromptImage(NamedTuple):
     reference: MediaRef
     seen_size: tuple[int, int]  # after the processor's resizing
+
+
+def is_a_function(tool: Any) -> bool:
+    return callable(tool) and (isinstance(tool, type | partial) or inspect.isroutine(inspect.unwrap(tool)))
 
 
 def function_schema(function: Callable[..., Any]) -> dict[str, Any]:
@@ -34,6 +42,25 @@ def function_schema(function: Callable[..., Any]) -> dict[str, Any]:
         parameters = TypeAdapter(cast(Any, function)).json_schema()
     described = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
     return {"type": "function", "function": described}
+
+
+def as_declared(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """A call has only JSON, where the function may ask for models, dataclasses, enums or dates."""
+    declared = dict(arguments)
+    for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
+        if declared.get(name) is not None and _is_more_than_json(parameter.annotation):
+            declared[name] = TypeAdapter(parameter.annotation).validate_python(declared[name])
+        elif name not in declared and isinstance(field := parameter.default, FieldInfo):
+            if field.is_required():
+                raise ValueError(f"the argument {name} is missing")
+            declared[name] = field.get_default(call_default_factory=True)
+    return declared
+
+
+def _is_more_than_json(hint: Any) -> bool:
+    if get_args(hint):
+        return any(map(_is_more_than_json, get_args(hint)))
+    return isinstance(hint, type) and (is_dataclass(hint) or issubclass(hint, BaseModel | Enum | date))
 
 
 def _without(schema: dict[str, Any], fixed: list[str]) -> dict[str, Any]:
