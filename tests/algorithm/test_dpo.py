@@ -134,6 +134,8 @@ def read(model, row, **keys):
         {"messages": chat("Q", "A"), "rejected_response": "B"},
         {"messages": chat("Q", "A"), "rejected_response": said("B"), "rejected_images": None},
         {"messages": chat("Q", "A"), "rejected_messages": chat("Q", "B")},
+        {"input": {"messages": chat("Q")}, "preferred_output": said("A"), "non_preferred_output": said("B")},
+        {"conversations": chat("Q", "A"), "rejected_conversations": chat("Q", "B")},
         {"query": "Q", "response": "A", "rejected_response": "B"},
         {"text": json.dumps({"question": "Q", "chosen": "A", "rejected": "B"})},
     ],

@@ -60,6 +60,10 @@ SAME = {
         {"messages": [say("developer", "Be brief."), *SEEING["messages"][1:]], "images": [URL]},
         SEEING,
     ),
+    "ms-swift: an image between tags": (
+        {"system": "Be brief.", "query": f"<img>{URL}</img>Colour?", "response": "Red."},
+        SEEING,
+    ),
     "OpenAI: functions and function_call": (
         {
             "functions": [STOCK],
@@ -291,9 +295,31 @@ def pixels(model, row):
     return [item.key for item in problem.prompt.media]
 
 
-@pytest.mark.parametrize("name", SAME)
+LOGGED = {
+    "OpenAI: a logged request and its completion": (
+        {
+            "request": {"model": "m", "tools": CALLING["tools"], "messages": CALLING["messages"][:-1]},
+            "response": {"object": "chat.completion", "choices": [{"index": 0, "message": CALLING["messages"][-1]}]},
+        },
+        CALLING,
+    ),
+    "OpenAI: a batch's request and its response": (
+        {
+            "body": {"input": "Prime?"},
+            "response": {"status_code": 200, "body": {"object": "response", "output": THINKING["messages"][1:]}},
+        },
+        THINKING,
+    ),
+    "Gemini: a logged answer": (
+        {"prompt": "A?", "response": {"candidates": [{"content": {"role": "model", "parts": [{"text": "a"}]}}]}},
+        {"prompt": "A?", "response": "a"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAME | LOGGED)
 def test_a_row_reads_as_its_equal(model, name):
-    theirs, ours = SAME[name]
+    theirs, ours = (SAME | LOGGED)[name]
     assert as_trained(model, theirs) == as_trained(model, ours) and pixels(model, theirs) == pixels(model, ours)
 
 
@@ -343,6 +369,9 @@ def test_the_hubs_question_sets(checkpoint, name):
     ("row", "named"),
     [
         ({"problem": "<audio>Who?", "response": "Ann.", "audios": ["a.wav"]}, "audios"),
+        ({"prompt": "A?", "response": {"choices": [{"message": say("assistant", "a")}] * 2}}, "choices"),
+        ({"prompt": "A?", "response": "a", "image_url": "https://example.org/get?id=3"}, "image_url"),
+        ({"prompt": "A?", "response": "a", "meta": {"image": URL}}, "meta.image"),
         ({"prompt": "Sky?", "completion": "Green.", "label": False}, "label"),
         ({"messages": [say("user", "A?"), say("assistant", "a", loss_scale=2.0)]}, "loss_scale"),
         ({"messages": [say("user", "A?", attachments=["a.pdf"]), say("assistant", "a")]}, "attachments"),

@@ -1,7 +1,9 @@
 """A row into chat messages and the media that they show."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from tapetum.interop.messages import chat_messages
 from tapetum.interop.rows import Example, Numbered, Reading, names_for, read_example
 from tapetum.types import Task
 
+_IMAGE_COLUMN = re.compile(r"img|(image|img)[ _]?(url|path|file)", re.I)
 _MARKER = re.compile(r"<(image|video)[ _]?(\d{0,6})>")
 
 
@@ -180,11 +183,14 @@ class RowReader:
         """A column that repeats what is shown is harmless, and so is a name that no file has."""
         if self.config.columns.images is not None or self.reading.teacher:
             return
-        known = {*self.config.ignore, "teacher_images", *names_for("response", self.config)}.union(
-            *example.roles.values()
+        roles = chain(*example.roles.values())
+        known = set(
+            map(str.lower, [*self.config.ignore, "teacher_images", *names_for("response", self.config), *roles])
         )
-        for column, cell in example.task.columns.items():
-            if str(column).strip().lower() in map(str.lower, known) or not looks_like_media(cell):
+        is_blind = not media and self.reading.needs_prompt  # so fainter signs count too
+        for column, cell in _unused_cells(example.task.columns, known, folders if is_blind else None):
+            is_named_so = is_blind and isinstance(cell, str) and cell and _IMAGE_COLUMN.fullmatch(column.strip())
+            if not (is_named_so or looks_like_media(cell)):
                 continue
             items = [item for item in as_list(cell) if holds_media(item, folders)]
             if all(map(is_pdf_cell, as_list(cell))) and (media or not items):  # it says where the row comes from
@@ -196,6 +202,24 @@ class RowReader:
                     f"the column {name} seems to hold media, which the model would not see. Set "
                     f"data.columns.images={name} (or .videos) to use it, or data.columns.images to {other}."
                 )
+
+
+def _unused_cells(
+    values: dict[str, Any], known: set[str], folders: tuple[Path, ...] | None
+) -> Iterator[tuple[str, Any]]:
+    """With `folders`, also the files that an object in a cell names."""
+    for column, cell in values.items():
+        if str(column).strip().lower() in known:
+            continue
+        yield str(column), cell
+        for key, inner in cell.items() if isinstance(cell, dict) else ():
+            if (
+                folders
+                and f"{column}.{key}".lower() not in known
+                and isinstance(inner, str)
+                and holds_media(inner, folders)
+            ):
+                yield f"{column}.{key}", inner
 
 
 def _names(values: dict[str, Any]) -> str:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tapetum.chat.messages import Message, text_of
 from tapetum.config.data import DataConfig
 from tapetum.errors import RowError, as_text, brief
-from tapetum.interop import gemini, hub, llama_factory, pairs, swift
-from tapetum.interop.cells import Columns, from_json
+from tapetum.interop import gemini, hub, llama_factory, logs, pairs, swift
+from tapetum.interop.cells import Columns, from_json, present, without
 from tapetum.interop.messages import chat_messages, read_turns, spells_turns, tool_schemas
 from tapetum.types import ListText, Task
 
@@ -19,8 +19,14 @@ USUAL_NAMES = {
     "videos": ["videos", "video"],
     "answer": ["reward_model.ground_truth", "answer", "solution", "ground_truth"],
     "response": ["response", "completion", "output"],
-    "chosen": ["chosen", "chosen_response"],
-    "rejected": ["rejected", "rejected_response", "rejected_messages"],
+    "chosen": ["chosen", "chosen_response", "preferred_output"],
+    "rejected": [
+        "rejected",
+        "rejected_response",
+        "rejected_messages",
+        "rejected_conversations",
+        "non_preferred_output",
+    ],
 }
 _QUESTIONS = ("prompt", "problem", "question")  # beside which a column may well be about the subject
 
@@ -58,7 +64,7 @@ def read_example(
     values: dict[str, Any], config: DataConfig, reading: Reading = _AS_PROMPT, in_template: Collection[str] = ()
 ) -> Example:
     """Columns that are `in_template` are not added to the prompt a second time."""
-    row = Columns(pairs.unpacked(values), config.ignore)
+    row = _columns(values, config)
     extras = Columns(row.values, [*config.ignore, *in_template])
     extras.roles = row.roles
     replies = reading.replies
@@ -81,6 +87,7 @@ def read_example(
         prompt, answer = hub.with_options(prompt, answer, extras)
         earlier = llama_factory.history(extras, required=column in ("query", "instruction"))
     conversation = [*earlier, *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
+    conversation = list(map(swift.with_tagged_images, conversation))
     system = _system(extras, column) if conversation and conversation[0]["role"] != "system" else []
     if replies and "chosen" not in paired:
         last = last or _response(row.take("response", *names_for("response", config)))
@@ -102,6 +109,15 @@ def read_example(
     chosen, rejected = ([*system, *one] for one in pairs.conversations(conversation, last, paired, row))
     other = replace(example, turns=rejected, images=row.take("images", "rejected_images") or images)
     return replace(example, turns=chosen, rejected=other)
+
+
+def _columns(values: dict[str, Any], config: DataConfig) -> Columns:
+    """Those of a logged request count as the row's, unless that has a prompt of its own."""
+    row = Columns(pairs.unpacked(values), config.ignore)
+    name = logs.request_column(values)
+    if name is not None and row.first(names_for("prompt", config)) in (None, name) and row.get(name) is not None:
+        row.values = present(row.take("request", name)) | present(without(row.values, name))
+    return row
 
 
 def _paired(row: Columns, config: DataConfig) -> pairs.Paired:
@@ -160,6 +176,7 @@ def _system(row: Columns, column: str | None) -> list[Message]:
 
 
 def _response(cell: Any) -> list[Message]:
+    cell = logs.unwrapped_reply(cell)
     if isinstance(cell, dict) and cell.keys() & {"role", "from"} and cell.keys() & {"content", "value"}:
         cell = [cell]
     turns = [] if cell is None else read_turns(cell) if spells_turns(cell) else as_text(cell)

@@ -3,16 +3,19 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 from tapetum.chat.formats import is_y_first
 from tapetum.chat.messages import Message
 from tapetum.errors import RowError, brief
 from tapetum.interop.cells import Columns, without
+from tapetum.interop.media import is_still
 from tapetum.types import RowImage
 from tapetum.utils.user_code import provide_module
 
 _MARKER = re.compile(r"<bbox>|<ref-object>")
+_TAGGED_IMAGE = re.compile(r"<img>([^<>]+)</img>")
 _MEDIA_MARKER = re.compile(r"<(?:image|video)[ _]?\d{0,6}>")
 
 
@@ -24,6 +27,17 @@ def turns(turn: Message) -> list[Message]:
     reply = without(turn, asking, "assistant") | {"role": "assistant", "content": turn.get("assistant")}
     question = {"role": "user", "content": turn[asking]}
     return [question, reply] if "assistant" in turn else [without(turn, asking) | question]
+
+
+def with_tagged_images(turn: Message) -> Message:
+    """A question may hold an image's path between tags, as the first Qwen-VL's files do too."""
+    if turn["role"] != "user" or not isinstance(turn["content"], str):
+        return turn
+    pieces = _TAGGED_IMAGE.split(turn["content"])
+    if len(pieces) == 1 or not all(is_still(cell) or cell.startswith("http") for cell in pieces[1::2]):
+        return turn
+    parts = [{"type": kind, kind: piece} for kind, piece in zip(cycle(("text", "image")), pieces, strict=False)]
+    return {**turn, "content": [part for part in parts if part[part["type"]]]}
 
 
 def with_text(turn: Message, text: str) -> Message:
