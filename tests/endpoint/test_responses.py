@@ -1,6 +1,7 @@
 """The endpoint's side of OpenAI's Responses API, through the real client."""
 
 import base64
+import copy
 import json
 
 import openai
@@ -8,9 +9,12 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from own_loops import image_part
-from scripted import CALLS, HI, TOOLS, scripted
+from scripted import CALLS, HI, PARAMETERS, TOOLS, scripted
 from support import encoded, noise
 from templates import wearing
+
+from tapetum.endpoint import responses
+from tapetum.endpoint.requests import Refusal, read_body
 
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 URL = image_part(noise(0))["image_url"]["url"]
@@ -115,3 +119,37 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_costs_no_turn(checkpoint
             with pytest.raises(openai.BadRequestError, match=message):
                 served.client.responses.create(**{"model": "m", "input": "Hi", **parameters})
         assert served.client.responses.create(model="m", input="Hi", store=False).output_text == "Yes"
+
+
+def test_a_field_of_any_other_type_is_read_or_refused():
+    parts = [{"type": "input_text", "text": "Hi"}, {"type": "input_image", "image_url": URL}]
+    body = {
+        "instructions": "Be brief.",
+        "input": [
+            {"type": "message", "role": "user", "content": parts},
+            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+            {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": parts},
+        ],
+        "tools": FLAT_TOOLS,
+        "tool_choice": {"type": "function", "name": "weather"},
+        "text": {"format": {"type": "json_schema", "strict": True, "schema": PARAMETERS, "description": "A stay."}},
+        "reasoning": {"effort": "low"},
+    }
+
+    def changed(value):
+        yield from (None, 1, True, "", "a", [], [[1]], {}, {"a": []})
+        for key, item in (
+            value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ())
+        ):
+            for other in changed(item):
+                (whole := copy.copy(value))[key] = other
+                yield whole
+
+    refused = 0
+    for other in changed(body):
+        try:
+            responses.read(read_body(json.dumps(other).encode()))
+        except Refusal:
+            refused += 1
+    assert refused > 100 and responses.read(body).required == ("weather",)
