@@ -145,6 +145,13 @@ def test_peers_pairs(checkpoint, row):
     assert read(checkpoint(), row) == (PROMPT, "A<|im_end|>", "B<|im_end|>")
 
 
+def test_whole_conversations_with_an_image_between_tags(checkpoint, tmp_path):
+    noise(0).save(path := tmp_path / "a.png")
+    tagged = {"chosen": chat(f"<img>{path}</img>Q", "A"), "rejected": chat(f"<img>{path}</img>Q", "B")}
+    ours = {"prompt": "<image>Q", "images": [str(path)], "chosen": "A", "rejected": "B"}
+    assert read(checkpoint(), tagged) == read(checkpoint(), ours)
+
+
 def test_shared_turns_are_the_prompt_whatever_their_layout(checkpoint):
     system = [{"role": "system", "content": "S"}]
     image = {"bytes": encoded(noise(0)), "path": None}

@@ -45,6 +45,11 @@ def test_a_classs_number_is_not_taken_for_another_name(checkpoint):
     assert (exact_match("2+", counts), exact_match("1", counts), multiple_choice("B", letters)) == (1, 0, 1)
 
 
+def test_a_class_is_found_among_a_rows_options(checkpoint):
+    rows = classes("cat", "dog").add_column("question", ["Which?"] * 2).add_column("options", [["dog", "cat"]] * 2)
+    assert [problem.task.answer for problem in build_problems(assemble(checkpoint(), rows))] == ["B", "A"]
+
+
 @pytest.mark.slow
 def test_a_reward_gets_the_number_and_the_files_have_the_name(checkpoint, tmp_path):
     def reward(completions, label):

@@ -67,6 +67,8 @@ def with_options(question: str, given: Any, row: Columns) -> tuple[str, Any]:
             return question, given
         index = labels.index(label)
         given = letters[index]
+    elif isinstance(given, Label) and given.name in texts:  # the options are some of the classes
+        index = texts.index(given.name)
     elif type(given) in (int, Label) and isinstance(options[0], str):
         index = given
     elif isinstance(given, str) and given.isdecimal() and given not in texts:

@@ -87,7 +87,6 @@ def read_example(
         prompt, answer = hub.with_options(prompt, answer, extras)
         earlier = llama_factory.history(extras, required=column in ("query", "instruction"))
     conversation = [*earlier, *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
-    conversation = list(map(swift.with_tagged_images, conversation))
     system = _system(extras, column) if conversation and conversation[0]["role"] != "system" else []
     if replies and "chosen" not in paired:
         last = last or _response(row.take("response", *names_for("response", config)))
@@ -102,11 +101,12 @@ def read_example(
     if tools := tool_schemas(row.get(name)) if name else []:
         row.take("tools", name)
     task = Task(prompt, answer, values)
-    turns = [*system, *conversation, *(last if replies else ())]
+    turns = swift.with_tagged_images([*system, *conversation, *(last if replies else ())])
     example = Example(task, turns, images, videos, tools, _variables(row), swift.declared_objects(row), row.roles)
     if replies < 2:
         return example
-    chosen, rejected = ([*system, *one] for one in pairs.conversations(conversation, last, paired, row))
+    both = pairs.conversations(conversation, last, paired, row)
+    chosen, rejected = (swift.with_tagged_images([*system, *one]) for one in both)
     other = replace(example, turns=rejected, images=row.take("images", "rejected_images") or images)
     return replace(example, turns=chosen, rejected=other)
 

@@ -29,8 +29,12 @@ def turns(turn: Message) -> list[Message]:
     return [question, reply] if "assistant" in turn else [without(turn, asking) | question]
 
 
-def with_tagged_images(turn: Message) -> Message:
+def with_tagged_images(conversation: list[Message]) -> list[Message]:
     """A question may hold an image's path between tags, as the first Qwen-VL's files do too."""
+    return list(map(_with_tags_as_parts, conversation))
+
+
+def _with_tags_as_parts(turn: Message) -> Message:
     if turn["role"] != "user" or not isinstance(turn["content"], str):
         return turn
     pieces = _TAGGED_IMAGE.split(turn["content"])
