@@ -23,6 +23,7 @@ from support import (
     relative_error,
     request_for,
     scored,
+    set_advantages,
 )
 
 from tapetum.memory.cache import page_bytes
@@ -143,7 +144,11 @@ def test_a_window_of_images_equals_one_pass_a_turn(checkpoint, family, average, 
 def test_each_episode_is_trained_behind_the_prompt_that_its_reset_gave(checkpoint, start):
     parts = assemble(checkpoint("qwen3_vl_moe"), mixed_rows()[:2], **GAME, **{"environment_kwargs.start": start})
     learner, engine = parts.learner_and_engine(parts.model())
-    groups = scored(parts, play(parts, engine))
+    groups = play(parts, engine)
+    for group in groups:  # no reward is its group's mean, which would leave that episode out
+        for number, episode in enumerate(group.episodes):
+            episode.reward = 2**number
+        set_advantages(group, parts.config.algorithm, 1000)
     trees = [tree for batch in learner.micro_batches(groups) for tree in batch.trees]
     assert len(trees) == (2 if start == "same" else 8) and all(tree.prompt.media for tree in trees)
     assert learner.update(groups, 0.0)["logprob_gap"] < 1e-5

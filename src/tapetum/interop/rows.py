@@ -96,7 +96,8 @@ def read_example(
         images = Numbered(hub.numbered_images(row))
     videos = row.take("videos", *names_for("videos", config))
     if isinstance(images, Numbered) and not images and videos is None and isinstance(prompt, str):
-        images = hub.image_by_path(row)
+        has_an_empty_one = any(str(name).strip().lower() in USUAL_NAMES["images"] for name in row.values)
+        images = images if has_an_empty_one else hub.image_by_path(row)
     name = row.first(["tools", "functions"])
     if tools := tool_schemas(row.get(name)) if name else []:
         row.take("tools", name)
