@@ -110,7 +110,8 @@ def test_smolvlm2_learns_the_order_of_frames(tmp_path):
 
 @pytest.mark.exhaustive
 def test_the_manuals_walk_through(tmp_path):
-    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/supervised.md").read_text(), re.S))
+    section = (ROOT / "docs/supervised.md").read_text().partition("## A walk through")[2]
+    script = "".join(re.findall(r"```sh\n(.*?)```", section, re.S))
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True)
     alone, grpo, distilled = (
