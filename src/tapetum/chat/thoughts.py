@@ -30,6 +30,13 @@ def answer_of(text: str, opened: bool = False) -> str:
     return text[slice(*answer_span(text, opened))]
 
 
+def unfenced_answer(text: str) -> str:
+    """JSON often comes in a code fence."""
+    answer = answer_of(text).strip()
+    is_fenced = answer.startswith("```") and answer[3:].endswith("```")
+    return answer[3:-3].removeprefix("json").strip() if is_fenced else answer
+
+
 def without_marks(thought: str) -> str:
     return _CLOSES.sub("", _OPENS.sub("", thought)).strip()
 

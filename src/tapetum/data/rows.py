@@ -1,7 +1,6 @@
 """A row into chat messages and the media that they show."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -183,12 +182,15 @@ class RowReader:
         """A column that repeats what is shown is harmless, and so is a name that no file has."""
         if self.config.columns.images is not None or self.reading.teacher:
             return
-        roles = chain(*example.roles.values())
-        known = set(
-            map(str.lower, [*self.config.ignore, "teacher_images", *names_for("response", self.config), *roles])
+        used = chain(
+            self.config.ignore, ["teacher_images"], names_for("response", self.config), *example.roles.values()
         )
+        known = set(map(str.lower, used))
+        cells = _unknown(example.task.columns, known)
         is_blind = not media and self.reading.needs_prompt  # so fainter signs count too
-        for column, cell in _unused_cells(example.task.columns, known, folders if is_blind else None):
+        if is_blind:
+            cells |= _unknown(_nested_files(cells, folders), known)
+        for column, cell in cells.items():
             is_named_so = is_blind and isinstance(cell, str) and cell and _IMAGE_COLUMN.fullmatch(column.strip())
             if not (is_named_so or looks_like_media(cell)):
                 continue
@@ -204,22 +206,14 @@ class RowReader:
                 )
 
 
-def _unused_cells(
-    values: dict[str, Any], known: set[str], folders: tuple[Path, ...] | None
-) -> Iterator[tuple[str, Any]]:
-    """With `folders`, also the files that an object in a cell names."""
-    for column, cell in values.items():
-        if str(column).strip().lower() in known:
-            continue
-        yield str(column), cell
-        for key, inner in cell.items() if isinstance(cell, dict) else ():
-            if (
-                folders
-                and f"{column}.{key}".lower() not in known
-                and isinstance(inner, str)
-                and holds_media(inner, folders)
-            ):
-                yield f"{column}.{key}", inner
+def _unknown(cells: dict[str, Any], known: set[str]) -> dict[str, Any]:
+    return {str(name): cell for name, cell in cells.items() if str(name).strip().lower() not in known}
+
+
+def _nested_files(cells: dict[str, Any], folders: tuple[Path, ...]) -> dict[str, Any]:
+    objects = {name: cell for name, cell in cells.items() if isinstance(cell, dict)}
+    inner = {f"{name}.{key}": one for name, cell in objects.items() for key, one in cell.items()}
+    return {name: one for name, one in inner.items() if isinstance(one, str) and holds_media(one, folders)}
 
 
 def _names(values: dict[str, Any]) -> str:

@@ -32,8 +32,7 @@ def _logprobs(draft: Draft) -> dict[str, Any] | None:
 
 
 def _calls(reply: Reply) -> list[dict[str, Any]]:
-    functions = [{"name": one.name, "arguments": json.dumps(one.arguments, ensure_ascii=False)} for one in reply.calls]
-    return [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": one} for one in functions]
+    return [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": one} for one in reply.functions]
 
 
 def whole(drafts: list[Draft]) -> dict[str, Any]:

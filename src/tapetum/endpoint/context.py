@@ -72,11 +72,10 @@ class Renderer:
         return Rendered(texts, processed)
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
-        effort = chat.parameters.reasoning_effort
-        implied = (
-            {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        )  # as in vLLM
-        implied = {name: value for name, value in implied.items() if self.builder.template.reads(name)}
+        implied: dict[str, Any] = {}
+        if (effort := chat.parameters.reasoning_effort) is not None:  # as in vLLM
+            offered = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            implied = {name: value for name, value in offered.items() if self.builder.template.reads(name)}
         return {**self.variables, **implied, **self._as_text(chat.parameters.chat_template_kwargs)}
 
     def _for_template(self, messages: list[Message]) -> list[Message]:

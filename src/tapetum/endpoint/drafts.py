@@ -1,6 +1,7 @@
 """A reply as its client gets it, in part or whole."""
 
 import asyncio
+import json
 import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ class Reply(NamedTuple):
     finish_reason: str | None = None
     spoils_a_call: bool = False
     misfit: str = ""  # how it fails the request's `response_format`
+
+    @property
+    def functions(self) -> list[dict[str, str]]:
+        """Its calls, as both of OpenAI's APIs spell them."""
+        return [{"name": one.name, "arguments": json.dumps(one.arguments, ensure_ascii=False)} for one in self.calls]
 
 
 @dataclass(eq=False)

@@ -88,9 +88,8 @@ class _Response:
         items = [self.text_item("thought", reply.thought)] if reply.thought else []
         if reply.content or not reply.calls:
             items.append(self.text_item("content", reply.content))
-        for number, call in enumerate(reply.calls):
+        for number, function in enumerate(reply.functions):
             ids = {"id": f"fc_{self.id}{number}", "call_id": f"call_{self.id}{number}"}
-            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
             items.append({"type": "function_call", **ids, **function, "status": "completed"})
         return items
 

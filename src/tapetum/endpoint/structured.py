@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 from pydantic_core import from_json
 
-from tapetum.chat.thoughts import answer_of
+from tapetum.chat.thoughts import unfenced_answer
 from tapetum.errors import brief
 
 if TYPE_CHECKING:
@@ -58,9 +58,7 @@ class ResponseFormat(BaseModel):
 
     def read(self, reply: str) -> str:
         """Its JSON, without any thought or code fence. A ValueError says why there is none."""
-        text = answer_of(reply).strip()
-        if text.startswith("```") and text.endswith("```"):
-            text = text[3:-3].removeprefix("json").strip()
+        text = unfenced_answer(reply)
         try:
             value = from_json(text, allow_inf_nan=False)
         except ValueError as error:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from tapetum.chat.thoughts import answer_of
+from tapetum.chat.thoughts import unfenced_answer
 
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _MENTION = re.compile(rf"score[\s\"':=>\[]*(?:is\s+|of\s+)?({_NUMBER})", re.I)
@@ -31,8 +31,7 @@ VERDICT_FORMAT = {
 
 def read_score(reply: str, max_score: float) -> float | None:
     """From the JSON that was asked for. A server that ignores the format may end its text with `Score: N`."""
-    text = answer_of(reply).strip()
-    text = re.sub(r"\A```(?:json)?\s*(.*?)\s*```\Z", r"\1", text, flags=re.S)
+    text = unfenced_answer(reply)
     score: Any = None
     with suppress(ValueError, RecursionError):
         value = json.loads(text.removesuffix("."))

@@ -44,10 +44,8 @@ def _fields(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
         yield path, str(value).lower()
     elif value is not None:
         text = folded(as_text(value))
-        yield (
-            path,
-            Decimal(text.replace(",", "")) if isinstance(value, int | float) or _NUMBER.fullmatch(text) else text,
-        )
+        is_number = isinstance(value, int | float) or _NUMBER.fullmatch(text)
+        yield path, Decimal(text.replace(",", "")) if is_number else text
 
 
 def matching_share(given: Any, truth: Any) -> float:
