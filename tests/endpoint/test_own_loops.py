@@ -26,6 +26,7 @@ import tapetum
 from tapetum.algorithm.advantages import with_advantages
 from tapetum.algorithm.selection import minibatch
 from tapetum.cli import main
+from tapetum.evaluation.outcomes import Outcome, reward_metrics
 from tapetum.rollout.player import sampling_params
 from tapetum.run.folder import read_lines
 from tapetum.types import Sample, Verdict
@@ -227,6 +228,11 @@ def test_running_into_a_limit_does_not_help_an_evaluation(checkpoint, tmp_path):
     keys = {"data.eval": rows, "rollout.max_turns": 2, "rollout.max_new_tokens": 4, "agent": f"{AGENTS}:loses_points"}
     line = tapetum.evaluate(checkpoint(), **keys)
     assert line["reward"] == line["lowest_reward"] <= -1 and (line["failed"], line["cut_off"]) == (0, 1)
+
+
+def test_an_episode_that_was_cut_off_helps_no_term_of_a_reward():
+    results = [Outcome(Verdict(1.0, {"format": 1.0}), {}), Outcome(Verdict(cut_off=True), {})]
+    assert reward_metrics(results, lowest=0.0)["reward/format"] == 0.5
 
 
 @pytest.mark.slow

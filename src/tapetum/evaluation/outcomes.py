@@ -38,11 +38,11 @@ def reward_metrics(results: Sequence[Outcome], lowest: float | None = None) -> d
             terms[f"reward/{name}"].append(value)
     counted = [verdict for verdict in verdicts if verdict.score is not None or lowest is not None]
     rewards = [lowest or 0.0 if verdict.score is None else verdict.score for verdict in counted]
-    failed = sum(verdict.error is not None for verdict in counted)
+    unscored = sum(verdict.error is not None or verdict.cut_off for verdict in counted)
     cut_off = sum(verdict.cut_off for verdict in verdicts)
     return {
         "reward": fmean(rewards) if rewards else None,
-        **{name: fmean(values + failed * [min(0, *values)]) for name, values in terms.items()},
+        **{name: fmean(values + unscored * [min(0, *values)]) for name, values in terms.items()},
         "failed": sum(verdict.error is not None for verdict in verdicts),
         **({"cut_off": cut_off} if cut_off else {}),
         "retried": sum(verdict.retried for verdict in verdicts),
