@@ -62,8 +62,7 @@ SMALL_CARD = {"new_tokens": 512, "mean_length": 400, "side": 0}
 LORA = {"model.lora.rank": 16}
 THINKING = {"new_tokens": 8192, "mean_length": 3000, "side": 0, "steps": 2}
 STALE = {"rollout.max_staleness": 2}
-PACKED = {"model.packed": True}
-ON_VLLM = {"rollout.engine": "vllm", "rollout.vllm.transport": "ipc"}
+ON_VLLM = {"rollout.engine": "vllm"}
 FP8 = {"rollout.precision": "fp8"}
 RECIPE = {"algorithm.kl": 0.01, "algorithm.updates": 4, "model.train_vision": True}
 LONG_PROMPT = {"prompts": 4, "side": 704, "frames": 32, "steps": 3}
@@ -80,9 +79,9 @@ GPU = {
     "internvl": Workload("internvl", "2b", steps=3),
     "recipe": Workload("qwen3_vl", "2b", 256, 5, 2048, 0, mean_length=400, command_seeds=1, steps=2, keys=RECIPE),
     "reference-transformers": Workload(
-        "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers", **PACKED}
+        "qwen3_vl", "2b", trl=True, steps=3, keys={"model.implementation": "transformers"}
     ),
-    "gemma3-4b-lora": Workload("gemma3", "4b", trl=True, steps=3, keys=LORA | PACKED),
+    "gemma3-4b-lora": Workload("gemma3", "4b", trl=True, steps=3, keys=LORA),
     "qwen4-lora": Workload("qwen4", "2b", steps=3, keys=LORA),
     "short": Workload("qwen3_vl", "2b", 64, 8, 48, 0, mean_length=16, vllm=True, command_seeds=1, keys=LORA),
     "reference-vllm": Workload("qwen3_vl", "2b", command_seeds=1, steps=11, keys=ON_VLLM),

@@ -71,7 +71,7 @@ def test_sampling_ahead_and_on_another_device(checkpoint, tmp_path, keys):
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        *((family, {}) for family in ("smolvlm", "internvl", "llava_onevision", "gemma3", "glm4v")),
+        *((family, {}) for family in ("smolvlm", "internvl", "llava_onevision", "gemma3", "gemma4", "glm4v")),
         ("qwen3_vl", {"model.implementation": "transformers"}),
         ("qwen3_vl", {"algorithm.entropy": 0.01}),
         ("qwen3_vl", {"rollout.precision": "fp8"}),

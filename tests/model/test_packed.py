@@ -106,7 +106,7 @@ def test_what_our_attention_lacks_runs_padded_and_says_so(checkpoint, tmp_path, 
         assemble(folder, **keys, **PACKED).model()
     with caplog.at_level(logging.INFO, "tapetum"):
         assert not isinstance(assemble(folder, **keys).model(), PackedModel)
-    assert "runs on padded rows" in caplog.text or torch.cuda.is_available()
+    assert "runs on padded rows" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Find the parts of a model that transformers runs, from its config alone."""
 
 import inspect
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +9,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tapetum.errors import UserError
+from tapetum.model.architecture.delta_kernels import offered_to_transformers
 from tapetum.model.architecture.families import FAMILIES, Family
-from tapetum.utils.imports import hidden_module
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Where adapters from before transformers 4.52 or 5 have what it now holds under the first name.
@@ -29,10 +28,8 @@ def auto_class(config: Any) -> Any:
 
 
 def meta_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    # transformers chooses fla's kernels as it imports a model, and would then call them on a CPU too.
-    kernels = nullcontext() if torch.cuda.is_available() else hidden_module("fla")
     try:
-        with kernels, torch.device("meta"):
+        with offered_to_transformers(config.get_text_config()), torch.device("meta"):
             return auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     except Exception as error:  # building a model runs its own code
         raise UserError(

@@ -46,7 +46,7 @@ class HfLoader(ModelLoader):
     def _packed(self, model: HfModel) -> HfModel:
         """Where that can be."""
         wanted = self.settings.packed
-        if wanted is False or (wanted is None and torch.cuda.is_available()):
+        if wanted is False:
             return model
         try:
             return packed(model)

@@ -79,8 +79,7 @@ class NativeEngine(LocalEngine):
     def _prepare_drafts(self, group: SequenceGroup) -> None:
         """Drafts change rounding. So that a resumed run repeats to the bit, a CPU keeps none from an earlier batch."""
         runner, on_gpu = self.runner, self.model.device.type == "cuda"
-        wanted = self.rollout.speculate
-        if wanted is False or (wanted is None and on_gpu):
+        if not self.rollout.speculate:
             return
         if runner.drafter is None or not (on_gpu or self.scheduler.groups):
             runner.drafter = Drafter(self.model)
