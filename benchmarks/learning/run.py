@@ -35,9 +35,9 @@ OURS = {
 THEIRS = {"trl": "transformers", "trl-vllm": "vllm"}
 
 
-def command(arm, task, seed, steps, rows, output):
-    if arm in THEIRS:
-        return ["benchmarks.learning.trl_run", task, rows, output, seed, steps, THEIRS[arm]]
+def command(arm, task, seed, steps, rows, output, shared=False):
+    if arm in THEIRS:  # runs that share a GPU fit only in smaller micro-batches, which give the same gradient
+        return ["benchmarks.learning.trl_run", task, rows, output, seed, steps, THEIRS[arm], 4 if shared else 1]
     verb, own = OURS[arm]
     reward = f"{rewards.__file__}:{task}"
     keys = {
@@ -72,11 +72,11 @@ def curve_of(output):
     ]
 
 
-def train(folder, arm, task, seed, steps):
+def train(folder, arm, task, seed, steps, shared=False):
     """Gives the run's folder, or None if it failed."""
     output = folder / f"{arm}-{task}-{seed}-{steps}"
     shutil.rmtree(output, ignore_errors=True)
-    words = map(str, command(arm, task, seed, steps, folder / task, output))
+    words = map(str, command(arm, task, seed, steps, folder / task, output, shared))
     with output.with_name(f"{output.name}.log").open("w") as log:
         if subprocess.run([sys.executable, "-m", *words], stdout=log, stderr=log).returncode:
             print(f"{output.name} failed. See {log.name}", file=sys.stderr)
@@ -89,8 +89,8 @@ def keep(path, line):
         file.write(json.dumps(line) + "\n")
 
 
-def learn(folder, arm, task, seed):
-    if output := train(folder, arm, task, seed, TASKS[task].steps):
+def learn(folder, arm, task, seed, shared=False):
+    if output := train(folder, arm, task, seed, TASKS[task].steps, shared):
         keep(folder / "curves.jsonl", {"arm": arm, "task": task, "seed": seed, "curve": curve_of(output)})
     return output
 
@@ -119,7 +119,7 @@ def main():
     done = {(run["arm"], run["task"], run["seed"]) for run in read_lines(folder / "curves.jsonl")}
     wanted = [run for run in product(given.arms, given.tasks, given.seeds) if run not in done]
     with ThreadPoolExecutor(given.at_once) as pool:
-        finished = list(pool.map(lambda run: learn(folder, *run), wanted))
+        finished = list(pool.map(lambda run: learn(folder, *run, given.at_once > 1), wanted))
     if given.at_once > 1:
         timed = {(line["arm"], line["task"]) for line in read_lines(folder / "timings.jsonl")}
         finished += [time_alone(folder, *run) for run in product(given.arms, given.tasks) if run not in timed]

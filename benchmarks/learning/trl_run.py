@@ -68,7 +68,7 @@ def with_processor(folder):
     return folder
 
 
-def main(name, folder, output, seed, steps, engine="transformers"):
+def main(name, folder, output, seed, steps, engine="transformers", micro_batches=1):
     folder, output = Path(folder), Path(output)
     output.mkdir(parents=True)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for every decode length
@@ -88,7 +88,8 @@ def main(name, folder, output, seed, steps, engine="transformers"):
     sampler = sampler_settings(engine, [model.config.image_token_id], VLLM_GIB, 512)
     config = GRPOConfig(
         output, max_steps=int(steps), seed=int(seed), num_generations=settings.GROUP,
-        per_device_train_batch_size=settings.PROMPTS * settings.GROUP, max_completion_length=TASKS[name].new_tokens,
+        per_device_train_batch_size=settings.PROMPTS * settings.GROUP // int(micro_batches),
+        gradient_accumulation_steps=int(micro_batches), max_completion_length=TASKS[name].new_tokens,
         learning_rate=settings.LEARNING_RATE, lr_scheduler_type="constant", gradient_checkpointing=False, bf16=CUDA,
         use_cpu=not CUDA, beta=0.0, report_to="none", save_strategy="no", disable_tqdm=True, **sampler,
     )  # fmt: skip

@@ -15,7 +15,7 @@ class Agent:
     """A worker's service, which plays one episode at a time."""
 
     def __init__(self, code: Any, base_url: str) -> None:
-        os.nice(5)  # hundreds of clients encode images at once, and must not hold up the sampler's thread
+        os.nice(15)  # hundreds of clients encode images at once. The sampler and the image workers go first
         self.code = code
         self.base_url = base_url
         self.function = find(code)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tapetum.config.schema import LoraConfig
 from tapetum.errors import UserError
@@ -14,6 +14,7 @@ from tapetum.model.architecture.spec import Spec
 from tapetum.model.architecture.structure import auto_class, meta_model
 from tapetum.model.files.adapter import Adapter
 from tapetum.model.hf.model import HfModel
+from tapetum.model.hf.modules import Linear, replace_modules
 from tapetum.model.hf.probe import NotPackable, packed
 from tapetum.model.loader import ModelLoader
 from tapetum.model.lora import Lora, lora_choice, start_from
@@ -41,7 +42,7 @@ class HfLoader(ModelLoader):
 
     def skeleton(self, from_config: bool = False) -> HfModel:
         inner = meta_model(self.spec.config, self.dtype, self.spec.trust_remote_code)
-        return self._adapted(HfModel(inner, self.spec, self.dtype, self.pretrained.banned))
+        return self._adapted(self._wrapped(inner))
 
     def _packed(self, model: HfModel) -> HfModel:
         """Where that can be."""
@@ -62,7 +63,12 @@ class HfLoader(ModelLoader):
         inner = _read_weights(self.pretrained.source.folder, self.spec, self.dtype)
         if self.pretrained.adapter is not None:
             _apply_fixed(inner, self.spec, self.pretrained.adapter)
-        return HfModel(inner, self.spec, self.dtype, self.pretrained.banned)
+        return self._wrapped(inner)
+
+    def _wrapped(self, inner: Any) -> HfModel:
+        model = HfModel(inner, self.spec, self.dtype, self.pretrained.banned)
+        replace_modules(model.layers)
+        return model
 
     def _adapted(self, model: HfModel) -> HfModel:
         """Whatever is neither tower nor language model, such as an audio encoder, stays frozen."""
@@ -115,23 +121,14 @@ def _apply_fixed(inner: Any, spec: Spec, adapter: Adapter) -> None:
         weight.copy_(round_unbiased(value if pair is None else pair.added_to(value), weight.dtype, name))
 
 
-def _with_lora(linear: Any, inputs: tuple[Tensor], out: Tensor) -> Tensor:
-    return linear.lora(inputs[0].flatten(0, -2), out.flatten(0, -2).clone()).view_as(out)
-
-
 def _add_lora(model: HfModel, settings: LoraConfig, adapter: Adapter | None, seed: int) -> None:
-    """As on the native path, routers and routed experts get none."""
-    linears = {
-        name: module
-        for name, module in model.layers.named_modules(prefix=model.spec.family.layer_prefix.removesuffix("."))
-        if type(module) is nn.Linear and not {"experts", "router", "gate", "shared_expert_gate"} & set(name.split("."))
-    }
+    modules = model.layers.named_modules(prefix=model.spec.family.layer_prefix.removesuffix("."))
+    linears = {name: module for name, module in modules if isinstance(module, Linear)}
     rank, factor, chosen = lora_choice(model.spec.family, list(linears), settings, adapter)
     generator = torch.Generator().manual_seed(seed)
     for name, linear in linears.items():
         if name in chosen:
             linear.lora = lora = Lora(linear.weight, [linear.out_features], [True], rank, factor, generator)
-            linear.register_forward_hook(_with_lora)
             if adapter is not None:
                 start_from(adapter, name, lora.pairs()[0])
 
