@@ -1,5 +1,6 @@
 """The processes that prepare images beside a GPU, started here on any device."""
 
+import asyncio
 import dataclasses
 from unittest import mock
 
@@ -11,6 +12,7 @@ from support import ROOT, assemble, build_problems, encoded, final_weights, imag
 from tapetum.data.preprocessor import Preprocessor
 from tapetum.errors import RowError
 from tapetum.trainer import parts as trainer_parts
+from tapetum.workers.pool import Machines
 
 
 @pytest.fixture
@@ -83,3 +85,18 @@ def test_a_prompt_without_its_pixels_comes_from_them_too(checkpoint, start_worke
     (item,) = parts.thread.run(dataset.build(0)).prompt.media
     assert not item.pixels.numel() and parts.thread.run(dataset.pixels(0))[item.key].numel()
     assert not spies[0].called
+
+
+def test_they_take_over_the_rest_of_a_batch_once_they_have_started():
+    class Pool:
+        async def call(self, timeout, function, *arguments):
+            for _ in range(10):  # a start takes several exchanges
+                await asyncio.sleep(0)
+            return "there"
+
+    async def batch():
+        preprocess = Preprocessor(mock.Mock(), 2, machines=Machines(lambda *_: Pool()))
+        return await asyncio.gather(*(preprocess(lambda _: "here") for _ in range(32)))
+
+    places = asyncio.run(batch())
+    assert places[0] == "here" and set(places[12:]) == {"there"}

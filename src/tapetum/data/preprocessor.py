@@ -40,6 +40,7 @@ class Preprocessor:
         self.workers = workers
         self._pool = None
         self._started: asyncio.Future[Any] | None = None
+        self._in_turn = asyncio.Lock()
         if workers:
             settings = builder.pretrained.settings, builder.config, builder.keep_images, builder.process.keep_png
             self._pool = machines.pool("data", partial(_worker_builder, *settings), workers, True, _VARIABLES, pin)
@@ -51,7 +52,11 @@ class Preprocessor:
         """
         if self._pool is not None:
             self._started = self._started or asyncio.ensure_future(self._pool.call(None, bool))
-            if self._started.done() and not self._started.cancelled() and not self._started.exception():
+            async with self._in_turn:  # a whole batch done here at once would keep the loop from hearing of the start
+                if not self._started.done():
+                    await asyncio.sleep(0)
+                    return function(self.builder, *arguments)
+            if not self._started.cancelled() and not self._started.exception():
                 with suppress(CallFailed, UserError, TypeError):  # the last, from a row that cannot be pickled
                     return await self._pool.call(None, function, *arguments)
         return function(self.builder, *arguments)
