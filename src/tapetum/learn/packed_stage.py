@@ -39,5 +39,5 @@ class PackedStage(BaseStage):
         return score_targets(model, hidden.index_select(0, upload(places, model.device)), inputs)
 
 
-def stage_for(model: HfModel, share_prompts: bool = True) -> BaseStage:
-    return PackedStage(model) if isinstance(model, PackedModel) else HfStage(model, share_prompts)
+def stage_for(model: HfModel) -> BaseStage:
+    return PackedStage(model) if isinstance(model, PackedModel) else HfStage(model)

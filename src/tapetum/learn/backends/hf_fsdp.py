@@ -33,7 +33,7 @@ class HfFsdpBackend(FsdpBackend):
         """The policy first. A later call is for a frozen copy."""
         model = self._unsharded or self._load(self.loader).requires_grad_(False)
         self._unsharded = None
-        stage = stage_for(model, share_prompts=False)
+        stage = stage_for(model)
         shard_hf(stage, model, plan, self.meshes.root, keep_gathered)
         if model.features is not None:
             model.features = FeatureCache(model.features.tower, self.memory.features)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from tapetum.errors import UserError
 from tapetum.model.architecture.spec import Spec
@@ -103,12 +102,6 @@ class HfModel(TrainableModel):
     def trains_tower(self) -> bool:
         tower = self.tower()
         return tower is not None and any(weight.requires_grad for weight in tower.parameters())
-
-    @cached_property
-    def shares_prompts(self) -> bool:
-        """Gradients flow through cached keys and values. Other states are written in place."""
-        layers = DynamicCache(config=self.inner.config).layers
-        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
 
     def name_table(self) -> dict[str, Entry]:
         """The names are those of its modules. transformers knows the published ones."""
