@@ -23,6 +23,7 @@ from support import (
     mixed_rows,
     quick_train,
     sample,
+    samples_of,
     write_lines,
 )
 
