@@ -23,7 +23,6 @@ from support import (
     mixed_rows,
     quick_train,
     sample,
-    samples_of,
     write_lines,
 )
 
@@ -105,7 +104,7 @@ def test_work_is_shared_dropped_and_chunked(checkpoint, monkeypatch):
     assert [rows for rows, _ in batches[2:]] == [3, 9, 6, 6, 6, 3, 3, 3, 3]  # after the two passes that check the head
     batches.clear()
     learner.accumulate(groups, learner.micro_batches(groups))
-    assert sum(rows for rows, _ in batches) == len(samples_of(groups))
+    assert sum(rows for rows, _ in batches) == len(learner.minibatch(groups).samples)
     distinct = {item.key: item.tokens for group in groups for item in group.problem.prompt.media}
     assert model.features.encoded_tokens == sum(distinct.values()) and max(logits) == 12
 
