@@ -9,6 +9,7 @@ Runs that share a GPU slow each other unevenly. So with `--at-once`, a short run
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,8 @@ OURS = {
     ),
 }
 THEIRS = {"trl": "transformers", "trl-vllm": "vllm"}
+# Otherwise glibc gives a batch's pixels back, and two thirds of TRL's image processing goes to faulting them in again.
+KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 def command(arm, task, seed, steps, rows, output, shared=False):
@@ -77,8 +80,9 @@ def train(folder, arm, task, seed, steps, shared=False):
     output = folder / f"{arm}-{task}-{seed}-{steps}"
     shutil.rmtree(output, ignore_errors=True)
     words = map(str, command(arm, task, seed, steps, folder / task, output, shared))
+    variables = os.environ | (KEEP_HEAP if arm in THEIRS else {})
     with output.with_name(f"{output.name}.log").open("w") as log:
-        if subprocess.run([sys.executable, "-m", *words], stdout=log, stderr=log).returncode:
+        if subprocess.run([sys.executable, "-m", *words], stdout=log, stderr=log, env=variables).returncode:
             print(f"{output.name} failed. See {log.name}", file=sys.stderr)
             return None
     return output
