@@ -6,6 +6,7 @@ from support import QUICK, arguments, image_rows_file, mixed_rows, quick_train, 
 
 import tapetum
 from tapetum.cli import main
+from tapetum.run import kept
 from tapetum.run.folder import read_lines
 
 ONE_STEP = {"steps": 1, "rollout.group": 8, "algorithm.advantage": "dr_grpo"}
@@ -134,3 +135,16 @@ def test_a_reward_given_to_evaluate_scores_every_set(checkpoint, tmp_path):
     small = {key: value for key, value in QUICK.items() if key.startswith(("rollout", "scoring"))}
     line = tapetum.evaluate(checkpoint(), reward=lambda completions: [7.0], **small, **{"data.eval": held_out})
     assert (line["own/reward"], line["other/reward"]) == (0, 7)
+
+
+@pytest.mark.parametrize("unscored", ["failed", "cut_off"])
+def test_best_counts_unscored_episodes_at_a_lowest_reward_that_came_later(tmp_path, monkeypatch, unscored):
+    """Step 1 has two of four at -1, which was the lowest then. At -5 its mean is -3."""
+    monkeypatch.setattr(kept, "_saved", lambda run: [1, 2])
+    same = {"rows": 4, "held_out": "a"}
+    lines = [
+        {"step": 1, "reward": -1, "lowest_reward": -1, unscored: 2, **same},
+        {"step": 2, "reward": -2, "lowest_reward": -5, **same},
+    ]
+    write_lines(tmp_path / "eval.jsonl", lines)
+    assert kept.best_steps(tmp_path, "reward") == [2]
