@@ -1,4 +1,4 @@
-"""The defaults on pretrained SmolVLM. With a GPU these run in bf16 on its kernels, and each takes under a minute."""
+"""The defaults on pretrained SmolVLM. With a GPU these run in bf16 on its kernels."""
 
 import json
 import random
