@@ -103,10 +103,12 @@ def test_a_hung_step_neither_delays_the_end_nor_outlives_it(checkpoint, tmp_path
         wait_for(lambda: not any(is_running(int(pid)) for pid in (tmp_path / "children").read_text().split()), 25)
 
 
-def test_a_judge_that_does_not_answer_does_not_delay_the_end(checkpoint, tmp_path):
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_judge_that_does_not_answer_does_not_delay_the_end(checkpoint, tmp_path, staleness):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         judge = f"[{{function: judge, kwargs: {{url: 'http://127.0.0.1:{listener.getsockname()[1]}/v1', model: m}}}}]"
-        with stuck_run(checkpoint(), tmp_path, reward=judge) as command, listener.accept()[0]:
+        keys = {"reward": judge, "rollout.max_staleness": staleness}
+        with stuck_run(checkpoint(), tmp_path, **keys) as command, listener.accept()[0]:
             command.send_signal(signal.SIGTERM)
             wait_for(lambda: command.poll() is not None, 25)
     assert command.returncode == 143
