@@ -42,6 +42,7 @@ def test_gradients_equal_transformers(checkpoint, family):
     student.assert_gradients(model)
 
 
+@pytest.mark.slow
 def test_a_teacher_sees_an_episodes_images_in_its_own_way(checkpoint, tmp_path):
     class Game:
         def reset(self, **row):

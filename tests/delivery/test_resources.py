@@ -59,12 +59,14 @@ def is_running(pid):
         (lambda completions, **columns: [game.score for game in columns["environments"]], 4),
     ],
 )
+@pytest.mark.slow
 def test_an_environments_globals_are_not_copied_for_its_rewards(checkpoint, tmp_path, reward, expected):
     (tmp_path / "game.py").write_text(GAME)
     run = quick_train(checkpoint(), None, tmp_path / "run", reward, environment=f"{tmp_path}/game.py:Game", steps=1)
     assert run.metrics[0]["reward"] == expected and not (tmp_path / "copied").exists()
 
 
+@pytest.mark.slow
 def test_an_evaluation_lets_go_of_its_episodes(checkpoint, tmp_path, monkeypatch):
     class Screens:
         def reset(self):
@@ -94,6 +96,7 @@ def stuck_run(model, tmp_path, **keys):
 
 
 @pytest.mark.parametrize(("number", "staleness"), [(signal.SIGTERM, 1), (signal.SIGKILL, 0)])
+@pytest.mark.slow
 def test_a_hung_step_neither_delays_the_end_nor_outlives_it(checkpoint, tmp_path, number, staleness):
     keys = {"environment": f"{tmp_path}/game.py:Stuck", "rollout.max_staleness": staleness}
     with stuck_run(checkpoint(), tmp_path, **keys) as command:
@@ -104,6 +107,7 @@ def test_a_hung_step_neither_delays_the_end_nor_outlives_it(checkpoint, tmp_path
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.slow
 def test_a_judge_that_does_not_answer_does_not_delay_the_end(checkpoint, tmp_path, staleness):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         judge = f"[{{function: judge, kwargs: {{url: 'http://127.0.0.1:{listener.getsockname()[1]}/v1', model: m}}}}]"

@@ -46,6 +46,7 @@ def files_that_hold(text, run):
     return [path.name for path in run.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_key_in_kwargs_is_written_nowhere(checkpoint, tmp_path, monkeypatch, capfd):
     monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
     train(checkpoint(), tmp_path, KEY, **{"log.wandb": "project"})

@@ -34,6 +34,7 @@ def bf16_model(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("implementation", ["native", "transformers"])
+@pytest.mark.slow
 def test_a_small_adapter_survives_its_merge_into_bf16(bf16_model, tmp_path, implementation):
     rows = answered_rows()[:3]
     keys = {**LORA, **SMALL_STEPS, "model.implementation": implementation}

@@ -30,6 +30,7 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU
 @pytest.mark.skipif(
     GPU or INTERPRETED or not importlib.util.find_spec("triton"), reason="the kernels run directly, or cannot"
 )
+@pytest.mark.slow
 def test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-qrs", "-p", "no:cacheprovider", __file__]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)

@@ -64,6 +64,7 @@ def gated_reward(folder):
     return f"{folder}/gated.py:reward"
 
 
+@pytest.mark.slow
 def test_one_process_then_two_ranks_then_one_again(checkpoint, tmp_path):
     """Through the Python API, with an evaluation, and with a reward that only the first rank has."""
 

@@ -44,6 +44,7 @@ def drawn_keys(seed):
         *(pytest.param(drawn_keys(seed), marks=pytest.mark.slow) for seed in range(8)),
     ],
 )
+@pytest.mark.slow
 def test_two_ranks_match_one_process(checkpoint, tmp_path, keys):
     rows = image_rows_file(tmp_path)
     keys = {"rollout.prompts": 4, "optim.lr": 1e-4, **keys}

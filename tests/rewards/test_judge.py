@@ -122,6 +122,7 @@ def test_openais_key_goes_only_to_its_own_address(server, tmp_path, capsys, monk
     assert [KEY in authorization for authorization, _ in server.requests] == [False, True]
 
 
+@pytest.mark.slow
 def test_the_judge_is_shown_what_reset_asked(checkpoint, tmp_path, server):
     class Quiz:
         def reset(self):

@@ -238,6 +238,7 @@ def test_the_demo_is_an_ordinary_config(checkpoint, tmp_path):
     assert len({(tmp_path / name / "rollouts/step-000001.jsonl").read_text() for name in ("demo", "copy")}) == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_and_trackers_get_the_metrics(checkpoint, tmp_path):
     keys = {"log.tensorboard": True, "log.wandb": "project", "steps": 3}
     command = [
