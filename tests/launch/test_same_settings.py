@@ -41,7 +41,7 @@ def drawn_keys(seed):
     "keys",
     [
         {"algorithm.advantage": "dr_grpo"},
-        *(pytest.param(drawn_keys(seed), marks=pytest.mark.slow) for seed in range(8)),
+        *map(drawn_keys, range(8)),
     ],
 )
 @pytest.mark.slow

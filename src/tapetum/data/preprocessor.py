@@ -52,11 +52,10 @@ class Preprocessor:
         """
         if self._pool is not None:
             self._started = self._started or asyncio.ensure_future(self._pool.call(None, bool))
-            async with self._in_turn:  # a whole batch done here at once would keep the loop from hearing of the start
-                if not self._started.done():
+            if not self._started.done():  # a whole batch done here at once would keep the loop from hearing of it
+                async with self._in_turn:
                     await asyncio.sleep(0)
-                    return function(self.builder, *arguments)
-            if not self._started.cancelled() and not self._started.exception():
+            if self._started.done() and not self._started.cancelled() and not self._started.exception():
                 with suppress(CallFailed, UserError, TypeError):  # the last, from a row that cannot be pickled
                     return await self._pool.call(None, function, *arguments)
         return function(self.builder, *arguments)

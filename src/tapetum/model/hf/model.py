@@ -170,12 +170,12 @@ class HfModel(TrainableModel):
         return types
 
     def extend(self, ids: Tensor, context: Context) -> tuple[Tensor, Context]:
-        """Hidden states for text that follows each row of `context`."""
+        """Hidden states for one more token of each row of `context`, as [rows, 1]."""
         mask = torch.cat([context.mask, torch.ones_like(ids)], 1)
-        positions = context.next_positions + torch.arange(ids.shape[1], device=ids.device)
+        positions = context.next_positions
         cache = {self._cache_name: context.cache}
         out = self.inner.base_model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, **cache)
-        return out[0], Context(context.cache, mask, positions[..., -1:] + 1)
+        return out[0], Context(context.cache, mask, positions + 1)
 
     def positions_of(self, ids: Array, mask: Array, media: Sequence[Media]) -> Tensor:
         """Always given, since a model with M-RoPE would otherwise reuse the offsets of its last batch."""
