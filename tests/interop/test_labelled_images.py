@@ -10,7 +10,9 @@ import tapetum
 from tapetum.chat.messages import text_of
 from tapetum.commands.predict import as_json
 from tapetum.config.data import DataConfig
+from tapetum.data.folders import media_files
 from tapetum.data.rows import RowReader
+from tapetum.data.tables import open_table
 from tapetum.errors import UserError
 from tapetum.interop.rows import Reading
 from tapetum.rewards.builtin import exact_match, multiple_choice
@@ -73,6 +75,63 @@ def test_a_folder_for_each_class(checkpoint, tmp_path):
 
     assert answers("data.train", tmp_path) == answers("data.train", tmp_path / "train") == [("cat", 1), ("dog", 1)]
     assert answers("data.eval", tmp_path) == answers("data.eval", tmp_path / "val") == [("dog", 1)]
+
+
+def labels_in(folder, names, key="data.train", split=""):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    table = open_table(f"{folder}{split}", key)
+    rows = [table.read(index) for index in range(len(table))]
+    assert all((root / row["image"]).is_file() for row, root in rows)
+    return [(Path(row["image"]).stem, row["label"]) for row, _ in rows]
+
+
+@pytest.mark.parametrize(
+    ("names", "train", "held_out"),
+    [
+        ("xray/xray/train/ill/1.png xray/xray/test/well/2.png", "ill", "well"),
+        ("Train/cat/1.png Test/dog/2.png", "cat", "dog"),
+        ("train/train/cat/1.png test/test/dog/2.png", "cat", "dog"),
+        ("train/n01/images/1.JPEG train/n01/n01_boxes.txt val/images/2.JPEG", "n01", None),
+        ("images/train/1.jpg labels/train/1.txt images/val/2.jpg", None, None),
+        ("train/images/1.jpg train/labels/1.txt valid/images/2.jpg", None, None),
+    ],
+)
+def test_published_folders_keep_their_splits_and_classes(tmp_path, names, train, held_out):
+    assert labels_in(tmp_path, names.split()) == [("1", train)]
+    assert labels_in(tmp_path, [], "data.eval") == [("2", held_out)]
+
+
+def test_folders_that_may_be_splits_or_classes_are_not_mixed(tmp_path):
+    with pytest.raises(UserError, match="could be Testing or cat"):
+        labels_in(tmp_path, ["scans/Training/cat/1.png", "scans/Testing/cat/2.png"])
+    assert labels_in(tmp_path, [], split="@Training") == [("1", "cat")]
+    with pytest.raises(UserError, match="has the splits testing, training"):
+        labels_in(tmp_path, [], split="@val")
+
+
+def test_a_train_is_a_vehicle(tmp_path):
+    assert labels_in(tmp_path, ["bus/1.png", "car/2.png", "train/3.png"]) == [
+        ("1", "bus"),
+        ("2", "car"),
+        ("3", "train"),
+    ]
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    labels_in(tmp_path, ["set/cat/1.png", "elsewhere/2.png"], split="@set")
+    (tmp_path / "set/dog").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "set/latest").symlink_to(tmp_path / "set/cat")
+    (tmp_path / "set/cat/again").symlink_to(tmp_path / "set")
+    assert labels_in(tmp_path / "set", []) == [("1", "cat"), ("2", "dog")]
+    assert list(media_files(str(tmp_path / "set"), "data.eval")) == ["cat/1.png", "dog/2.png"]
+
+
+def test_the_first_rows_hold_each_class_in_proportion(tmp_path):
+    names = [f"{label}/{number}.png" for label, size in (("bus", 20), ("car", 10)) for number in range(size)]
+    labels = [label for _, label in labels_in(tmp_path, names, "data.eval")]
+    assert len(labels) == 30 and sorted(labels[:6]) == ["bus"] * 4 + ["car"] * 2
 
 
 @pytest.mark.parametrize("column", ["file_name", "image_path"])

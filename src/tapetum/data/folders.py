@@ -10,6 +10,7 @@ from tapetum.data.files import READERS
 from tapetum.data.tables import may_hold_rows
 from tapetum.errors import UserError, brief
 from tapetum.interop.media import is_clip, is_still
+from tapetum.utils.files import files_under
 
 
 def media_files(source: Any, key: str) -> dict[str, Path] | None:
@@ -18,7 +19,7 @@ def media_files(source: Any, key: str) -> dict[str, Path] | None:
         return None
     path = Path(source).expanduser()
     if os.path.isdir(path):
-        named = {file.relative_to(path).as_posix(): file for file in sorted(path.rglob("*"))}
+        named = {file.relative_to(path).as_posix(): file for file in files_under(path)}
     else:
         matches = [str(path)] if os.path.exists(path) else sorted(glob.glob(str(path), recursive=True))
         start = os.path.commonpath([Path(match).parent for match in matches]) if matches else ""

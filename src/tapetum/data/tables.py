@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tapetum.config.data import is_list_of_paths
+from tapetum.data.class_folders import labelled_images
 from tapetum.data.files import READERS, JsonLines, Parquet, Shard, python_rows
+from tapetum.data.splits import SPLIT_NAMES, choose_split
 from tapetum.errors import RowError, UserError, brief
 from tapetum.interop.media import is_still
+from tapetum.utils.files import files_under
 
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_SPLITS = {"data.train": ["train"], "data.eval": ["validation", "val", "valid", "dev", "eval", "test"]}
 
 
 class Part(NamedTuple):
@@ -103,19 +105,12 @@ def open_table(source: Any, key: str) -> Table:
 
 def _wrap(rows: Any, name: str, key: str, split: str = "") -> Part:
     if isinstance(rows, Mapping) and type(rows).__name__ == "DatasetDict":
-        rows = rows[_choose_split(list(rows), split, name, key)]
+        rows = rows[choose_split(list(rows), split, name, key)]
     if hasattr(rows, "with_format") and hasattr(rows, "__len__"):
         return Part(name, Path.cwd(), rows if rows.format["type"] == "custom" else _Undecoded(rows))
     if not isinstance(rows, Sequence):
         raise UserError(f"{key} must be a path, a hub name, a Dataset or a list of rows, not {type(rows).__name__}")
     return Part(name, Path.cwd(), rows)
-
-
-def _choose_split(present: list[str], asked: str, name: str, key: str) -> str:
-    for split in [asked] if asked else _SPLITS.get(key, []):
-        if split in present:
-            return split
-    raise UserError(f"{key}: {name} has the splits {', '.join(present)}. Choose one with {name}@SPLIT.")
 
 
 def _open_named(source: str, key: str) -> list[Part]:
@@ -132,11 +127,11 @@ def _open_named(source: str, key: str) -> list[Part]:
 
         return [_wrap(load_from_disk(name), name, key, split)]
     if path.is_dir():
-        found = [
-            p for p in sorted(path.rglob("*")) if not any(part.startswith(".") for part in p.relative_to(path).parts)
-        ]
-        if not any(p.suffix.lower() in READERS for p in found) and (images := list(filter(is_still, found))):
-            return [_by_class(path, images, split, key)]
+        found = files_under(path, follow_links=False)  # a link beside rows leads to their media, or to other sets
+        has_rows = any(file.suffix.lower() in READERS for file in found)
+        if not has_rows and (images := list(filter(is_still, files_under(path)))):
+            folder, rows = labelled_images(path, images, split, key)
+            return [Part(str(folder), folder, rows)]
         return [_open_file(file, key) for file in _shards(path, found, split, key)]
     if path.suffix.lower() in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:[\w. -]+)?", name):
         raise UserError(f"{key}: there is no file or folder {brief(name, 300)}")
@@ -152,16 +147,6 @@ def _open_named(source: str, key: str) -> list[Part]:
         raise UserError(f"{key}: {name} is not a file or folder, and the hub did not give it: {error}") from error
 
 
-def _by_class(folder: Path, images: list[Path], split: str, key: str) -> Part:
-    """An image's label is the name of its folder, which may lie in that of a split."""
-    names = [image.relative_to(folder) for image in images]
-    tops = sorted({name.parts[0] for name in names})
-    if split or {*_SPLITS["data.train"], *_SPLITS["data.eval"]}.intersection(tops):
-        chosen = _choose_split(tops, split, str(folder), key)
-        folder, names = folder / chosen, [name.relative_to(chosen) for name in names if name.parts[0] == chosen]
-    return Part(str(folder), folder, [{"image": name.as_posix(), "label": name.parent.name or None} for name in names])
-
-
 def _shards(folder: Path, found: list[Path], split: str, key: str) -> list[Path]:
     """Files named after different splits are never mixed."""
     files = next((same for suffix in READERS if (same := [p for p in found if p.suffix.lower() == suffix])), None)
@@ -170,12 +155,12 @@ def _shards(folder: Path, found: list[Path], split: str, key: str) -> list[Path]
     by_split: dict[str, list[Path]] = {}
     for file in files:
         words = re.split(r"[\W_]+", str(file.relative_to(folder)).lower())
-        for name in {split.lower(), *_SPLITS["data.train"], *_SPLITS["data.eval"]}.intersection(words) - {""}:
+        for name in {split.lower(), *SPLIT_NAMES}.intersection(words) - {""}:
             by_split.setdefault(name, []).append(file)
     chosen = files
     only_training_rows = key == "data.eval" and list(by_split) == ["train"]
     if split or only_training_rows or (by_split and list(by_split.values()) != [files]):
-        chosen = by_split[_choose_split(sorted(by_split), split.lower(), str(folder), key)]
+        chosen = by_split[choose_split(sorted(by_split), split.lower(), str(folder), key)]
     accounted = {*chosen, *(file for name, own in by_split.items() for file in own)}
     stems = {file.with_suffix("") for file in accounted}  # the same rows are often saved in two formats
     others = [p for p in found if p.suffix.lower() in READERS and p.with_suffix("") not in stems]

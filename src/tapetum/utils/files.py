@@ -1,6 +1,7 @@
-"""Reading small files that may be damaged."""
+"""Listing files, and reading small ones that may be damaged."""
 
 import json
+import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -25,3 +26,20 @@ def checksum(path: Path) -> str:
         while chunk := file.read(2**22):
             value = zlib.crc32(chunk, value)
     return f"{value:08x}"
+
+
+def files_under(folder: Path, follow_links: bool = True) -> list[Path]:
+    """In order, but for hidden ones. A link to a folder that is listed anyway, or lies above, is passed over."""
+    files: list[Path] = []
+    listed = {folder.resolve()}
+    for root, folders, names in os.walk(folder, followlinks=follow_links):
+        here = Path(root)
+        files += (here / name for name in names if not name.startswith("."))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for link in [here / name for name in folders if (here / name).is_symlink()]:
+            target = link.resolve()
+            if listed.intersection([target, *target.parents]) or here.resolve().is_relative_to(target):
+                folders.remove(link.name)
+            else:
+                listed.add(target)
+    return sorted(files)
