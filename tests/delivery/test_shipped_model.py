@@ -48,6 +48,7 @@ def test_a_small_adapter_survives_its_merge_into_bf16(bf16_model, tmp_path, impl
     torch.testing.assert_close(final_weights(tmp_path / "again"), final_weights(run), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_small_adapter_survives_its_merge_into_four_bits(bf16_model, tmp_path):
     keys = {**LORA, **SMALL_STEPS, "model.quantize": "int4"}
     run = tapetum.sft(bf16_model, answered_rows()[:3], output=tmp_path / "run", **keys).path

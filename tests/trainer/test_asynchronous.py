@@ -173,6 +173,7 @@ def test_later_rows_are_prepared_behind_the_prefill(checkpoint, tmp_path, monkey
 
 
 @pytest.mark.parametrize("staleness", [1, 2])
+@pytest.mark.slow
 def test_a_slow_prompt_is_still_trained_on_within_the_lag(checkpoint, tmp_path, monkeypatch, staleness):
     rows, submit = image_rows_file(tmp_path), NativeEngine.submit
 
