@@ -192,6 +192,8 @@ def test_markers(build):
     a, b = noise(0), noise(1, (64, 64))
     swapped = build({"problem": "<image2> or <image 1>, <image2>?", "images": [a, b]})
     assert fingerprint(swapped) == fingerprint(build({"problem": "<image> or <image>, <image>?", "images": [b, a, b]}))
+    phi = build({"problem": "<|image_2|> or <|image_1|>, <|image_2|>?", "images": [a, b]})
+    assert fingerprint(phi) == fingerprint(swapped)
     assert f"user\n{PICTURE * 2}Which?" in build({"problem": "Which?", "images": [a, b]}).text
     for problem, images in (
         ("<image>", []),

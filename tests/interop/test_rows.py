@@ -354,6 +354,7 @@ VQA = {
         "Which is north?<",
         "maine",
     ),
+    "SQuAD": ({"answers": {"text": ["Maine"], "answer_start": [7]}}, "Which is north?<", ["Maine"]),
     "ChartQA": ({"label": ["Maine"], "human_or_machine": 0}, "Which is north?<", ["Maine"]),
 }
 

@@ -21,6 +21,7 @@ from tapetum.types import Task
 
 _IMAGE_COLUMN = re.compile(r"img|(image|img)[ _]?(url|path|file)", re.I)
 _MARKER = re.compile(r"<(image|video)[ _]?(\d{0,6})>")
+_PHI_MARKER = re.compile(r"<\|(image_\d{1,6})\|>")
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,7 @@ def _slots(kind: str, messages: list[Message]) -> list[dict[str, Any]]:
 def _cut_at_markers(part: dict[str, Any]) -> list[dict[str, Any]]:
     if part["type"] != "text":
         return [part]
-    pieces = _MARKER.split(part["text"])
+    pieces = _MARKER.split(_PHI_MARKER.sub(r"<\1>", part["text"]))
     parts: list[dict[str, Any]] = []
     for start in range(0, len(pieces), 3):
         text, *marker = pieces[start : start + 3]

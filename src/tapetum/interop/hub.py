@@ -26,8 +26,10 @@ def image_by_path(row: Columns) -> Any:
 
 
 def answer(row: Columns) -> Any:
-    """For a row without one under the usual names. VQAv2 lists its annotators' answers as objects."""
+    """For a row without one under the usual names. VQAv2 and SQuAD keep their annotators' answers in objects."""
     found = row.take("answer", "multiple_choice_answer", "correct_choice_idx", "answerKey", "answers", "label")
+    if isinstance(found, dict) and {"text", "answer_start"} <= found.keys():
+        return found["text"]
     if isinstance(found, list) and all(isinstance(item, dict) and "answer" in item for item in found):
         return list(dict.fromkeys(str(item["answer"]) for item in found))
     return getattr(found, "items", found) if isinstance(found, str) else found

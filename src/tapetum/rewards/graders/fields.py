@@ -1,6 +1,7 @@
 """Answers that are JSON, compared field by field."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from decimal import Decimal
@@ -38,16 +39,15 @@ def read_json(response: str) -> dict[str, Any] | list[Any] | None:
 
 
 def _comparable(value: Any) -> Any:
-    """The same tree, with each field as folded text or a number. A null stays, and is no field."""
+    """The same tree, with each field as folded text or a number. What is empty becomes None, and is no field."""
     if isinstance(value, dict):
         return dict(zip(value, map(_comparable, value.values()), strict=True))
     if isinstance(value, list):
         return list(map(_comparable, value))
     if isinstance(value, bool):
         return str(value).lower()
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)) or not (text := folded(as_text(value))):
         return None
-    text = folded(as_text(value))
     is_number = isinstance(value, int | float) or _NUMBER.fullmatch(text)
     return Decimal(text.replace(",", "")) if is_number else text
 
@@ -90,6 +90,8 @@ def _aligned(given: list[Any], truth: list[Any]) -> Overlap:
 def matching_share(given: Any, truth: Any) -> float:
     if given is None:
         return 0.0
+    if isinstance(truth, dict) and "gt_parse" in truth:  # Donut's sets, such as CORD, keep notes beside the fields
+        given, truth = given.get("gt_parse", given) if isinstance(given, dict) else given, truth["gt_parse"]
     given, truth = _comparable(given), _comparable(truth)
     equal, paired = _overlap(given, truth)
     fields = _count(given) + _count(truth) - paired
