@@ -8,9 +8,10 @@ import json
 import operator
 
 import pytest
-from support import assemble, build_problems, encoded, noise, quick_train
+from support import assemble, build_problems, encoded, noise, quick_train, write_lines
 from templates import as_trained, wearing
 
+from tapetum.cli import main
 from tapetum.errors import RowError, UserError
 
 PNG = base64.b64encode(encoded(noise(0))).decode()
@@ -364,6 +365,34 @@ def test_the_hubs_question_sets(checkpoint, name):
     columns, text, answer = VQA[name]
     (problem,) = build_problems(assemble(checkpoint(), [{"question": "Which is north?", **columns}]))
     assert f"user\n{text}" in problem.text and problem.task.answer == answer
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "in_other_rows", "answer"),
+    [
+        (["1", "2", "3"], "1", "0", "B"),
+        (["1", "2", "3"], "1", "Ohio", "1"),
+        (["1", "2", "3"], 1, 0, "B"),
+        (["1", "2", "3"], 1, "Ohio", 1),
+        (["C", "A", "B"], "A", "B", "A"),
+        (["C", "A", "B"], "A", "Ohio", "A"),
+    ],
+)
+def test_an_answer_with_two_readings_follows_its_set(checkpoint, options, given, in_other_rows, answer):
+    other = {"question": "North?", "options": ["Ohio", "Maine"], "answer": in_other_rows}
+    rows = [{"question": "Which?", "options": options, "answer": given}, other]
+    problem = build_problems(assemble(checkpoint(), rows))[0]
+    assert problem.task.answer == answer
+    assert (f"A. {options[0]}" in problem.text) == (in_other_rows != "Ohio")
+
+
+def test_score_reads_such_an_answer_as_training_does(tmp_path, capsys):
+    rows = [
+        {"question": "Legs?", "options": ["1", "2", "3"], "answer": "1", "response": "B"},
+        {"question": "North?", "options": ["Ohio", "Maine"], "answer": "1", "response": "A"},
+    ]
+    assert main(["score", str(write_lines(tmp_path / "rows.jsonl", rows)), "reward=exact_match"]) == 0
+    assert [json.loads(line)["reward"] for line in capsys.readouterr().out.splitlines()] == [1, 0]
 
 
 @pytest.mark.parametrize(

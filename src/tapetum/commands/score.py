@@ -10,7 +10,7 @@ from tapetum.data.rows import RowReader
 from tapetum.data.tables import Table, open_table
 from tapetum.errors import RowError, UserError, as_text, brief
 from tapetum.interop.cells import cell_named
-from tapetum.interop.rows import Reading, read_example
+from tapetum.interop.rows import Reading, read_example, usual_answer_form
 from tapetum.rewards.scorer import Scorer
 from tapetum.types import Answer, RowImage, Task
 from tapetum.utils.event_loop import EventLoopThread, in_order
@@ -52,7 +52,7 @@ def _not_kept() -> None:
 
 
 def _from_row(
-    table: Table, index: int, config: Config, builder: "PromptBuilder | None"
+    table: Table, index: int, config: Config, reading: Reading, builder: "PromptBuilder | None"
 ) -> Iterator[tuple[Task, Answer]]:
     row, folder = table.read(index)
     column = config.data.columns.response or "response"
@@ -62,10 +62,10 @@ def _from_row(
             yield from _from_record(row)
             return
         raise RowError(f"no text under {column}; the columns are {brief(list(row))}")
-    example = read_example(row, config.data)
+    example = read_example(row, config.data, reading)
     task = example.task
     if builder is not None and example.images:
-        task = builder.problem(index, RowReader(config.data, Reading(needs_prompt=False))(row, folder)).task
+        task = builder.problem(index, RowReader(config.data, reading)(row, folder)).task
     elif config.data.boxes == "pixels" and builder is None and any(one.function == "box_iou" for one in config.reward):
         raise UserError("data.boxes=pixels needs model.path, whose coordinates the responses are in")
     yield (
@@ -82,10 +82,11 @@ def score(path: str, config: Config, show: Callable[[str], None]) -> None:
     """With `model.path`, its tokenizer gives the ids, and its processor the images' sizes."""
     builder = _builder(config)
     table = open_table(path, "responses")
+    reading = Reading(needs_prompt=False, answer_form=usual_answer_form(table.head(), config.data))
     written = []
     for index in range(len(table)):
         try:
-            for task, answer in _from_row(table, index, config, builder):
+            for task, answer in _from_row(table, index, config, reading, builder):
                 if answer.ids is None and builder is not None:
                     answer = answer._replace(ids=builder.tokenizer(answer.text, add_special_tokens=False)["input_ids"])
                 written.append(_Written(table.where(index), task, answer))

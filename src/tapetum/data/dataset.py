@@ -11,14 +11,14 @@ from itertools import accumulate
 from torch import Tensor
 
 from tapetum.config.data import DataSource
-from tapetum.data.digest import VETTED_ROWS, data_digest, digest_version
+from tapetum.data.digest import data_digest, digest_version
 from tapetum.data.preprocessor import Preprocessor
 from tapetum.data.prompts import PromptBuilder
 from tapetum.data.replies import may_be_in_doubt, problem_with_replies
 from tapetum.data.rows import Row, RowReader
-from tapetum.data.tables import open_table
+from tapetum.data.tables import VETTED_ROWS, open_table
 from tapetum.errors import RowError, UserError, brief
-from tapetum.interop.rows import Reading
+from tapetum.interop.rows import Reading, usual_answer_form
 from tapetum.types import Episode, Origin, Problem, Segment
 
 _MOST_OPENED = 16
@@ -43,7 +43,8 @@ class RowSet:
         self.builder = builder
         self.config = builder.config.reading(source)
         self.table = open_table(source.path, key)
-        self.reader = RowReader(self.config, reading)
+        form = usual_answer_form(self.table.head(), self.config)
+        self.reader = RowReader(self.config, reading._replace(answer_form=form))
         self.roles = ""  # which columns fill which, once `vet` has seen the first rows
 
     def __len__(self) -> int:

@@ -12,11 +12,9 @@ from typing import Any
 from tapetum.config.data import DataConfig
 from tapetum.config.syntax import load_yaml
 from tapetum.data.rows import RowReader
-from tapetum.data.tables import Table
+from tapetum.data.tables import VETTED_ROWS, Table
 from tapetum.errors import RowError
 from tapetum.interop.cells import cell_named
-
-VETTED_ROWS = 1000
 
 
 def data_digest(table: Table, reader: RowReader, rows: int, version: int = 2) -> str:

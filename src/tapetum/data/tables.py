@@ -6,7 +6,7 @@ import json
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, islice
 from pathlib import Path
@@ -22,6 +22,7 @@ from tapetum.errors import RowError, UserError, brief
 from tapetum.interop.media import is_still
 from tapetum.utils.files import files_under
 
+VETTED_ROWS = 1000
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 
@@ -53,6 +54,12 @@ class Table:
         if not isinstance(row, Mapping):
             raise RowError(f"a row must map column names to values, and this is {type(row).__name__}")
         return dict(row), part.folder
+
+    def head(self) -> Iterator[dict[str, Any]]:
+        """Those of the vetted rows that can be read."""
+        for index in range(min(len(self), VETTED_ROWS)):
+            with suppress(RowError):
+                yield self.read(index)[0]
 
     def digest(self, rows: int) -> bytes:
         """A digest of the files as they were with that many rows, if rows or files have only been appended since.

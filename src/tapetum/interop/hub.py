@@ -2,7 +2,7 @@
 
 import re
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from tapetum.errors import RowError, brief
 from tapetum.interop.cells import Columns, parse_structure, present
@@ -11,6 +11,8 @@ from tapetum.types import Label
 
 _LETTERED_OPTION = re.compile(r"(?i:(?:option|choice)[ _]?([a-z]))|([A-Z])")
 _NUMBERED_IMAGE = re.compile(r"image[ _]?(\d{1,3})")
+
+AnswerForm: TypeAlias = Literal["text", "index", "letter"]  # how an answer names its option
 
 
 def numbered_images(row: Columns) -> dict[int, Any]:
@@ -57,7 +59,30 @@ def _options(row: Columns) -> tuple[list[str], list[Any], list[str]]:
     return names, list(map(row.get, names)), []
 
 
-def with_options(question: str, given: Any, row: Columns) -> tuple[str, Any]:
+def _places(given: Any, options: list[Any]) -> dict[AnswerForm, int]:
+    """The option that the answer names in each form that it may have, the likeliest form first."""
+    texts = list(map(str, options))
+    letters = list(ascii_uppercase[: len(options)])
+    places: dict[AnswerForm, int] = {}
+    if type(given) in (int, Label) and options and isinstance(options[0], str):
+        places["index"] = given
+    if isinstance(given, str) and given.strip("(). ") in letters:
+        places["letter"] = letters.index(given.strip("(). "))
+    if str(given) in texts:
+        places["text"] = texts.index(str(given))
+    if isinstance(given, str) and given.isdecimal():
+        places["index"] = int(given[:9])
+    return places
+
+
+def only_form(given: Any, row: Columns) -> AnswerForm | None:
+    """None where the row leaves it open, as the answer 1 does among the options 1, 2 and 3."""
+    _, options, labels = _options(row)
+    forms = [form for form, place in _places(given, options).items() if place in range(len(options))]
+    return forms[0] if len(forms) == 1 and not labels else None
+
+
+def with_options(question: str, given: Any, row: Columns, usual: AnswerForm | None) -> tuple[str, Any]:
     """An answer that is an option's letter or index means nothing without the options. It becomes the letter."""
     names, options, labels = _options(row)
     if not 1 < len(options) <= len(ascii_uppercase) or not all(isinstance(one, str | int | float) for one in options):
@@ -71,14 +96,12 @@ def with_options(question: str, given: Any, row: Columns) -> tuple[str, Any]:
         given = letters[index]
     elif isinstance(given, Label) and given.name in texts:  # the options are some of the classes
         index = texts.index(given.name)
-    elif type(given) in (int, Label) and isinstance(options[0], str):
-        index = given
-    elif isinstance(given, str) and given.isdecimal() and given not in texts:
-        index = int(given[:9])
-    elif isinstance(given, str) and given.strip("(). ") in letters:
-        index = letters.index(given.strip("(). "))
     else:
-        return question, given
+        places = _places(given, options)
+        form = usual if usual in places else next(iter(places), None)
+        if form is None or form == "text":
+            return question, given
+        index = places[form]
     if index not in range(len(options)):
         raise RowError(f"its answer {brief(given)} is not the index, from 0, of one of its {len(options)} {names[0]}")
     for name in names:

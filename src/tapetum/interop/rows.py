@@ -1,6 +1,7 @@
 """A row in any tool's layout into one `Example`."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ class Reading(NamedTuple):
     replies: int = 0  # none, one to learn, or a chosen and a rejected one
     teacher: bool = False  # `teacher_prompt` and `teacher_images` stand in for the student's
     needs_prompt: bool = True  # an environment may give it
+    answer_form: hub.AnswerForm | None = None  # the set's, for rows that leave theirs open
 
 
 _AS_PROMPT = Reading()
@@ -58,6 +60,16 @@ class Example:
 def names_for(role: str, config: DataConfig) -> list[str]:
     chosen = getattr(config.columns, role)
     return USUAL_NAMES[role] if chosen is None else [chosen]
+
+
+def usual_answer_form(rows: Iterable[dict[str, Any]], config: DataConfig) -> hub.AnswerForm | None:
+    forms: Counter[hub.AnswerForm] = Counter()
+    for values in rows:
+        row = Columns(values, config.ignore)
+        answer = row.take("answer", *names_for("answer", config))
+        if form := hub.only_form(hub.answer(row) if answer is None else answer, row):
+            forms[form] += 1
+    return forms.most_common(1)[0][0] if forms else None
 
 
 def read_example(
@@ -84,7 +96,7 @@ def read_example(
         answer = hub.answer(row)
     earlier = []
     if isinstance(prompt, str):
-        prompt, answer = hub.with_options(prompt, answer, extras)
+        prompt, answer = hub.with_options(prompt, answer, extras, reading.answer_form)
         earlier = llama_factory.history(extras, required=column in ("query", "instruction"))
     conversation = [*earlier, *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
     system = _system(extras, column) if conversation and conversation[0]["role"] != "system" else []

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
-from tapetum.data.digest import VETTED_ROWS
+from tapetum.data.tables import VETTED_ROWS
 from tapetum.errors import RowError, UserError
 from tapetum.model.files.pretrained import Pretrained
 from tapetum.rollout.vllm.server import KEY_VARIABLE, lora_capacity
