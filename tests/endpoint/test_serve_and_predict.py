@@ -234,7 +234,8 @@ def test_the_memory_of_serve_does_not_grow(checkpoint):
             await asyncio.gather(*asking)
 
     sizes = []
-    with serving(f"model.path={checkpoint()}", "rollout.max_new_tokens=4") as (url, server):
+    # The cache grows with the requests in flight, whose peak the host's load decides. The first part fills this one.
+    with serving(f"model.path={checkpoint()}", "rollout.max_new_tokens=4", "rollout.cache_gib=0.03") as (url, server):
         for part in range(10):
             asyncio.run(ask(url, 256 * part))
             sizes.append(psutil.Process(server.pid).memory_info().rss)
