@@ -1,5 +1,6 @@
 """Attention with a window, two-way images or capped scores, over whole rows. It goes piece by piece, under a mask."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from tapetum.utils.device import upload
 
 _QUERIES = {"cuda": 1024, "other": 256}  # in a piece
 _LARGEST_FLASH_HEAD = 256
+_MOST_MASKED = 0.75  # of a row's queries
 _PROMPT = -1
 
 
@@ -27,6 +29,7 @@ def visible(queries: Tensor, keys: Tensor, rule: Rule) -> Tensor:
 
 
 class _Pieces(NamedTuple):
+    queries: Tensor | None  # those that the pieces hold, unless that is all of them
     keys: Tensor  # of all pieces, end to end
     biases: list[Tensor]  # each [queries, keys]
 
@@ -41,9 +44,7 @@ class MaskedRow:
         self.tokens = np.stack([depths, np.cumsum(begins) * in_image, branches])
         self.parts = parts
         self.device = device
-        self._longest = int(depths.max()) + 1
-        self._has_images = bool(in_image.any())
-        self._pieces: dict[Rule, _Pieces] = {}
+        self._pieces: dict[tuple[Rule, int], _Pieces | None] = {}
 
     @classmethod
     def of_trees(cls, forest: Forest, in_image: Array) -> "MaskedRow":
@@ -67,23 +68,33 @@ class MaskedRow:
         in_image[np.concatenate([new for new, _ in parts])] = new_in_image
         return cls(counting(np.diff(runs.bounds)), in_image, np.full(len(in_image), _PROMPT), parts, runs.device)
 
-    def is_needed(self, rule: Rule, size: int) -> bool:
-        """Otherwise the causal kernels give the same."""
-        two_way = rule.images != "causal" and self._has_images
-        return two_way or 0 < rule.window < self._longest or rule.cap > 0 or size > _LARGEST_FLASH_HEAD
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, causal: Callable[..., Tensor]) -> Tensor:
+        """All are [tokens, heads, size]. The `causal` kernel is far quicker, and takes the queries that it can."""
+        if (kind := (rule, q.shape[2])) not in self._pieces:
+            self._pieces[kind] = self._cut(*kind, q.dtype)
+        if (pieces := self._pieces[kind]) is None:
+            return causal(q, k, v)
+        chosen = q if pieces.queries is None else q.index_select(0, pieces.queries)
+        queries, lengths = zip(*(bias.shape for bias in pieces.biases), strict=True)
+        ks, vs = (x.index_select(0, pieces.keys).split(lengths) for x in (k, v))
+        parts = zip(chosen.split(queries), ks, vs, pieces.biases, strict=True)
+        masked = torch.cat([_attend(*piece, rule.cap) for piece in parts])
+        return masked if pieces.queries is None else causal(q, k, v).index_copy(0, pieces.queries, masked)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        """All are [tokens, heads, size]."""
-        if rule not in self._pieces:
-            self._pieces[rule] = self._cut(rule, q.dtype)
-        keys, biases = self._pieces[rule]
-        queries, lengths = zip(*(bias.shape for bias in biases), strict=True)
-        ks, vs = (x.index_select(0, keys).split(lengths) for x in (k, v))
-        return torch.cat([_attend(*piece, rule.cap) for piece in zip(q.split(queries), ks, vs, biases, strict=True)])
+    def _needs_mask(self, places: Array, rule: Rule, head_size: int) -> Array:
+        depth, image, _ = self.tokens[:, places]
+        needed = (depth >= (rule.window or 2**30)) | ((image > 0) & (rule.images != "causal"))
+        # Beside a mask for most queries, a causal pass over all of them would cost more than it saves.
+        return needed | (rule.cap > 0 or head_size > _LARGEST_FLASH_HEAD or needed.mean() > _MOST_MASKED)
 
-    def _cut(self, rule: Rule, dtype: torch.dtype) -> _Pieces:
+    def _cut(self, rule: Rule, head_size: int, dtype: torch.dtype) -> _Pieces | None:
+        owns = [own for own, _ in self.parts]
+        if not (needed := self._needs_mask(np.concatenate(owns), rule, head_size)).any():
+            return None
+        choices = np.split(needed, np.cumsum(list(map(len, owns)))[:-1])
+        parts = [(own[chosen], keys) for (own, keys), chosen in zip(self.parts, choices, strict=True)]
         size = _QUERIES["cuda" if self.device.type == "cuda" else "other"]
-        cut = [(own[at : at + size], keys) for own, keys in self.parts for at in range(0, len(own), size)]
+        cut = [(own[at : at + size], keys) for own, keys in parts for at in range(0, len(own), size)]
         cut = [(queries, self._in_reach(queries, keys, rule)) for queries, keys in cut]
         queries, keys = (upload(np.concatenate(places), self.device) for places in zip(*cut, strict=True))
         tokens = upload(self.tokens, self.device)
@@ -97,7 +108,7 @@ class MaskedRow:
             # Each call would copy a bias whose rows are not aligned.
             aligned = torch.zeros(rows, -(-columns // 16) * 16, dtype=dtype, device=self.device)
             biases.append(aligned[:, :columns].masked_fill_(~mask, -torch.inf))
-        return _Pieces(keys, biases)
+        return _Pieces(None if needed.all() else upload(np.flatnonzero(needed), self.device), keys, biases)
 
     def _in_reach(self, queries: Array, keys: Array, rule: Rule) -> Array:
         """Leaves out most of the keys that none of these queries sees."""

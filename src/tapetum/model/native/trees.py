@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor
@@ -83,9 +83,7 @@ class TreeRow:
         return tree_attention(*self.rotate(q, k, scales), v, self.forest)
 
     def attend_rotated(self, index: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule, stores: bool) -> Tensor:
-        if self.masked.is_needed(rule, q.shape[2]):
-            return self.masked.attend(q, k, v, rule)
-        return tree_attention(q, k, v, self.forest)
+        return self.masked.attend(q, k, v, rule, partial(tree_attention, forest=self.forest))
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
         return tree_convolution(x, weight, self.forest.parents)

@@ -1,6 +1,6 @@
 """Run many tokens at once into the cache, and draw each sequence's next token."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -134,9 +134,7 @@ class ExtendRow(TreeRow):
         if stores:
             store(self.cache.kv[index], self._written, k, v)
         keys, values = load(self.cache.kv[index], self._read, q.dtype)
-        if self.masked.is_needed(rule, q.shape[2]):
-            return self.masked.attend(q, keys, values, rule)
-        return cached_attention(q, keys, values, self._runs)
+        return self.masked.attend(q, keys, values, rule, partial(cached_attention, runs=self._runs))
 
     def convolve(self, index: int, x: Tensor, weight: Tensor) -> Tensor:
         cached = self.cache.windows[index]
