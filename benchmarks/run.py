@@ -23,8 +23,8 @@ from benchmarks.workloads import ALL, CPU, GPU, SMOLVLM, write_rows
 COLUMNS = {
     "step s": "step_seconds", "data": "data_seconds", "sampling": "sample_seconds",
     "vision+prefill": "prefill_seconds", "decode": "decode_seconds",
-    "reward": "reward_seconds", "update": "update_seconds", "ms/token": "token_ms", "floor s": "floor_seconds",
-    "peak GiB": "peak_gib", "estimate": "estimate_gib",
+    "reward": "reward_seconds", "update": "update_seconds", "sync": "sync_seconds", "ms/token": "token_ms",
+    "floor s": "floor_seconds", "peak GiB": "peak_gib", "estimate": "estimate_gib",
     "logprob_gap": "logprob_gap", "start-up s": "startup_seconds", "recompiled": "recompiled",
 }  # fmt: skip
 

@@ -31,9 +31,8 @@ def test_ten_updates_at_a_rate_that_would_expose_stale_weights(checkpoint, tmp_p
     """The server sleeps during each update, unless there is staleness."""
     keys = {"steps": 10, "model.dtype": "bfloat16", "rollout.prompts": 4, "optim.lr": 3e-3, **keys}
     replays = family.endswith("moe")
-    flags = ["--enforce-eager", "--skip-mm-profiling", *SMALL, *["--enable-return-routed-experts"] * replays]
+    flags = ["--enforce-eager", "--skip-mm-profiling", "--gdn-prefill-backend", "triton", *SMALL]
     keys |= {"rollout.engine": "vllm", "rollout.vllm.args": flags}
-    keys.setdefault("rollout.vllm.transport", "disk" if "rollout.vllm.lora" in keys else "ipc")
     run = quick_train(checkpoint(family, exaggerate=False), mixed_rows(video=False), tmp_path, **keys)
     print(family, keys, max(line["logprob_gap"] for line in run.metrics), run.metrics[-1].get("rerouted"))
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 0.03 for line in run.metrics)

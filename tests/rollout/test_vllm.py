@@ -38,6 +38,7 @@ from tapetum.launch.run import open_trainer
 from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.rollout.vllm import ipc, nccl
 from tapetum.rollout.vllm.engine import VllmEngine
+from tapetum.rollout.vllm.server import Fault, Server
 from tapetum.run.folder import read_lines
 from tapetum.trainer.loop import Trainer
 from tapetum.types import Sample, Window
@@ -126,6 +127,28 @@ def test_our_own_servers_are_started_restarted_and_stopped(checkpoint, tmp_path,
     run = quick_train(model, mixed_rows("qwen2"), tmp_path, **keys)
     assert largest_gap(run) < 1e-4 and "will be tried again" in caplog.text
     assert len(list(tmp_path.glob("vllm-*.log"))) == 2 and not servers() and not (tmp_path / ".sync").exists()
+
+
+@pytest.mark.exhaustive
+def test_a_server_that_fails_to_sleep_is_replaced_and_its_log_names_a_lasting_fault(checkpoint, tmp_path, monkeypatch):
+    def failing(server, route, *arguments, **options):
+        routes.append(route)
+        if route.startswith("/sleep") and routes.count(route) == 1:
+            raise Fault("Memory usage increased after sleeping.")
+        if route == GENERATE and arguments and len(read_lines(tmp_path / "metrics.jsonl")) == 2:
+            raise Fault("The server had an error")
+        return call(server, route, *arguments, **options)
+
+    routes, call = [], Server.call
+    monkeypatch.setattr(Server, "call", failing)
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(tapetum.UserError, match=r"The server had an error\nFrom .*vllm-0.log"):
+        quick_train(
+            checkpoint("qwen2"), mixed_rows("qwen2"), tmp_path, **managed(), steps=3, **{"rollout.vllm.sleep": True}
+        )
+    assert (tmp_path / "vllm-0.log").read_text().count("Application startup complete") == 2
+    assert [line["logprob_gap"] < 1e-4 for line in read_lines(tmp_path / "metrics.jsonl")] == [True, True]
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,8 +16,12 @@ from vllm_support import answering
 import tapetum
 from tapetum.config.load import load_config, parse_overrides
 from tapetum.launch.local import local_ranks
+from tapetum.rollout.engine import Turn
 from tapetum.rollout.vllm.media import _levels
+from tapetum.rollout.vllm.probe import Probe
 from tapetum.rollout.vllm.process import serve_arguments
+from tapetum.rollout.vllm.server import Server, transport_of
+from tapetum.types import Segment
 from tapetum.utils.network import free_port
 
 
@@ -46,6 +52,11 @@ def test_addresses_as_people_write_them(word, urls):
         ("qwen3_vl", {"rollout.vllm.gpus": [0, 1, 2], "rollout.vllm.tensor": 2}, "must hold"),
         ("qwen3_vl", {"rollout.vllm.lora": "adapter"}, "needs model.lora.rank"),
         ("qwen3_5", {"rollout.vllm.lora": "adapter", "model.lora.rank": 4}, "needs merged weights"),
+        (
+            "idefics3",
+            {"model.processor.max_image_size.longest_edge": 16},
+            "tiles only at \\d+ pixels, and these have 16",
+        ),
         ("qwen3_vl", {"rollout.vllm.command": "no-such-vllm"}, "there is no program no-such-vllm"),
     ],
 )
@@ -127,6 +138,35 @@ def test_our_server_gets_its_gpus_and_does_not_outlive_a_killed_trainer(tmp_path
 def test_flags_follow_the_data(checkpoint, family, rows, keys, flags):
     parts = assemble(checkpoint(family), mixed_rows()[:rows], **keys)
     assert flags in " ".join(serve_arguments(parts.config, parts.pretrained, [parts.problems("data.train")], False))
+
+
+@pytest.mark.parametrize(
+    ("device", "keys", "transport"),
+    [
+        ("cuda", {}, "ipc"),
+        ("cpu", {}, "disk"),
+        ("cuda", {"rollout.url": "a:1"}, "disk"),
+        ("cuda", {"parallel.ray": "auto"}, "disk"),
+        ("cuda", {"model.lora.rank": 4, "rollout.vllm.lora": "adapter"}, "disk"),
+        ("cuda", {"rollout.vllm.transport": "disk"}, "disk"),
+    ],
+)
+def test_the_transport_follows_where_the_server_is(monkeypatch, device, keys, transport):
+    monkeypatch.setattr("tapetum.rollout.vllm.server.pick_device", lambda _: torch.device(device))
+    assert transport_of(load_config(None, {"rollout.engine": "vllm", **keys})) == transport
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gap", "passes"), [(8, 0.24, True), (8, 0.3, False), (2, 0.3, True), (2, 0.6, False)]
+)
+def test_the_probe_allows_a_short_answer_more_rounding(tokens, gap, passes):
+    def sample(request):
+        return [Turn(None, Segment.sampled([5] * tokens, [-1.0] * tokens, 0), False)] * request.params.n
+
+    learner = SimpleNamespace(version=1, gap=lambda samples: gap)
+    probe = Probe(learner, Segment.text([1, 2]), load_config(None, {"model.dtype": "bfloat16"}), [])
+    with nullcontext() if passes else pytest.raises(tapetum.UserError, match=f"differ by {gap} in log-probability"):
+        probe.prove({Server("http://127.0.0.1:1", 1): sample})
 
 
 def test_bf16_pixels_survive_the_way_through_bytes(checkpoint):

@@ -165,7 +165,7 @@ class VllmConfig(Section):
     servers: PositiveInt | None = None
     tensor: PositiveInt = 1
     sleep: bool | None = None
-    transport: Literal["disk", "ipc", "nccl"] = "disk"
+    transport: Literal["disk", "ipc", "nccl"] | None = None
     lora: Literal["merged", "adapter"] = "merged"
     folder: Text | None = None
     bucket_mib: PositiveFloat = 512.0
@@ -224,7 +224,7 @@ class RolloutConfig(Section):
                 "rollout.vllm.gpus must hold rollout.vllm.tensor GPUs for each of rollout.vllm.servers": vllm.gpus
                 and len(vllm.gpus) != vllm.tensor * (vllm.servers or len(vllm.gpus) // vllm.tensor),
                 "rollout.vllm.lora=adapter goes through files, so it needs rollout.vllm.transport=disk": (
-                    vllm.lora == "adapter" and vllm.transport != "disk"
+                    vllm.lora == "adapter" and vllm.transport in ("ipc", "nccl")
                 ),
             }
         )

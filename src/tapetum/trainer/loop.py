@@ -87,7 +87,9 @@ class Trainer:
                     probed = None if batch.probe is None else self.learner.gap([batch.probe])
                     learned = {**self.learner.update(batch.minibatches, lr), "lr": lr}
                 if self.method.on_policy:
+                    updated = perf_counter()
                     self._refresh_engine()
+                    learned["sync_seconds"] = perf_counter() - updated
         finally:
             if learned is not None:  # the step stands even if the engine never got its weights
                 line = self.metrics.line(self.step + 1, batch, learned, probed, start, sampled)

@@ -117,14 +117,14 @@ class VllmEngine(Engine):
                 fault = error
         raise ServerLost(
             f"The vLLM server at {server.url} still fails after rollout.vllm.retries={self.settings.retries}: {fault}"
+            + self.pool.last_words(server)
         )
 
     @contextmanager
     def during_update(self) -> Iterator[None]:
         with self.weights.lock:
             if self.pool.sleeps:
-                with suppress(Fault):  # `refresh` finds it again
-                    on_each(self.pool.servers, lambda server: server.call("/sleep?level=1"))
+                on_each(self.pool.servers, self.pool.put_to_sleep)
             yield
 
     def refresh(self, version: int) -> None:

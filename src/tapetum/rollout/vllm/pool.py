@@ -32,6 +32,18 @@ def require_supported(config: Config, pretrained: Pretrained) -> None:
         )
     if config.rollout.vllm.lora == "adapter" and pretrained.spec.delta:
         raise UserError("rollout.vllm.lora: a model with delta-net layers needs merged weights")
+    if pretrained.spec.family.tiled:
+        model = pretrained.spec.config
+        side, given = (
+            model.vision_config.image_size,
+            pretrained.processor.image_processor.max_image_size["longest_edge"],
+        )
+        if given != side:
+            tokens = (side // model.vision_config.patch_size // model.scale_factor) ** 2
+            raise UserError(
+                f"rollout.engine: vLLM takes this model's tiles only at {side} pixels, and these have {given}. Set "
+                f"model.processor.max_image_size.longest_edge={side} and model.processor.image_seq_len={tokens}."
+            )
 
 
 class ServerPool:
@@ -119,6 +131,21 @@ class ServerPool:
             except Fault:
                 self._processes[server].stop()
             return self.connect(server)
+
+    def put_to_sleep(self, server: Server) -> None:
+        """One that fails at it may have freed its weights, and still pass for healthy and awake.
+
+        That happens when another program takes GPU memory meanwhile. One of ours is stopped, for the sync to restart.
+        """
+        try:
+            server.call("/sleep?level=1")
+        except Fault:
+            if server in self._processes:
+                self._processes[server].stop()
+
+    def last_words(self, server: Server) -> str:
+        """A server's reply does not say why it failed, but the log of one of ours does."""
+        return f"\n{self._processes[server].last_words()}" if server in self._processes else ""
 
     def close(self) -> None:
         self.closed.set()

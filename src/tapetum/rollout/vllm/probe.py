@@ -16,6 +16,7 @@ from tapetum.types import Sample, Segment, Window
 Generate = Callable[[Request], list[Turn]]
 _FLOAT32_GAP = 1e-3
 _ROUNDED_GAP = 0.25
+_TOKENS = 8  # of each completion
 
 
 class TrainedWeights(Protocol):
@@ -40,12 +41,13 @@ class Probe:
         self.config = config
         self.banned = banned
         rollout = config.rollout
-        self.params = SamplingParams(min(4, rollout.group), min(8, rollout.max_new_tokens), rollout.temperature)
+        self.params = SamplingParams(min(4, rollout.group), min(_TOKENS, rollout.max_new_tokens), rollout.temperature)
         self._proved: set[Server] = set()
 
     def prove(self, samplers: Mapping[Server, Generate]) -> None:
         for server, sample in samplers.items():
-            if not (gap := self._gap(sample, self.example)) <= (bound := self._bound(server)):
+            samples = self._samples(sample, self.example)
+            if not (gap := self.learner.gap(samples)) <= (bound := self._bound(server, samples)):
                 raise UserError(
                     f"With the weights of step {self.learner.version}, the vLLM server at {server.url} and the trainer "
                     f"differ by {gap:.3g} in log-probability, and rollout.vllm.max_gap is {bound:g}. "
@@ -53,20 +55,21 @@ class Probe:
                 )
             self._proved.add(server)
 
-    def _gap(self, sample: Generate, prompt: Segment) -> float:
-        turns = sample(Request(prompt, (), self.params))
-        return self.learner.gap([Sample.of(Window(prompt, (turn.segment,))) for turn in turns])
+    def _samples(self, sample: Generate, prompt: Segment) -> list[Sample]:
+        return [Sample.of(Window(prompt, (turn.segment,))) for turn in sample(Request(prompt, (), self.params))]
 
-    def _bound(self, server: Server) -> float:
+    def _bound(self, server: Server, samples: Sequence[Sample]) -> float:
+        """Rounding averages out less over a short answer. Over three tokens of SmolVLM's, it has reached 0.24."""
+        rounded = _ROUNDED_GAP * (_TOKENS / max(len(one.logprobs) for one in samples)) ** 0.5
         config = self.config
         exact = config.model.dtype == "float32" and "float32" in str(server.setting("model_config.dtype"))
         # On a GPU, vLLM's kernels may multiply float32 at lower precision.
-        return config.rollout.vllm.max_gap or (_FLOAT32_GAP if exact and not server.on_gpu else _ROUNDED_GAP)
+        return config.rollout.vllm.max_gap or (_FLOAT32_GAP if exact and not server.on_gpu else rounded)
 
     def _cause(self, server: Server, sample: Generate, bound: float) -> str:
         if self.example.media:
             text = Segment.text(self.example.ids[~np.isin(self.example.ids, self.banned)])
-            if self._gap(sample, text) <= bound:
+            if self.learner.gap(self._samples(sample, text)) <= bound:
                 return "they agree on text alone, so its vision tower, image cache or pixel normalisation differs."
         if not self.learner.version:
             return f"it serves {server.name}, which is another model than model.path."

@@ -14,7 +14,8 @@ from tapetum.data.dataset import PromptDataset
 from tapetum.data.tables import VETTED_ROWS
 from tapetum.errors import RowError, UserError
 from tapetum.model.files.pretrained import Pretrained
-from tapetum.rollout.vllm.server import KEY_VARIABLE, lora_capacity
+from tapetum.rollout.vllm.server import KEY_VARIABLE, lora_capacity, transport_of
+from tapetum.utils.device import pick_device
 from tapetum.utils.network import LOOPBACK, free_port, local_only
 from tapetum.workers.child import start_child
 
@@ -77,8 +78,8 @@ def serve_arguments(
     }
     if config.model.processor and not pretrained.spec.family.gridded:
         flags["--mm-processor-kwargs"] = json.dumps(config.model.processor)
-    if vllm.transport != "disk":
-        flags["--weight-transfer-config"] = json.dumps({"backend": vllm.transport})
+    if (transport := transport_of(config)) != "disk":
+        flags["--weight-transfer-config"] = json.dumps({"backend": transport})
     if vllm.lora == "adapter":
         flags |= {"--max-lora-rank": lora_capacity(config.model.lora.rank), "--max-loras": 2}
     switches = ["--enable-scale-out"]
@@ -86,6 +87,8 @@ def serve_arguments(
         switches.append("--trust-remote-code")
     if vllm.lora == "adapter":
         switches.append("--enable-lora")
+    if pretrained.spec.experts and pick_device(config.device).type == "cuda":  # so that the learner can replay them
+        switches.append("--enable-return-routed-experts")
     if sleep_mode:
         switches.append("--enable-sleep-mode")
     words = [str(word) for pair in flags.items() for word in pair]
@@ -117,7 +120,7 @@ def _environment(config: Config, program: str, gpus: list[int] | None, host: str
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_RELOAD_MODE": "layerwise",  # from 0.35 on, its default wants the frozen tensors too
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(vllm.lora == "adapter")),
-        **({"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"} if vllm.transport == "ipc" else {}),
+        **({"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"} if transport_of(config) == "ipc" else {}),
         **({KEY_VARIABLE: key} if key else {}),
     }
     for name in list(environment):  # it would take the learners' process group for its own

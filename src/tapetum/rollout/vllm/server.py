@@ -10,6 +10,7 @@ import urllib3
 
 from tapetum.config.schema import Config
 from tapetum.errors import UserError
+from tapetum.utils.device import pick_device
 
 log = logging.getLogger("tapetum")
 OLDEST = (0, 33)
@@ -32,6 +33,13 @@ class Refused(UserError):
 def server_key() -> str:
     """For servers of our own."""
     return os.environ.get(KEY_VARIABLE) or secrets.token_urlsafe()
+
+
+def transport_of(config: Config) -> str:
+    """Unless one is given, weights stay on the GPUs where the servers are ours and on the learner's machine."""
+    rollout = config.rollout
+    beside = not (rollout.url or config.parallel.ray) and pick_device(config.device).type == "cuda"
+    return rollout.vllm.transport or ("ipc" if beside and rollout.vllm.lora == "merged" else "disk")
 
 
 class Server:
@@ -111,15 +119,16 @@ class Server:
         group = config.rollout.group
         rank = config.model.lora.rank
         adapter = vllm.lora == "adapter"
+        transport = transport_of(config)
         present = {
             "--logprobs-mode processed_logprobs": self.setting("model_config.logprobs_mode") == "processed_logprobs",
             f"--max-num-seqs {group}": self.setting("scheduler_config.max_num_seqs") >= group,
             "--enable-sleep-mode": not sleeps or self.setting("model_config.enable_sleep_mode") or not self.on_gpu,
-            f"""--weight-transfer-config '{{"backend":"{vllm.transport}"}}'""": (
-                vllm.transport in ("disk", self.setting("weight_transfer_config.backend"))
+            f"""--weight-transfer-config '{{"backend":"{transport}"}}'""": (
+                transport in ("disk", self.setting("weight_transfer_config.backend"))
             ),
             "VLLM_ALLOW_INSECURE_SERIALIZATION=1": (
-                vllm.transport != "ipc" or environment.get("VLLM_ALLOW_INSECURE_SERIALIZATION")
+                transport != "ipc" or environment.get("VLLM_ALLOW_INSECURE_SERIALIZATION")
             ),
             f"--enable-lora --max-lora-rank {lora_capacity(rank)}": (
                 not adapter or (self.setting("lora_config.max_lora_rank") or 0) >= rank

@@ -14,7 +14,7 @@ from tapetum.rollout.vllm.ipc import IpcTransport
 from tapetum.rollout.vllm.nccl import NcclTransport
 from tapetum.rollout.vllm.pool import ServerPool
 from tapetum.rollout.vllm.probe import Probe, TrainedWeights
-from tapetum.rollout.vllm.server import UNTOUCHED, Server
+from tapetum.rollout.vllm.server import UNTOUCHED, Server, transport_of
 from tapetum.rollout.vllm.transport import Adapters, DiskTransport, Labels, Transport, on_each
 from tapetum.types import Segment
 
@@ -57,7 +57,7 @@ class SyncedWeights(ServedWeights):
         rollout = pool.config.rollout
         bucket = int(rollout.vllm.bucket_mib * 2**20)
         self.transport: Transport = DiskTransport(folder / "weights", bucket)
-        if rollout.vllm.transport == "ipc":
+        if transport_of(pool.config) == "ipc":
             self.transport = IpcTransport(pool.device, bucket)
         if rollout.vllm.transport == "nccl":
             self.transport = NcclTransport(pool.device, bucket)
