@@ -80,7 +80,9 @@ def train(folder, arm, task, seed, steps, shared=False):
     output = folder / f"{arm}-{task}-{seed}-{steps}"
     shutil.rmtree(output, ignore_errors=True)
     words = map(str, command(arm, task, seed, steps, folder / task, output, shared))
-    variables = os.environ | (KEEP_HEAP if arm in THEIRS else {})
+    # With a thread on every core, another busy process or two make TRL's step ten times as long.
+    theirs = KEEP_HEAP | {"OMP_NUM_THREADS": "1" if shared else "8"}
+    variables = os.environ | (theirs if arm in THEIRS else {})
     with output.with_name(f"{output.name}.log").open("w") as log:
         if subprocess.run([sys.executable, "-m", *words], stdout=log, stderr=log, env=variables).returncode:
             print(f"{output.name} failed. See {log.name}", file=sys.stderr)
