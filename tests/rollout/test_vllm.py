@@ -189,7 +189,9 @@ def test_ways_to_sync(checkpoint, tmp_path, server, monkeypatch, keys):
     calls, folders = Counter(), []
     monkeypatch.chdir(tmp_path)
     with proxy(server.url, count) as url:
-        assert largest_gap(train(checkpoint(), tmp_path / "run", url, **keys)) < 1e-4
+        run = train(checkpoint(), tmp_path / "run", url, **keys)
+    assert largest_gap(run) < 1e-4
+    assert all(0 < line["sync_seconds"] < line["update_seconds"] for line in run.metrics)
     assert calls["/sleep"] == 3 * ("rollout.vllm.sleep" in keys)
     assert calls["/v1/load_lora_adapter"] == calls["/v1/unload_lora_adapter"] == 4 * ("rollout.vllm.lora" in keys)
     if "rollout.vllm.folder" in keys:

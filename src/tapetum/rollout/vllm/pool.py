@@ -33,17 +33,19 @@ def require_supported(config: Config, pretrained: Pretrained) -> None:
     if config.rollout.vllm.lora == "adapter" and pretrained.spec.delta:
         raise UserError("rollout.vllm.lora: a model with delta-net layers needs merged weights")
     if pretrained.spec.family.tiled:
-        model = pretrained.spec.config
-        side, given = (
-            model.vision_config.image_size,
-            pretrained.processor.image_processor.max_image_size["longest_edge"],
+        _require_published_tiles(pretrained)
+
+
+def _require_published_tiles(pretrained: Pretrained) -> None:
+    model = pretrained.spec.config
+    side = model.vision_config.image_size
+    given = pretrained.processor.image_processor.max_image_size["longest_edge"]
+    if given != side:
+        tokens = (side // model.vision_config.patch_size // model.scale_factor) ** 2
+        raise UserError(
+            f"rollout.engine: vLLM takes this model's tiles only at {side} pixels, and these have {given}. Set "
+            f"model.processor.max_image_size.longest_edge={side} and model.processor.image_seq_len={tokens}."
         )
-        if given != side:
-            tokens = (side // model.vision_config.patch_size // model.scale_factor) ** 2
-            raise UserError(
-                f"rollout.engine: vLLM takes this model's tiles only at {side} pixels, and these have {given}. Set "
-                f"model.processor.max_image_size.longest_edge={side} and model.processor.image_seq_len={tokens}."
-            )
 
 
 class ServerPool:
