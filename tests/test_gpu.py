@@ -202,6 +202,22 @@ def test_the_skinny_decode_kernels_follow_float32_transformers(tmp_path, monkeyp
     assert gaps.mean() < 0.015 and gaps.max() < 0.1 and expected.std() > 0.3
 
 
+def test_lora_in_transformers_layers_decodes_as_it_trains(tmp_path, monkeypatch):
+    """Through the skinny kernel, which only a model this wide reaches."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("it is used on Hopper")
+    from tapetum.kernels.fused import skinny
+
+    monkeypatch.setattr(skinny, "product", spy := mock.Mock(wraps=skinny.product))
+    keys = {"model.implementation": "transformers", "model.dtype": "bfloat16", "model.lora.rank": 8, "optim.lr": 3e-3}
+    folder = make("qwen3_vl", tmp_path / "model", "wide")
+    run = quick_train(folder, mixed_rows(video=False), tmp_path / "run", steps=4, **keys, **{"algorithm.kl": 1e-3})
+    print([(line["logprob_gap"], line["kl"]) for line in run.metrics])
+    assert {call.args[2] for call in spy.call_args_list} == {"whole", "lora"}
+    assert all(line["logprob_gap"] < 0.03 for line in run.metrics)
+    assert run.metrics[-1]["kl"] > 0.005  # which is what a gap of 0.1 to the base would give
+
+
 @pytest.mark.parametrize("family", families("qwen3_vl", "qwen3_vl_moe", "qwen3_5"))
 def test_extended_sequences_in_bf16(checkpoint, family):
     parts = assemble(checkpoint(family, exaggerate=False), mixed_rows(), **{"model.dtype": "bfloat16"})

@@ -31,12 +31,12 @@ IMAGES = [*range(3, 19), *range(42, 58), *range(75, 83)]  # in each prompt, and 
     ],
     ids=str,
 )
-def test_only_the_queries_that_need_it_go_under_the_mask(monkeypatch, rule, under_the_mask, dtype):
+@pytest.mark.parametrize("piece", [14, 1024])
+def test_only_the_queries_that_need_it_go_under_the_mask(monkeypatch, rule, under_the_mask, piece, dtype):
     torch.manual_seed(0)
     forest = Forest([40, 30], [[40, 0, 25], [35, 10]], DEVICE)
     row = masked.MaskedRow.of_trees(forest, np.isin(np.arange(forest.tokens), IMAGES))
-    counts, attend = [], masked._attend
-    monkeypatch.setattr(masked, "_attend", lambda q, *rest: counts.append(len(q)) or attend(q, *rest))
+    monkeypatch.setattr(masked, "_QUERIES", dict.fromkeys(masked._QUERIES, piece))
     inputs = [torch.randn(180, heads, 256, device=DEVICE).to(dtype).requires_grad_() for heads in (4, 2, 2)]
     found = row.attend(*inputs, rule, partial(tree_attention, forest=forest))
 
@@ -47,6 +47,7 @@ def test_only_the_queries_that_need_it_go_under_the_mask(monkeypatch, rule, unde
     expected = F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True)[0].transpose(0, 1)
     grad = torch.randn_like(found)
     ours, dense = ([out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))] for out in (found, expected))
-    assert sum(counts) == under_the_mask
+    (pieces,) = row._pieces.values()
+    assert (0 if pieces is None else len(pieces.results)) == under_the_mask
     for one, other in zip(ours, dense, strict=True):
         assert relative_error(one.float(), other.float()) < (1e-5 if dtype == torch.float32 else 2e-2)

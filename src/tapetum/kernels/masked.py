@@ -1,6 +1,7 @@
-"""Attention with a window, two-way images or capped scores, over whole rows. It goes piece by piece, under a mask."""
+"""Attention with a window, two-way images or capped scores, over whole rows. It goes in pieces, under a mask."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +15,17 @@ from tapetum.types import Array
 from tapetum.utils.device import upload
 
 _QUERIES = {"cuda": 1024, "other": 256}  # in a piece
+_SCORES = {"cuda": 2**23, "other": 2**20}  # for each head, in a batch of pieces
 _LARGEST_FLASH_HEAD = 256
 _MOST_MASKED = 0.75  # of a row's queries
 _PROMPT = -1
+_PADDING = -1
+Piece = tuple[Array, Array]  # the places of its queries and keys
 
 
 def visible(queries: Tensor, keys: Tensor, rule: Rule) -> Tensor:
-    """Each is [3, tokens]: the tokens before it on its path, its image's number or 0, and its branch."""
-    (depth, image, branch), (key_depth, key_image, key_branch) = queries[:, :, None], keys[:, None]
+    """Each is [3, ..., tokens]: the tokens before it on its path, its image's number or 0, and its branch."""
+    (depth, image, branch), (key_depth, key_image, key_branch) = queries[..., None], keys[..., None, :]
     earlier = (key_depth <= depth) & ((key_branch == branch) | (key_branch == _PROMPT))
     same_image = (key_image == image) & (image > 0) & (rule.images != "causal")
     near = key_depth > depth - (rule.window or 2**30)
@@ -29,16 +33,18 @@ def visible(queries: Tensor, keys: Tensor, rule: Rule) -> Tensor:
 
 
 class _Pieces(NamedTuple):
-    queries: Tensor | None  # those that the pieces hold, unless that is all of them
-    keys: Tensor  # of all pieces, end to end
-    biases: list[Tensor]  # each [queries, keys]
+    queries: Tensor  # of all padded pieces, end to end
+    keys: Tensor
+    biases: list[Tensor]  # for each batch, [pieces, 1, queries, keys]
+    results: Tensor  # where the queries that the pieces hold are among those, in their own order
+    held: Tensor | None  # those queries, unless that is all of them
 
 
 class MaskedRow:
     """`parts` has, in the order of the queries, their places among the keys and the keys that they might see."""
 
     def __init__(
-        self, depths: Array, in_image: Array, branches: Array, parts: list[tuple[Array, Array]], device: torch.device
+        self, depths: Array, in_image: Array, branches: Array, parts: list[Piece], device: torch.device
     ) -> None:
         begins = in_image & ~(np.append(False, in_image[:-1]) & (np.diff(depths, prepend=0) == 1))
         self.tokens = np.stack([depths, np.cumsum(begins) * in_image, branches])
@@ -74,12 +80,12 @@ class MaskedRow:
             self._pieces[kind] = self._cut(*kind, q.dtype)
         if (pieces := self._pieces[kind]) is None:
             return causal(q, k, v)
-        chosen = q if pieces.queries is None else q.index_select(0, pieces.queries)
-        queries, lengths = zip(*(bias.shape for bias in pieces.biases), strict=True)
+        qs = q.index_select(0, pieces.queries).split([len(bias) * bias.shape[2] for bias in pieces.biases])
+        lengths = [len(bias) * bias.shape[3] for bias in pieces.biases]
         ks, vs = (x.index_select(0, pieces.keys).split(lengths) for x in (k, v))
-        parts = zip(chosen.split(queries), ks, vs, pieces.biases, strict=True)
-        masked = torch.cat([_attend(*piece, rule.cap) for piece in parts])
-        return masked if pieces.queries is None else causal(q, k, v).index_copy(0, pieces.queries, masked)
+        padded = torch.cat([_attend(*batch, rule.cap) for batch in zip(qs, ks, vs, pieces.biases, strict=True)])
+        masked = padded.index_select(0, pieces.results)
+        return masked if pieces.held is None else causal(q, k, v).index_copy(0, pieces.held, masked)
 
     def _needs_mask(self, places: Array, rule: Rule, head_size: int) -> Array:
         depth, image, _ = self.tokens[:, places]
@@ -93,22 +99,25 @@ class MaskedRow:
             return None
         choices = np.split(needed, np.cumsum(list(map(len, owns)))[:-1])
         parts = [(own[chosen], keys) for (own, keys), chosen in zip(self.parts, choices, strict=True)]
-        size = _QUERIES["cuda" if self.device.type == "cuda" else "other"]
+        kind = "cuda" if self.device.type == "cuda" else "other"
+        size = _QUERIES[kind]
         cut = [(own[at : at + size], keys) for own, keys in parts for at in range(0, len(own), size)]
-        cut = [(queries, self._in_reach(queries, keys, rule)) for queries, keys in cut]
-        queries, keys = (upload(np.concatenate(places), self.device) for places in zip(*cut, strict=True))
+        batches = list(_batches([(own, self._in_reach(own, keys, rule)) for own, keys in cut], _SCORES[kind]))
+        places = np.concatenate([own.ravel() for own, _ in batches])
+        results = np.argsort(places)[(places == _PADDING).sum() :]
         tokens = upload(self.tokens, self.device)
-        biases = []
-        pieces = (
-            tokens[:, queries].split([len(q) for q, _ in cut], 1),
-            tokens[:, keys].split([len(k) for _, k in cut], 1),
-        )
-        for piece in zip(*pieces, strict=True):
-            rows, columns = (mask := visible(*piece, rule)).shape
-            # Each call would copy a bias whose rows are not aligned.
-            aligned = torch.zeros(rows, -(-columns // 16) * 16, dtype=dtype, device=self.device)
-            biases.append(aligned[:, :columns].masked_fill_(~mask, -torch.inf))
-        return _Pieces(None if needed.all() else upload(np.flatnonzero(needed), self.device), keys, biases)
+        queries, keys, biases = [], [], []
+        for batch in batches:
+            own, seen = (upload(part, self.device) for part in batch)
+            real = seen != _PADDING
+            # Padding repeats a piece's first token, so that every query sees some key.
+            own, seen = (torch.where(part == _PADDING, part[:, :1], part) for part in (own, seen))
+            mask = visible(tokens[:, own], tokens[:, seen], rule) & real[:, None]
+            biases.append(torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)[:, None])
+            queries.append(own.flatten())
+            keys.append(seen.flatten())
+        held = None if needed.all() else upload(np.flatnonzero(needed), self.device)
+        return _Pieces(torch.cat(queries), torch.cat(keys), biases, upload(results, self.device), held)
 
     def _in_reach(self, queries: Array, keys: Array, rule: Rule) -> Array:
         """Leaves out most of the keys that none of these queries sees."""
@@ -118,12 +127,30 @@ class MaskedRow:
         return keys[(near & related) | np.isin(key_image, image[image > 0])]
 
 
+def _batches(pieces: list[Piece], most_scores: int) -> Iterator[Piece]:
+    """Pieces of similar size, padded to one. The backward pass of a piece alone keeps few multiprocessors busy."""
+    similar = defaultdict(list)
+    for queries, keys in pieces:
+        similar[(len(queries) - 1).bit_length(), (len(keys) - 1).bit_length()].append((queries, keys))
+    for bits, members in similar.items():
+        count = max(1, most_scores >> sum(bits))
+        for at in range(0, len(members), count):
+            own, seen = zip(*members[at : at + count], strict=True)
+            yield _padded(own, 1), _padded(seen, 16)  # each call would copy a bias whose rows are not aligned
+
+
+def _padded(rows: tuple[Array, ...], multiple: int) -> Array:
+    width = -(-max(map(len, rows)) // multiple) * multiple
+    return np.stack([np.pad(row, (0, width - len(row)), constant_values=_PADDING) for row in rows])
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, cap: float) -> Tensor:
     # The kernel that takes a mask wants a key head for each query head.
-    q, k, v = (
-        x.transpose(0, 1)[None] for x in (q, *(x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v)))
-    )
-    if not cap:
-        return F.scaled_dot_product_attention(q, k, v, bias)[0].transpose(0, 1)
-    scores = ((q @ k.mT).float() * (q.shape[-1] ** -0.5 / cap)).tanh() * cap + bias
-    return (scores.softmax(-1).to(v.dtype) @ v)[0].transpose(0, 1)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    q, k, v = (x.unflatten(0, (len(bias), -1)).transpose(1, 2) for x in (q, k, v))
+    if cap:
+        scores = ((q @ k.mT).float() * (q.shape[-1] ** -0.5 / cap)).tanh() * cap + bias
+        out = scores.softmax(-1).to(v.dtype) @ v
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, bias)
+    return out.transpose(1, 2).flatten(0, 1)

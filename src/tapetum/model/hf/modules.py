@@ -6,9 +6,9 @@ import inspect
 import torch
 from torch import Tensor, nn
 
-from tapetum.kernels.matmul import linear
+from tapetum.kernels.matmul import is_skinny, linear, skinny_product
 from tapetum.kernels.norm import add_rms_norm, eager_rms_norm
-from tapetum.kernels.types import Scale
+from tapetum.kernels.types import Projection, Scale
 from tapetum.model.lora import Lora
 
 _ROUTED = {"experts", "router", "gate", "shared_expert_gate"}  # as on the native path, these get no LoRA
@@ -25,9 +25,12 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features)
-        out = linear(rows, self.weight, self.bias)
-        if self.lora is not None:
-            out = self.lora(rows, out)
+        if self.lora is None:
+            out = linear(rows, self.weight, self.bias)
+        elif is_skinny(rows):
+            out = skinny_product(rows, Projection(self.weight, self.bias, lora=self.lora.low_rank()), "whole")
+        else:
+            out = self.lora(rows, linear(rows, self.weight, self.bias))
         return out.view(*x.shape[:-1], self.out_features)
 
 
@@ -39,6 +42,8 @@ class RmsNorm(nn.Module):
         self.weight, self.eps, self.offset = scale
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dim() == 4 and x.stride(1) < x.stride(2):  # Gemma turns its heads first. Left so, they are never copied
+            return self.forward(x.transpose(1, 2)).transpose(1, 2)
         rows = x.reshape(-1, len(self.weight))
         return add_rms_norm(rows, None, Scale(self.weight, self.eps, self.offset), x.dtype)[0].view(x.shape)
 
