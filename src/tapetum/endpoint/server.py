@@ -130,6 +130,8 @@ class Endpoint:
         self._responder(request)
         if (size := request.content_length or 0) > MAX_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BYTES, size)
+        if request.transport is not None:  # asyncio takes 256 kB a turn of the loop, and a turn may hold a launch
+            request.transport.max_size = _BUFFER  # type: ignore[attr-defined]
         chat = api.read(read_body(await request.read()))
         # A client that hangs up cancels this handler. Its turn still starts in good order, and is then cut short.
         starting = asyncio.ensure_future(self._responder(request)(chat))
