@@ -27,6 +27,7 @@ OURS = {
     "tapetum": ("train", {}),
     "default-rate": ("train", {"optim.lr": None}),
     "default-rate-no-lora": ("train", {"optim.lr": None, "model.lora.rank": 0}),
+    "refills": ("train", {"algorithm.max_refills": 3}),
     "dpo": ("dpo", {}),
     "self-distillation": (
         "train",
@@ -49,7 +50,7 @@ def command(arm, task, seed, steps, rows, output, shared=False):
         "data.train": str(rows / "train.jsonl"), "data.eval": str(rows / "eval.jsonl"),
         "rollout.prompts": settings.PROMPTS, "rollout.group": settings.GROUP,
         "rollout.max_new_tokens": TASKS[task].new_tokens, "optim.lr": settings.LEARNING_RATE,
-        "eval.every": TASKS[task].steps // settings.EVALUATIONS, "checkpoint.every": 0,
+        "eval.every": TASKS[task].evaluate_every, "checkpoint.every": 0,
         "rollout.cache_gib": 1,  # which leaves room for other runs
     }  # fmt: skip
     return [

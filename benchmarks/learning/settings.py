@@ -5,5 +5,4 @@ PROCESSOR = {"do_image_splitting": False, "size": {"longest_edge": 512}}  # one 
 PROMPTS, GROUP = 16, 8  # tapetum's defaults, as are the loss, the temperature and the optimizer
 RANK = 16
 LEARNING_RATE = 1e-4
-EVALUATIONS = 8  # after the first
 TIMED_STEPS = 8  # alone on the GPU, where the runs themselves have shared it

@@ -87,10 +87,15 @@ class Task(NamedTuple):
     draw: Callable[[random.Random], Drawn]
     new_tokens: int
     steps: int
+    evaluate_every: int
     target: float  # the held-out reward that the benchmark times
 
 
-TASKS = {"count": Task(count, 8, 80, 0.5), "point": Task(point, 8, 80, 0.8), "form": Task(form, 64, 24, 0.9)}
+TASKS = {
+    "count": Task(count, 8, 240, 10, 0.5),
+    "point": Task(point, 8, 80, 10, 0.8),
+    "form": Task(form, 64, 24, 3, 0.9),
+}
 
 
 def write_task(name, folder):

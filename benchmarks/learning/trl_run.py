@@ -43,8 +43,7 @@ class Curve(tf.TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         self.log("metrics", step_seconds=now() - self.since, groups=settings.PROMPTS)
         self.since = now()
-        every = TASKS[self.name].steps // settings.EVALUATIONS
-        if state.global_step % every == 0 or state.global_step == args.max_steps:
+        if state.global_step % TASKS[self.name].evaluate_every == 0 or state.global_step == args.max_steps:
             self.evaluate(model, state.global_step)
 
     def evaluate(self, model, step):
