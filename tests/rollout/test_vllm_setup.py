@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 
 import psutil
@@ -16,13 +16,19 @@ from vllm_support import answering
 import tapetum
 from tapetum.config.load import load_config, parse_overrides
 from tapetum.launch.local import local_ranks
+from tapetum.memory.plan import server_bytes
 from tapetum.rollout.engine import Turn
 from tapetum.rollout.vllm.media import _levels
+from tapetum.rollout.vllm.pool import ServerPool
 from tapetum.rollout.vllm.probe import Probe
 from tapetum.rollout.vllm.process import serve_arguments
 from tapetum.rollout.vllm.server import Server, transport_of
+from tapetum.trainer.parts import Parts
+from tapetum.trainer.resolve import resolve
 from tapetum.types import Segment
+from tapetum.utils.device import GIB, Room
 from tapetum.utils.network import free_port
+from tools.make_checkpoint import make_without_weights
 
 
 @pytest.mark.parametrize(
@@ -167,6 +173,30 @@ def test_the_probe_allows_a_short_answer_more_rounding(tokens, gap, passes):
     probe = Probe(learner, Segment.text([1, 2]), load_config(None, {"model.dtype": "bfloat16"}), [])
     with nullcontext() if passes else pytest.raises(tapetum.UserError, match=f"differ by {gap} in log-probability"):
         probe.prove({Server("http://127.0.0.1:1", 1): sample})
+
+
+@pytest.mark.parametrize(
+    ("gib", "keys", "sleeps"),
+    [
+        (80, {}, False),
+        (80, {"model.lora.rank": 16}, False),
+        (24, {"model.lora.rank": 16}, True),
+        (80, {"rollout.max_new_tokens": 4096}, True),
+        (80, {"rollout.vllm.sleep": True}, True),
+        (80, {"rollout.vllm.args": ["--gpu-memory-utilization=0.6"]}, True),
+    ],
+    ids=str,
+)
+def test_a_server_beside_the_learner_sleeps_unless_its_half_holds_a_step(tmp_path, monkeypatch, gib, keys, sleeps):
+    folder = make_without_weights("qwen3_vl", tmp_path / "model", "2b")
+    keys = {"model.path": str(folder), "model.dtype": "bfloat16", "rollout.max_new_tokens": 256, **keys}
+    keys |= {"rollout.engine": "vllm", "rollout.vllm.command": str(program(tmp_path, "exit 1"))}
+    parts = Parts(resolve(load_config(None, keys)), ExitStack())
+    spare = parts.plan_memory(room := Room.of_gpu(gib * GIB)).spare
+    monkeypatch.setattr(Room, "of", lambda device: room._replace(free=spare))
+    pool = ServerPool(parts.config, parts.pretrained, parts.device, learner_gpus=1)
+    pool.stay_awake_within(server_bytes(parts.config, parts.loader.skeleton(from_config=True)))
+    assert pool.sleeps == sleeps
 
 
 def test_bf16_pixels_survive_the_way_through_bytes(checkpoint):

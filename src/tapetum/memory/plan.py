@@ -19,6 +19,8 @@ from tapetum.utils.device import GIB, Room
 _SMALL_SPARE = 24 * GIB  # beside a standing cache, micro-batches would then repeat each group's prompt many times
 _SHORT_PREFILL = 5 * GIB // 4  # with the tower and its features
 _LONG_PREFILL = 5 * GIB  # with the images' features, and a large batch's logits
+_SERVER_PREFILL = 4 * GIB  # with its context and CUDA graphs
+_USUAL_PROMPT = 2048  # tokens. With longer ones, a server makes some groups wait
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,12 @@ def cache_bytes(config: Config, model: TrainableModel, groups: int, prompt_token
     pages = groups * pages_for(prompt_tokens) + slots * pages_for(rollout.max_episode_tokens or config.longest_episode)
     per_page = page_bytes(model.spec, kv_dtype(model.spec, model.dtype, rollout.precision))
     return pages * per_page + slots * slot_bytes(model.spec, model.dtype)
+
+
+def server_bytes(config: Config, model: TrainableModel) -> int:
+    """What a vLLM server needs to sample a whole step at once."""
+    weights = sum(weight.numel() for weight in model.parameters()) * model.dtype.itemsize
+    return weights + cache_bytes(config, model, config.rollout.prompts, _USUAL_PROMPT) + _SERVER_PREFILL
 
 
 def _model_bytes(

@@ -3,15 +3,14 @@
 So both sides see the same patches and the same token ids, whatever processor settings the server was started with.
 """
 
-import base64
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import msgpack
 import numpy as np
 import torch
+from msgspec import msgpack
 from torch import Tensor
 
 from tapetum.model.architecture.spec import Spec
@@ -22,17 +21,21 @@ _RAW_BYTES = 3  # vLLM's msgpack extension type
 
 def _field(tensor: Tensor, stacked: bool) -> dict[str, Any]:
     """Items of a batch are stacked, or else joined along their first axis."""
-    raw = msgpack.ExtType(_RAW_BYTES, tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    raw = msgpack.Ext(_RAW_BYTES, tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     joining = ["batched", {"keep_on_cpu": True}] if stacked else ["flat", {"slices": [[0, len(tensor), None]]}]
     return {"data": [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), raw], "field": joining}
 
 
 def _levels(pixels: Tensor, images: Any) -> Tensor:
     """Undo the normalisation. Even from bf16 this gives bytes that normalise to the same values again."""
-    values = pixels.float().unflatten(1, (3, -1))
+    # In place and in NumPy, since a step's requests do this side by side, and torch would give each every core.
+    values = pixels.to(torch.float32, copy=True).unflatten(1, (3, -1)).numpy()
     if images.do_normalize:
-        values = values * torch.tensor(images.image_std)[:, None] + torch.tensor(images.image_mean)[:, None]
-    return (values / (images.rescale_factor if images.do_rescale else 1)).round_().clamp_(0, 255).byte().flatten(1)
+        values *= np.array(images.image_std, np.float32)[:, None]
+        values += np.array(images.image_mean, np.float32)[:, None]
+    if images.do_rescale:
+        values /= images.rescale_factor
+    return torch.from_numpy(values.round(out=values).clip(0, 255, out=values).astype(np.uint8)).flatten(1)
 
 
 def _items(item: Media, clip: bool, spec: Spec, images: Any) -> Iterator[tuple[str, int, dict[str, Any]]]:
@@ -59,9 +62,9 @@ def features(prompt: Segment, spec: Spec, images: Any) -> dict[str, Any]:
     for item in prompt.media:
         clip = prompt.ids[places[taken]] != spec.config.image_token_id
         for modality, tokens, fields in _items(item, clip, spec, images):
-            packed = msgpack.packb(fields)
+            packed = msgpack.encode(fields)
             parts["mm_hashes"][modality].append(hashlib.sha256(packed).hexdigest())
             parts["mm_placeholders"][modality].append({"offset": int(places[taken]), "length": tokens})
-            parts["kwargs_data"][modality].append(base64.b64encode(packed).decode())
+            parts["kwargs_data"][modality].append(packed)
             taken += tokens
     return parts

@@ -19,6 +19,9 @@ from tapetum.utils.device import Room
 from tapetum.utils.network import LOOPBACK
 
 log = logging.getLogger("tapetum")
+# Of what the learner leaves of a GPU.
+_SLEEPING_SHARE = 0.85
+_AWAKE_SHARE = 0.5
 
 
 class ServerLost(UserError):
@@ -77,13 +80,20 @@ class ServerPool:
         if not rollout.url:
             find_command(self.config)
 
+    def stay_awake_within(self, needed: int) -> None:
+        """Before `start`. Sleeping takes a third of a second or more, and gains nothing if their share holds that."""
+        vllm = self.config.rollout.vllm
+        sized_by_hand = any("memory" in word for word in vllm.args)  # so they may leave the learner no room
+        if vllm.sleep is None and not sized_by_hand and needed <= Room.of(self.device).free * _AWAKE_SHARE:
+            self.sleeps = False
+
     def start(self, datasets: list[PromptDataset], logs: Path, host: str = LOOPBACK, numbered_from: int = 0) -> None:
         """Our own servers. They start once the learner has its memory, and share what is left."""
         vllm = self.config.rollout.vllm
         device = self.device
         arguments = serve_arguments(self.config, self.pretrained, datasets, self.sleeps and device.type == "cuda")
         if self._shared:
-            share = (room := Room.of(device)).free / room.capacity * (0.85 if self.sleeps else 0.5)
+            share = (room := Room.of(device)).free / room.capacity * (_SLEEPING_SHARE if self.sleeps else _AWAKE_SHARE)
             arguments += ["--gpu-memory-utilization", f"{share:.3f}"]
         for number, first in enumerate(range(0, len(self._gpus), vllm.tensor), numbered_from):
             gpus = self._gpus[first : first + vllm.tensor] if device.type == "cuda" else None

@@ -6,6 +6,7 @@ import re
 import secrets
 from typing import Any
 
+import msgspec
 import urllib3
 
 from tapetum.config.schema import Config
@@ -52,12 +53,16 @@ class Server:
         self.settings: dict[str, Any] = {}
 
     def call(self, route: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
+        """Bytes in the `body` go as base64."""
         headers = {"Connection": "close"}  # an idle connection that the server drops would pass for a fault
+        if body is not None:
+            headers["Content-Type"] = "application/json"
+            body = msgspec.json.encode(body)  # `json` holds the interpreter five times as long for an image
         if self.key:
             headers["Authorization"] = f"Bearer {self.key}"
         try:
             with urllib3.PoolManager(retries=False, timeout=timeout or self.timeout) as http:
-                reply = http.request(method, self.url + route, json=body, headers=headers)
+                reply = http.request(method, self.url + route, body=body, headers=headers)
         except urllib3.exceptions.HTTPError as error:
             raise Fault(f"{route}: {error}") from error
         if reply.status >= 300:
@@ -65,7 +70,7 @@ class Server:
             if reply.status >= 500:
                 raise Fault(text)
             raise Refused(f"The vLLM server at {self.url} refused: {text}", reply.status)
-        return reply.json() if "json" in reply.headers.get("Content-Type", "") else None
+        return msgspec.json.decode(reply.data) if "json" in reply.headers.get("Content-Type", "") else None
 
     def get(self, route: str) -> Any:
         return self.call(route, method="GET", timeout=min(_BRIEF, self.timeout))
