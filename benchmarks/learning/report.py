@@ -63,6 +63,7 @@ def draw_curves(runs, path):
         for plot, (task, (*_, target)) in zip(axes, TASKS.items(), strict=True):
             plot.axhline(target, color="gray", linestyle=":")
             plot.set(title=task, xlabel=measure, ylabel="held-out reward")
+            plot.locator_params("x", nbins=5)
             for arm, color in DRAWN.items():
                 if (curves := curves_of(runs, task, arm)) and measure in curves[0][0]:
                     mean = mean_curve(curves)
