@@ -28,7 +28,7 @@ GAME = {"environment": f"{ROOT}/tests/helpers/games.py:Game", "rollout.max_turns
     ids=str,
 )
 def test_ten_updates_at_a_rate_that_would_expose_stale_weights(checkpoint, tmp_path, family, keys):
-    """With its memory set by hand, the server sleeps during each update, unless there is staleness."""
+    """With these flags, the server sleeps during each update, unless there is staleness."""
     keys = {"steps": 10, "model.dtype": "bfloat16", "rollout.prompts": 4, "optim.lr": 3e-3, **keys}
     replays = family.endswith("moe")
     flags = ["--enforce-eager", "--skip-mm-profiling", "--gdn-prefill-backend", "triton", *SMALL]

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from support import assemble, build_problems, mixed_rows, quick_train
+from support import ROOT, assemble, build_problems, mixed_rows, quick_train
 from vllm_support import answering
 
 import tapetum
 from tapetum.config.load import load_config, parse_overrides
 from tapetum.launch.local import local_ranks
-from tapetum.memory.plan import server_bytes
+from tapetum.memory.plan import side_by_side_bytes
 from tapetum.rollout.engine import Turn
 from tapetum.rollout.vllm.media import _levels
 from tapetum.rollout.vllm.pool import ServerPool
@@ -182,6 +182,8 @@ def test_the_probe_allows_a_short_answer_more_rounding(tokens, gap, passes):
         (80, {"model.lora.rank": 16}, False),
         (24, {"model.lora.rank": 16}, True),
         (80, {"rollout.max_new_tokens": 4096}, True),
+        (80, {"data.max_prompt_tokens": 100_000}, True),
+        (80, {"environment": f"{ROOT}/tests/helpers/games.py:Game", "rollout.max_turns": 2}, True),
         (80, {"rollout.vllm.sleep": True}, True),
         (80, {"rollout.vllm.args": ["--gpu-memory-utilization=0.6"]}, True),
     ],
@@ -189,13 +191,14 @@ def test_the_probe_allows_a_short_answer_more_rounding(tokens, gap, passes):
 )
 def test_a_server_beside_the_learner_sleeps_unless_its_half_holds_a_step(tmp_path, monkeypatch, gib, keys, sleeps):
     folder = make_without_weights("qwen3_vl", tmp_path / "model", "2b")
+    (file := folder / "config.json").write_text(file.read_text().replace("32768", "262144"))  # the published context
     keys = {"model.path": str(folder), "model.dtype": "bfloat16", "rollout.max_new_tokens": 256, **keys}
     keys |= {"rollout.engine": "vllm", "rollout.vllm.command": str(program(tmp_path, "exit 1"))}
     parts = Parts(resolve(load_config(None, keys)), ExitStack())
-    spare = parts.plan_memory(room := Room.of_gpu(gib * GIB)).spare
-    monkeypatch.setattr(Room, "of", lambda device: room._replace(free=spare))
+    plan = parts.plan_memory(room := Room.of_gpu(gib * GIB))
+    monkeypatch.setattr(Room, "of", lambda device: room._replace(free=plan.spare))
     pool = ServerPool(parts.config, parts.pretrained, parts.device, learner_gpus=1)
-    pool.stay_awake_within(server_bytes(parts.config, parts.loader.skeleton(from_config=True)))
+    pool.stay_awake_within(side_by_side_bytes(plan, parts.config, parts.loader.skeleton(from_config=True)))
     assert pool.sleeps == sleeps
 
 

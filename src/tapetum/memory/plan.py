@@ -128,10 +128,19 @@ def cache_bytes(config: Config, model: TrainableModel, groups: int, prompt_token
     return pages * per_page + slots * slot_bytes(model.spec, model.dtype)
 
 
-def server_bytes(config: Config, model: TrainableModel) -> int:
-    """What a vLLM server needs to sample a whole step at once."""
+def longest_served(config: Config, spec: Spec) -> int:
+    """The tokens of the longest sequence that a vLLM server must take. It does not start without cache for one."""
+    reply = (config.rollout.max_episode_tokens or spec.context) if config.multi_turn else config.longest_episode
+    return min(config.data.max_prompt_tokens + reply, spec.context)
+
+
+def side_by_side_bytes(plan: MemoryPlan, config: Config, model: TrainableModel) -> int:
+    """The larger of what a vLLM server needs for a whole step, and what an update needs for the longest sequence."""
+    longest = longest_served(config, model.spec)
+    one_sequence = pages_for(longest) * page_bytes(model.spec, model.dtype)
+    cache = max(one_sequence, cache_bytes(config, model, config.rollout.prompts, _USUAL_PROMPT))
     weights = sum(weight.numel() for weight in model.parameters()) * model.dtype.itemsize
-    return weights + cache_bytes(config, model, config.rollout.prompts, _USUAL_PROMPT) + _SERVER_PREFILL
+    return max(weights + cache + _SERVER_PREFILL, plan.activations.peak(longest, recompute=True))
 
 
 def _model_bytes(

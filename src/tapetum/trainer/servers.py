@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tapetum.data.dataset import PromptDataset
 from tapetum.learn.learner import Learner
-from tapetum.memory.plan import server_bytes
+from tapetum.memory.plan import side_by_side_bytes
 from tapetum.rollout.vllm.engine import VllmEngine
 from tapetum.rollout.vllm.pool import ServerPool
 from tapetum.rollout.vllm.weights import ServedWeights, SyncedWeights
@@ -32,7 +32,7 @@ def synced_engine(parts: Parts, pool: ServerPool, learner: Learner) -> VllmEngin
     example = parts.thread.run(datasets[0].example()).prompt
     output = Path(parts.config.output)
     learner.free_memory()
-    pool.stay_awake_within(server_bytes(parts.config, parts.loader.skeleton(from_config=True)))
+    pool.stay_awake_within(side_by_side_bytes(parts.memory, parts.config, parts.loader.skeleton(from_config=True)))
     _start(parts, pool, datasets, output)
     folder = output / ".sync"
     if chosen := parts.config.rollout.vllm.folder:  # which other runs may use too

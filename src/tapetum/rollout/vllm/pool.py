@@ -83,8 +83,8 @@ class ServerPool:
     def stay_awake_within(self, needed: int) -> None:
         """Before `start`. Sleeping takes a third of a second or more, and gains nothing if their share holds that."""
         vllm = self.config.rollout.vllm
-        sized_by_hand = any("memory" in word for word in vllm.args)  # so they may leave the learner no room
-        if vllm.sleep is None and not sized_by_hand and needed <= Room.of(self.device).free * _AWAKE_SHARE:
+        # With flags of the user's own, there is no telling what memory the servers take.
+        if self._shared and vllm.sleep is None and not vllm.args and needed <= Room.of(self.device).free * _AWAKE_SHARE:
             self.sleeps = False
 
     def start(self, datasets: list[PromptDataset], logs: Path, host: str = LOOPBACK, numbered_from: int = 0) -> None:

@@ -13,6 +13,7 @@ from tapetum.config.schema import Config
 from tapetum.data.dataset import PromptDataset
 from tapetum.data.tables import VETTED_ROWS
 from tapetum.errors import RowError, UserError
+from tapetum.memory.plan import longest_served
 from tapetum.model.files.pretrained import Pretrained
 from tapetum.rollout.vllm.server import KEY_VARIABLE, lora_capacity, transport_of
 from tapetum.utils.device import pick_device
@@ -60,9 +61,6 @@ def serve_arguments(
     rollout = config.rollout
     vllm = rollout.vllm
     group = max(rollout.group, config.eval.samples)
-    longest = config.data.max_prompt_tokens + config.longest_episode
-    if config.multi_turn:
-        longest = config.data.max_prompt_tokens + (config.rollout.max_episode_tokens or pretrained.spec.context)
     flags = {
         "--dtype": config.model.dtype,
         "--logprobs-mode": "processed_logprobs",
@@ -71,7 +69,7 @@ def serve_arguments(
         **dict.fromkeys(("--config-format", "--tokenizer-mode", "--load-format"), "hf"),
         "--middleware": "tapetum_vllm.RequireKey",
         "--worker-extension-cls": "tapetum_vllm.WorkerExtension",
-        "--max-model-len": min(longest, pretrained.spec.context),
+        "--max-model-len": longest_served(config, pretrained.spec),
         # Its default is 1,024 on large GPUs, and a delta-net model then wants as many states.
         "--max-num-seqs": max(group, min(_MOST_SEQUENCES, rollout.prompts * group * (1 + rollout.max_staleness))),
         "--tensor-parallel-size": vllm.tensor,
