@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from support import relative_error
 
 from tapetum.kernels import masked
-from tapetum.kernels.attention import tree_attention
-from tapetum.kernels.forest import Forest
+from tapetum.kernels.attention import cached_attention, tree_attention
+from tapetum.kernels.forest import Forest, Runs
 from tapetum.kernels.types import Rule
 
 GPU = torch.cuda.is_available()
@@ -51,3 +51,24 @@ def test_only_the_queries_that_need_it_go_under_the_mask(monkeypatch, rule, unde
     assert (0 if pieces is None else len(pieces.results)) == under_the_mask
     for one, other in zip(ours, dense, strict=True):
         assert relative_error(one.float(), other.float()) < (1e-5 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU else [torch.float32], ids=str)
+@pytest.mark.parametrize("rule", [Rule(0, "whole"), Rule(60, "whole"), Rule(8, "whole"), Rule(8, cap=2.0)], ids=str)
+def test_extensions_of_uneven_lengths_after_cached_keys(rule, dtype):
+    torch.manual_seed(0)
+    lengths, new = [70, 3, 66, 90], [30, 3, 25, 1]
+    runs = Runs.extending(lengths, new, DEVICE)
+    row = masked.MaskedRow.of_extensions(runs, np.isin(np.arange(sum(new)), [*range(2, 18), *range(40, 53)]))
+    q = torch.randn(sum(new), 4, 256, device=DEVICE).to(dtype)
+    k, v = torch.randn(2, sum(lengths), 2, 256, device=DEVICE).to(dtype)
+    found = row.attend(q, k, v, rule, partial(cached_attention, runs=runs))
+
+    tokens = torch.from_numpy(row.tokens).to(DEVICE).split(lengths, 1)
+    keys, values = (x.float().repeat_interleave(2, 1).split(lengths) for x in (k, v))
+    for out, queries, *own in zip(found.split(new), q.float().split(new), tokens, keys, values, strict=True):
+        scores = torch.einsum("qhd,khd->hqk", queries, own[1]) / 16
+        scores = (scores / rule.cap).tanh() * rule.cap if rule.cap else scores
+        scores = scores.masked_fill(~masked.visible(own[0][:, -len(queries) :], own[0], rule), -torch.inf)
+        expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), own[2])
+        assert relative_error(out.float(), expected) < (1e-5 if dtype == torch.float32 else 2e-2)

@@ -95,7 +95,8 @@ class MaskedRow:
 
     def _cut(self, rule: Rule, head_size: int, dtype: torch.dtype) -> _Pieces | None:
         owns = [own for own, _ in self.parts]
-        if not (needed := self._needs_mask(np.concatenate(owns), rule, head_size)).any():
+        all_queries = np.concatenate(owns)
+        if not (needed := self._needs_mask(all_queries, rule, head_size)).any():
             return None
         choices = np.split(needed, np.cumsum(list(map(len, owns)))[:-1])
         parts = [(own[chosen], keys) for (own, keys), chosen in zip(self.parts, choices, strict=True)]
@@ -106,18 +107,18 @@ class MaskedRow:
         places = np.concatenate([own.ravel() for own, _ in batches])
         results = np.argsort(places)[(places == _PADDING).sum() :]
         tokens = upload(self.tokens, self.device)
-        queries, keys, biases = [], [], []
+        keys, biases = [], []
         for batch in batches:
             own, seen = (upload(part, self.device) for part in batch)
             real = seen != _PADDING
-            # Padding repeats a piece's first token, so that every query sees some key.
+            # Padding has the mask of a piece's first token, so that every query sees some key.
             own, seen = (torch.where(part == _PADDING, part[:, :1], part) for part in (own, seen))
             mask = visible(tokens[:, own], tokens[:, seen], rule) & real[:, None]
             biases.append(torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)[:, None])
-            queries.append(own.flatten())
             keys.append(seen.flatten())
         held = None if needed.all() else upload(np.flatnonzero(needed), self.device)
-        return _Pieces(torch.cat(queries), torch.cat(keys), biases, upload(results, self.device), held)
+        queries = upload(np.searchsorted(all_queries, places), self.device)  # cached keys have no queries
+        return _Pieces(queries, torch.cat(keys), biases, upload(results, self.device), held)
 
     def _in_reach(self, queries: Array, keys: Array, rule: Rule) -> Array:
         """Leaves out most of the keys that none of these queries sees."""
