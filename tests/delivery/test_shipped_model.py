@@ -60,6 +60,7 @@ def test_a_small_adapter_survives_its_merge_into_four_bits(bf16_model, tmp_path)
     assert (change * (2 * up @ down)).sum() / (2 * up @ down).square().sum() == pytest.approx(1, abs=0.2)
 
 
+@pytest.mark.slow
 def test_what_an_adapter_has_fixed_survives_too(bf16_model, tmp_path):
     run = tapetum.sft(bf16_model, answered_rows()[:1], output=tmp_path / "first", **LORA, steps=1).path
     tensors = load_file(run / "adapter/adapter_model.safetensors")
