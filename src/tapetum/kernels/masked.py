@@ -12,6 +12,7 @@ from torch import Tensor
 from tapetum.kernels.forest import Forest, Runs, counting
 from tapetum.kernels.types import Rule
 from tapetum.types import Array
+from tapetum.utils.arrays import pad
 from tapetum.utils.device import upload
 
 _QUERIES = {"cuda": 1024, "other": 256}  # in a piece
@@ -137,12 +138,8 @@ def _batches(pieces: list[Piece], most_scores: int) -> Iterator[Piece]:
         count = max(1, most_scores >> sum(bits))
         for at in range(0, len(members), count):
             own, seen = zip(*members[at : at + count], strict=True)
-            yield _padded(own, 1), _padded(seen, 16)  # each call would copy a bias whose rows are not aligned
-
-
-def _padded(rows: tuple[Array, ...], multiple: int) -> Array:
-    width = -(-max(map(len, rows)) // multiple) * multiple
-    return np.stack([np.pad(row, (0, width - len(row)), constant_values=_PADDING) for row in rows])
+            # Each call would copy a bias whose rows are not aligned.
+            yield pad(own, _PADDING), pad(seen, _PADDING, multiple=16)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, cap: float) -> Tensor:

@@ -32,7 +32,7 @@ def synced_engine(parts: Parts, pool: ServerPool, learner: Learner) -> VllmEngin
     example = parts.thread.run(datasets[0].example()).prompt
     output = Path(parts.config.output)
     learner.free_memory()
-    pool.stay_awake_within(side_by_side_bytes(parts.memory, parts.config, parts.loader.skeleton(from_config=True)))
+    pool.stay_awake_within(side_by_side_bytes(parts.memory, parts.config, learner.model))
     _start(parts, pool, datasets, output)
     folder = output / ".sync"
     if chosen := parts.config.rollout.vllm.folder:  # which other runs may use too

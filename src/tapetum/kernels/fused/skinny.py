@@ -65,10 +65,7 @@ def choose_tile(kind: str, rows: int, weight: Tensor) -> Tile:
     wide = min(weight.shape) > 2048
     if not wide and weight.dtype == torch.bfloat16:
         return _NARROW_TILES[kind][height]
-    few_outputs = kind == "whole" and len(weight) <= 4096
-    if few_outputs or (
-        not wide and kind != "gated"
-    ):  # two programs to a tile of weights keep more multiprocessors busy
+    if not wide and kind != "gated":  # two programs to a tile of weights keep more multiprocessors busy
         height = min(height, 64)
     depth = 256 // weight.itemsize
     if in_parts:

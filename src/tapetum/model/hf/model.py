@@ -23,6 +23,7 @@ from tapetum.model.native.head import CHUNK_LOGITS
 from tapetum.model.vision.features import FeatureCache
 from tapetum.model.vision.towers import OpaqueTower
 from tapetum.types import Array, Media, Segment
+from tapetum.utils.arrays import pad
 from tapetum.utils.device import upload
 
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # they decide M-RoPE, and two-way attention inside images
@@ -42,14 +43,6 @@ class Context(NamedTuple):
         if positions is not None and self.cache.position_ids is positions:  # Qwen4's, which transformers 5.17 overlooks
             self.cache.position_ids = positions[:, rows]
         return Context(self.cache, self.mask[rows], self.next_positions[..., rows, :])
-
-
-def pad(rows: Sequence[Array], value: int, left: bool = False) -> Array:
-    padded = np.full((len(rows), max(map(len, rows))), value, np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        start = len(target) - len(row) if left else 0
-        target[start : start + len(row)] = row
-    return padded
 
 
 @contextmanager

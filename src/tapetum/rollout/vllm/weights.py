@@ -57,9 +57,9 @@ class SyncedWeights(ServedWeights):
         rollout = pool.config.rollout
         bucket = int(rollout.vllm.bucket_mib * 2**20)
         self.transport: Transport = DiskTransport(folder / "weights", bucket)
-        if transport_of(pool.config) == "ipc":
+        if (transport := transport_of(pool.config)) == "ipc":
             self.transport = IpcTransport(pool.device, bucket)
-        if rollout.vllm.transport == "nccl":
+        if transport == "nccl":
             self.transport = NcclTransport(pool.device, bucket)
         self.labels = Labels()
         self.probe = Probe(learner, example, pool.config, pool.pretrained.banned)
