@@ -43,12 +43,13 @@ def rollouts_path(config, step):
     return Path(config.output, "rollouts", f"step-{step:06}.jsonl")
 
 
-def train(config, file, steps):
+def train(config, file, steps, card):
     """The seconds from the start to the first step's rollouts on disk, and from each step's to the next's."""
     file.write_text(config_text(config, []))
     groups = min(config.log.groups, config.rollout.prompts)
+    program = ["benchmarks.small_card", str(card)] if card else ["tapetum"]
     times = [time.perf_counter()]
-    with subprocess.Popen([sys.executable, "-m", "tapetum", "train", file], stdout=sys.stderr) as process:
+    with subprocess.Popen([sys.executable, "-m", *program, "train", file], stdout=sys.stderr) as process:
         try:
             for step in range(1, steps + 1):
                 path = rollouts_path(config, step)
@@ -88,7 +89,7 @@ def main(name, model, rows, output, seed=0):
     config = configure(workload, str(model), rows, str(output / "run"))
     timed, middle = timed_steps(config)
     steps = range(1, workload.steps + 1)[timed]
-    seconds = train(config, output / "config.yaml", steps[-1])
+    seconds = train(config, output / "config.yaml", steps[-1], workload.card)
     lines = read_lines(output / "run" / "metrics.jsonl")
     keys = "sample_seconds", "update_seconds", "sync_seconds", "length", "tied"
     result = {key: middle([lines[step - 1][key] for step in steps]) for key in keys}

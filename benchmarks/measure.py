@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from benchmarks import floor
+from benchmarks.small_card import simulate_card
 from benchmarks.workloads import ALL
 from tapetum import demo
 from tapetum.commands.check import expected_memory
@@ -158,14 +159,6 @@ def measure(trainer, workload):
         flops = decoder_flops(model.spec, floor.trees_of(sampled), 3, 3, head=False)
         result["layer_mfu"] = flops / (result["update_seconds"] - head_seconds(trainer, sampled)) / trainer.metrics.peak
     return result, work[timed]
-
-
-def simulate_card(gigabytes):
-    """Cap this GPU at a smaller card's size, less half a GiB for CUDA's context, and have it report that card."""
-    whole = torch.cuda.mem_get_info()[1]
-    card = gigabytes * 2**30
-    torch.cuda.set_per_process_memory_fraction((card - 2**29) / whole)
-    torch.cuda.mem_get_info = lambda device=None: (card - 2**29 - torch.cuda.memory_reserved(device), card)
 
 
 def main(name, model, rows, output):

@@ -1,13 +1,14 @@
 """Sampling with and without speculation, on pretrained SmolVLM: `python -m benchmarks.speculation [PROMPTS GROUP]`.
 
 In `copy`, the model writes out a JSON list that its prompt holds. In `free`, it describes an image. No row comes twice.
+At temperature 1, so small a model soon strays from the list.
 """
 
 import json
 import random
 import sys
 import tempfile
-from statistics import fmean
+from statistics import median
 
 import torch
 
@@ -16,7 +17,7 @@ from benchmarks.learning import settings
 from benchmarks.learning.tasks import FIELDS, count, form
 from benchmarks.reward import reward
 
-STEPS, NEW_TOKENS = 4, 256  # the first step is warm-up
+STEPS, NEW_TOKENS = 8, 256  # the first step is warm-up
 
 
 def copy_row(rng):
@@ -34,7 +35,7 @@ def free_row(rng):
 TASKS = {"copy": (copy_row, '[{"field":'), "free": (free_row, "")}
 
 
-def measure(task, prompts, group, speculate):
+def measure(task, temperature, prompts, group, speculate):
     make_row, prefix = TASKS[task]
     rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -44,18 +45,24 @@ def measure(task, prompts, group, speculate):
             reward,
             output=folder,
             steps=STEPS,
-            rollout={"prompts": prompts, "group": group, "max_new_tokens": NEW_TOKENS, "speculate": speculate},
+            rollout={
+                "prompts": prompts,
+                "group": group,
+                "max_new_tokens": NEW_TOKENS,
+                "temperature": temperature,
+                "speculate": speculate,
+            },
         )
-    return [fmean(line[key] for line in run.metrics[1:]) for key in ("length", "sample_seconds", "tokens_per_pass")]
+    return [median(line[key] for line in run.metrics[1:]) for key in ("length", "sample_seconds", "tokens_per_pass")]
 
 
 def main(prompts, group):
-    lines = ["| Task | Mean length | Seconds without | With | Times as fast | `tokens_per_pass` |", "|-|-|-|-|-|-|"]
-    for task in TASKS:
-        (_, without, _), (length, seconds, rate) = (measure(task, prompts, group, choice) for choice in (False, True))
-        lines.append(
-            f"| `{task}` | {length:.0f} | {without:.2f} | {seconds:.2f} | {without / seconds:.2f} | {rate:.2f} |"
-        )
+    lines = ["| Task | Temperature | Mean length | Seconds without | With | Times as fast | `tokens_per_pass` |"]
+    lines.append("|-" * 7 + "|")
+    for case in (("copy", 0.6), ("copy", 1.0), ("free", 1.0)):
+        (_, without, _), (length, seconds, rate) = (measure(*case, prompts, group, choice) for choice in (False, True))
+        figures = f"{length:.0f} | {without:.2f} | {seconds:.2f} | {without / seconds:.2f} | {rate:.2f}"
+        lines.append(f"| `{case[0]}` | {case[1]} | {figures} |")
     print("\n".join(lines))
 
 

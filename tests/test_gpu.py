@@ -150,10 +150,12 @@ def test_reward_rises_so_the_graphs_see_new_weights(checkpoint, tmp_path):
     assert max(line["logprob_gap"] for line in run.metrics) < 0.03
 
 
+@pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"))
-def test_gradients_follow_float32_transformers(checkpoint, family):
+def test_gradients_follow_float32_transformers(checkpoint, family, recompute):
     folder, rows = checkpoint(family, exaggerate=False), mixed_rows(family)
-    parts = assemble(folder, rows, **{"model.dtype": "bfloat16", "model.train_vision": True})
+    keys = {"model.dtype": "bfloat16", "model.train_vision": True, "optim.activation_checkpointing": recompute}
+    parts = assemble(folder, rows, **keys)
     model = parts.model()
     learner, engine = parts.learner_and_engine(model)
     groups = sample(parts, engine, limits=(1, 90, 2, 40))
@@ -165,7 +167,8 @@ def test_gradients_follow_float32_transformers(checkpoint, family):
     pairs = {name: (ours.flatten(), theirs.flatten()) for name, ours, theirs in oracle.gradient_pairs(model)}
     errors = {name: relative_error(*pair) for name, pair in pairs.items()}
     whole = relative_error(*(torch.cat(side) for side in zip(*pairs.values(), strict=True)))
-    print(f"{family}: gradient error {whole:.4f}, worst {max(errors.values()):.4f} in {max(errors, key=errors.get)}")
+    worst = max(errors, key=errors.get)
+    print(f"{family}, {recompute=}: gradient error {whole:.4f}, worst {errors[worst]:.4f} in {worst}")
     assert whole < 0.05
     # Only the router and the experts feel the few tokens that float32 routes otherwise.
     assert all(

@@ -1,5 +1,6 @@
 """What other GPUs and smaller ones would run, forced on the one that is here."""
 
+import gc
 import weakref
 from itertools import groupby
 
@@ -11,7 +12,7 @@ from tapetum import kernels
 from tapetum.learn.backends import single
 from tapetum.learn.learner import LocalLearner
 from tapetum.memory import plan
-from tapetum.model.vision.offload import offload_tower, offloaded_bytes
+from tapetum.model.offload import offload, offloaded_bytes
 from tapetum.rollout.native.cache import Cache
 from tapetum.types import Media
 from tools.make_checkpoint import make
@@ -44,7 +45,7 @@ def report_capability(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "size"), [("qwen3_vl", "wide"), ("qwen3_vl_moe", "tiny")])
-def test_ampere_trains_without_skinny_grouped_or_overlapped_kernels(report_capability, tmp_path, family, size):
+def test_ampere_trains_without_skinny_or_overlapped_kernels(report_capability, tmp_path, family, size):
     report_capability((8, 0))
     assert_trains(make(family, tmp_path / "model", size, exaggerate=False), tmp_path / "run")
 
@@ -81,21 +82,24 @@ def tower_of(folder):
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "internvl", "llava_onevision"])
 def test_on_a_small_card_the_tower_waits_on_the_host(checkpoint, tmp_path, monkeypatch, family):
-    towers = []
+    models = []
     monkeypatch.setattr(plan, "_SMALL_SPARE", 2**60)
-    monkeypatch.setattr(single, "offload_tower", lambda tower, gpu: towers.append(tower) or offload_tower(tower, gpu))
+    monkeypatch.setattr(single, "offload", lambda model: models.append(model) or offload(model))
     model = checkpoint(family, exaggerate=False)
     assert_trains(model, tmp_path)
-    (tower,) = towers
-    assert sum(weight.nbytes for weight in tower.parameters() if weight.is_cpu) == offloaded_bytes(tower) > 0
+    (trained,) = models
+    assert sum(weight.nbytes for weight in trained.parameters() if weight.is_cpu) == offloaded_bytes(trained) > 0
     torch.testing.assert_close(tower_of(tmp_path / "final").state_dict(), tower_of(model).state_dict(), rtol=0, atol=0)
 
 
-def test_a_tower_on_the_host_gives_the_same_features_from_less_memory(checkpoint):
-    tower = tower_of(checkpoint())
-    media = [Media(torch.randn(16, tower.encoder.patch_embed.proj.weight[0].numel()), (1, 4, 4), 4, "")]
-    expected = tower(media)
+def test_frozen_parts_on_the_host_give_the_same_values_from_less_memory(checkpoint):
+    model = assemble(checkpoint("qwen3_vl_moe"), **{"model.dtype": "bfloat16", "model.lora.rank": 8}).model()
+    media = [Media(torch.randn(16, model.tower.encoder.patch_embed.proj.weight[0].numel()), (1, 4, 4), 4, "")]
+    ids = torch.arange(0, 320, 7, device="cuda")
+    expected = model.tower(media), model.embedding(ids)
     before = torch.cuda.memory_allocated()
-    offload_tower(tower, torch.device("cuda"))
-    assert torch.equal(tower(media), expected)
-    assert torch.cuda.memory_allocated() <= before - offloaded_bytes(tower)
+    offload(model)
+    gc.collect()
+    torch.full_like(model.embedding.weight, torch.nan, device="cpu", pin_memory=True)  # it would take a freed table
+    assert torch.equal(model.tower(media), expected[0]) and torch.equal(model.embedding(ids), expected[1])
+    assert before - torch.cuda.memory_allocated() >= offloaded_bytes(model) > model.embedding.weight.nbytes

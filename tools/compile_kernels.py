@@ -17,10 +17,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tapetum import kernels
-from tapetum.kernels import adamw, convolution, delta_rule, fp8, norm, paged, rotary, softmax, swiglu
+from tapetum.kernels import adamw, convolution, delta_rule, experts, fp8, norm, paged, rotary, softmax, swiglu
 from tapetum.kernels.forest import Forest
-from tapetum.kernels.fused import adamw as fused_adamw
 from tapetum.kernels.fused import attention, head_draw, hopper_attention, overlap, skinny
+from tapetum.kernels.fused import softmax as fused_softmax
 from tapetum.kernels.types import FP8, KeysValues, LowRank, Projection, Rule
 
 VOCAB = 151936
@@ -41,6 +41,12 @@ def launch_all(dtype, capability):
     backward(norm.layer_norm(values(8, 1152), values(1152), values(1152), 1e-6))
     backward(*rotary.rotate_packed(values(8, 3, 16, 72), torch.zeros(8, 72), torch.zeros(8, 72)))
     backward(swiglu.swiglu(values(8, 24576)))
+    backward(swiglu.swiglu(values(8, 1536), factors=values(8)))
+    _, chosen, _ = experts.choose_experts(torch.zeros(8, 128), 8, torch.zeros(8, 8, dtype=torch.int16), dtype)
+    _, ends = experts.group_by_expert(chosen, 2)
+    for count in (8, 512):
+        groups = experts.Groups(torch.arange(count), ends)
+        backward(experts.grouped_linear(values(count, 1, 2048), values(2, 1536, 2048), groups))
     forest = Forest([8], [[4, 4]], torch.device("cpu"))
     backward(convolution.tree_convolution(values(16, 6144), values(6144, 1, 4), forest.parents))
     for heads, kv_heads, size, rotated in ((32, 8, 128, 128), (16, 2, 256, 64)):
@@ -74,13 +80,13 @@ def launch_all(dtype, capability):
         logits, banned = torch.zeros(8, VOCAB), torch.zeros(VOCAB, dtype=torch.bool)
         softmax.score(logits, banned, rows, 1.0, values(8, VOCAB))
         softmax.draw(logits, banned, torch.zeros(8), 1.0)
+        fused_softmax.nucleus_floors(logits, banned, torch.zeros(8), 1.0, 0.9)
         if capability >= 89:
             fp8.quantize(values(8, 18944))
         if dtype == torch.bfloat16:
             state = [torch.zeros(4096) for _ in range(3)]
             step = adamw.Step(1, 1e-3, (0.9, 0.99), 1e-8, 0.0, 1.0)
             adamw.adamw_step(values(4096), torch.zeros(4096, dtype=torch.int16), *state, step)
-            fused_adamw.accumulate(state[0], values(4096))
         if dtype == torch.bfloat16 and capability == 90:
             lora = LowRank(values(48, 4096), values(4096, 16), values(4096, 3, 1), 2.0)
             packed = torch.zeros(4096, 2048, dtype=torch.uint8)
@@ -112,6 +118,7 @@ def main(capability):
     triton.runtime.driver.set_active(driver)
     JITFunction.run = compile_only
     kernels._INTERPRETED = True  # so that tensors on the host take the fused versions
+    torch.cuda.get_device_capability = lambda device: divmod(capability, 10)
     overlap._supported = lambda device: capability >= 90
     for dtype in (torch.float32, torch.bfloat16)[: 1 + (capability >= 80)]:
         launch_all(dtype, capability)

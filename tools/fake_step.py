@@ -95,9 +95,9 @@ def stand_ins(memory, loader, spare):
         "tapetum.model.native.load.NativeLoader.load_frozen_tower": frozen_tower,
         "tapetum.model.vision.towers.GridTower.forward": tower,
         "tapetum.model.native.head.CHUNK_LOGITS": {"other": head.CHUNK_LOGITS["cuda"]},
-        "tapetum.model.native.experts.grouped_linear": lambda x, w, ends: torch.nn.functional.grouped_mm(
-            x, w.mT, offs=ends
-        ),
+        "tapetum.model.native.experts.grouped_linear": lambda x, w, groups: torch.nn.functional.grouped_mm(
+            x.flatten(0, 1), w.mT, offs=groups.ends
+        ).unflatten(0, x.shape[:2]),
         "tapetum.parallel.collectives.row_counts": even_routing,
         f"{backend}.load": lambda *_: None,
         f"{backend}.all_reduce": lambda _, figures: figures,

@@ -11,7 +11,20 @@ import pytest
 import torch
 from support import relative_error
 
-from tapetum.kernels import adamw, attention, convolution, delta_rule, fp8, matmul, norm, paged, rotary, softmax, swiglu
+from tapetum.kernels import (
+    adamw,
+    attention,
+    convolution,
+    delta_rule,
+    experts,
+    fp8,
+    matmul,
+    norm,
+    paged,
+    rotary,
+    softmax,
+    swiglu,
+)
 from tapetum.kernels.forest import Forest, Runs
 from tapetum.kernels.types import KeysValues, Projection, Rule
 from tapetum.model.int4 import Packed
@@ -196,6 +209,8 @@ def test_swiglu(dtype):
     both, other = randn(5, 2400, dtype=dtype), randn(5, 100, dtype=dtype)
     assert_agree(swiglu.swiglu, swiglu.eager_swiglu, [both])
     assert_agree(*(lambda a, b, f=f: f(a[:, 8:108], b) for f in (swiglu.swiglu, swiglu.eager_swiglu)), [both, other])
+    weighted = (lambda a, b, f=f: f(a, factors=b) for f in (swiglu.swiglu, swiglu.eager_swiglu))
+    assert_agree(*weighted, [both, randn(5, dtype=dtype)])
 
 
 def logits_and_bans(rows):
@@ -223,6 +238,23 @@ def test_draw_among_the_likeliest(vocab, top_k, top_p):
     logits[0, 128:140] += 20  # all in one block
     ours, theirs = (draw(logits, banned, uniforms, 1.3, top_k, top_p) for draw in (softmax.draw, softmax.eager_draw))
     torch.testing.assert_close(ours, theirs)
+
+
+@fused
+@pytest.mark.parametrize(("spread", "top_p"), [(0.01, 0.5), (1, 0.95), (1, 1e-6), (5, 0.999)])
+def test_draw_from_the_nucleus(spread, top_p):
+    logits, banned = logits_and_bans(6)
+    logits, uniforms = spread * logits, torch.tensor([0, 0.2, 0.4, 0.6, 0.8, 1 - 2**-24], device=DEVICE)
+    tokens, logprobs = softmax.draw(logits, banned, uniforms, 1.3, None, top_p)
+    exact = (logits.double() / 1.3).masked_fill(banned, -torch.inf).log_softmax(-1)
+    own = exact[range(6), tokens]
+    torch.testing.assert_close(logprobs.double(), own, atol=2e-5, rtol=1e-5)
+    assert ((exact.exp() * (exact > own[:, None] + 1e-5)).sum(1) < top_p + 1e-5).all()
+    falling, order = exact.exp().sort(descending=True)
+    kept = torch.empty_like(exact).scatter_(1, order, falling * (falling.cumsum(1) - falling < top_p))
+    upper = (kept.cumsum(1) / kept.sum(1, keepdim=True))[range(6), tokens]
+    slack = 5e-4  # a few tokens at the edge may tie with it
+    assert ((upper - own.exp() / kept.sum(1) - slack < uniforms) & (uniforms < upper + slack)).all()
 
 
 @fused
@@ -465,14 +497,63 @@ def test_block_attention(size):
     )
 
 
-@gpu_only
-def test_grouped_linear():
-    ends = torch.tensor([0, 3, 3, 140, 141, 141], dtype=torch.int32, device=DEVICE)
-    inputs = [randn(141, 128, dtype=torch.bfloat16), randn(6, 64, 128, dtype=torch.bfloat16)]
-    torch.full((2**22,), torch.nan, device=DEVICE).split(2**10)  # so that an unwritten gradient shows
-    assert_agree(
-        *(lambda x, w, f=f: f(x, w, ends) for f in (matmul.grouped_linear, matmul.eager_grouped_linear)), inputs
-    )
+@fused
+@dtypes
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(47, 128, 256), (300, 96, 40)])
+def test_grouped_linear(dtype, tokens, inputs, outputs):
+    chosen = torch.tensor([1, 3, 4], device=DEVICE)[randn(tokens, 3).topk(2).indices]
+    chosen[5, 0] = 2
+    groups = experts.eager_group_by_expert(chosen, 6)
+    x, weights = randn(tokens, 2, inputs, dtype=dtype), randn(6, outputs, inputs, dtype=dtype)
+
+    def expected(x, weights, _):
+        return torch.einsum("tci,tcoi->tco", x, weights[chosen])
+
+    for ours in (experts.grouped_linear, experts.eager_grouped_linear):
+        assert_agree(*(lambda x, w, f=f: f(x, w, groups) for f in (ours, expected)), [x, weights])
+        shared = (lambda x, w, f=f: f(x[:, 1:].expand_as(x), w, groups).sum(1) for f in (ours, expected))
+        assert_agree(*shared, [x, weights])
+        assert_agree(*(lambda x, f=f: f(x, weights.to(x.dtype), groups) for f in (ours, expected)), [x])
+
+
+@fused
+@dtypes
+def test_experts_gradients_are_summed_into_the_learners_buffer(dtype):
+    groups = experts.group_by_expert(2 * (torch.arange(90, device=DEVICE)[:, None] < 70), 3)
+    x, weights = randn(90, 1, 64, dtype=dtype), randn(3, 48, 64, dtype=dtype).requires_grad_()
+    weights.grad_dtype = torch.float32
+    weights.grad = torch.ones_like(weights, dtype=torch.float32)
+    experts.grouped_linear(x, weights, groups).sum().backward()
+    sums = torch.stack([rows.float().sum(0) for rows in x.split([70, 0, 20])]).flip(0)
+    assert relative_error(weights.grad, 1 + sums.expand(3, 48, 64)) < 1e-5
+
+
+@fused
+@pytest.mark.parametrize(("count", "active"), [(128, 8), (60, 6)])
+@pytest.mark.parametrize("replays", [False, True])
+def test_choose_experts(count, active, replays):
+    logits = 3 * randn(37, count)
+    replay = randn(37, 2, count).topk(active).indices.short()[:, 1] if replays else None
+    if replays:
+        replay[::3] = -1
+    versions = experts.choose_experts, experts.eager_choose_experts
+    ours, theirs = (f(logits, active, replay, logits.dtype) for f in versions)
+    assert torch.equal(ours[1], theirs[1]) and torch.equal(ours[2], theirs[2])
+    assert_agree(*(lambda x, f=f: f(x, active, replay, x.dtype)[0] for f in versions), [logits])
+
+
+@fused
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_diverged_router_still_names_experts_that_exist():
+    weights, chosen, _ = experts.choose_experts(torch.full((3, 60), torch.nan, device=DEVICE), 6, None, torch.float32)
+    assert weights.isnan().all() and chosen.min() >= 0 and chosen.max() < 60
+
+
+@fused
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_group_by_expert(tokens):
+    chosen = randn(tokens, 12).topk(6).indices + 2
+    assert all(map(torch.equal, experts.group_by_expert(chosen, 16), experts.eager_group_by_expert(chosen, 16)))
 
 
 @gpu_only

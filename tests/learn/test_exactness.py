@@ -1,5 +1,6 @@
 """Sampler and trainer against plain transformers, in float32."""
 
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -131,6 +132,37 @@ def test_config_keys_for_packing_and_checkpointing(checkpoint):
 def test_a_head_in_many_chunks(checkpoint, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 320 * 2))
     Case(checkpoint(), "qwen3_vl").assert_exact()
+
+
+def test_a_frozen_head_in_many_blocks_passes_the_same_gradient_back(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, 50 * 2))
+    torch.manual_seed(0)
+    x, weight, factors = (torch.randn(shape, device=DEVICE) for shape in ((41, 8), (50, 8), (2, 41)))
+    targets, banned = torch.arange(41, device=DEVICE), torch.arange(50, device=DEVICE) > 45
+    ours = head.logprobs_of(x.requires_grad_(), weight, targets, banned, TEMPERATURE, keeps_logits=True)
+    logprobs = (x @ weight[:46].T / TEMPERATURE).log_softmax(-1)
+    theirs = logprobs[targets, targets], -(logprobs.exp() * logprobs).sum(-1)
+    gradients = [torch.autograd.grad((torch.stack(both) * factors).sum(), x) for both in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("keys", [{}, {"model.quantize": "int4"}], ids=str)
+def test_recomputing_lora_layers_skips_their_last_product_and_holds_no_float32_input(checkpoint, keys):
+    keys = {"model.dtype": "bfloat16", "model.lora.rank": 4, **keys}
+    parts = assemble(checkpoint(exaggerate=False), mixed_rows()[:1], **keys)
+    model = parts.model()
+    learner, engine = parts.learner_and_engine(model)
+    groups = sample(parts, engine)
+    inputs, ended, held, results = [], [], [], []
+    model.layers["2"].register_forward_pre_hook(lambda _, given: inputs.append(weakref.ref(given[0])))
+    model.layers["2"].mlp.down.register_forward_hook(lambda *_: ended.append(1))
+    model.head.register_forward_hook(lambda *_: held.append(inputs[-1]() is not None))
+    for share in (0.0, 1.0):
+        (batch,) = learner.micro_batches(groups)
+        grads = learner.backend.optimizer.grads.zero_()
+        results.append((learner.accumulate(groups, [replace(batch, recomputed_share=share)]), grads.clone()))
+    assert (len(inputs), len(ended), held[1]) == (3, 2, False)
+    assert results[0][0] == results[1][0] and relative_error(results[1][1], results[0][1]) < 0.02
 
 
 def test_equal_completions_run_once(checkpoint):

@@ -13,9 +13,12 @@ from episodes import assert_turns_match_transformers, play
 from support import NotingReads, assemble, final_weights, mixed_rows, quick_train, sample, tokens
 
 from tapetum import kernels
+from tapetum.rollout.engine import Request, SamplingParams
 from tapetum.rollout.native import drafts, verify
 from tapetum.rollout.native.decode import Decoder
 from tapetum.rollout.native.drafts import CONTEXT, NO_GUESS, Drafter
+from tapetum.rollout.sequence import SequenceGroup
+from tapetum.types import Segment
 from tools.make_checkpoint import FAMILIES
 from tools.other_families import HF_TEXT, HF_VISION
 
@@ -204,6 +207,23 @@ def test_drafts_are_sized_by_live_rows_and_acceptance(checkpoint):
     widths = {share: [width(*[share] * rows) for rows in (4, 64, 128, 512)] for share in (0, 0.5, 0.95)}
     assert widths == {0: [1, 1, 1, 1], 0.5: [8, 2, 1, 1], 0.95: [8, 4, 2, 1]}
     assert width(0.95, 0.95, 0.95, 0.05) == 1  # the batch would still wait for the last
+
+
+def test_a_new_sequence_starts_with_the_acceptance_of_those_before(checkpoint):
+    """A GPU runs a whole turn between two decisions where the last batch's turns were all long."""
+    drafter = Drafter(assemble(checkpoint()).skeleton())
+    drafter.costs = drafts.Costs(256, 0.25)
+    widths = []
+    for seed in range(2):
+        request = Request(Segment.text(list(range(1, 260))), (seed,), SamplingParams(32, 256))
+        drafter.note_prompt(group := SequenceGroup(request, str))
+        sequences = list(group.sequences.values())
+        widths.append(drafter.width(sequences))
+        for sequence in sequences:
+            sequence.append(list(range(1, 250)), [0.0] * 249, 0, frozenset())
+        drafter.note_drawn(sequences)
+        drafter.catch_up()
+    assert widths == [1, 8]
 
 
 def test_a_run_logs_its_gain_learns_the_same_and_resumes_to_the_bit(checkpoint, tmp_path):

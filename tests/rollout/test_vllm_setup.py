@@ -182,7 +182,7 @@ def test_the_probe_allows_a_short_answer_more_rounding(tokens, gap, passes):
         (80, {"model.lora.rank": 16}, False),
         (24, {"model.lora.rank": 16}, True),
         (80, {"rollout.max_new_tokens": 4096}, True),
-        (80, {"data.max_prompt_tokens": 100_000}, True),
+        (80, {"data.max_prompt_tokens": 150_000}, True),
         (80, {"environment": f"{ROOT}/tests/helpers/games.py:Game", "rollout.max_turns": 2}, True),
         (80, {"rollout.vllm.sleep": True}, True),
         (80, {"rollout.vllm.args": ["--gpu-memory-utilization=0.6"]}, True),

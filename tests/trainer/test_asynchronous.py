@@ -5,7 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -167,7 +167,7 @@ def test_weights_never_change_inside_a_step():
 def test_later_rows_are_prepared_behind_the_prefill(checkpoint, tmp_path, monkeypatch):
     events, prefill = [], Runner.prefill
     monkeypatch.setattr(Runner, "prefill", lambda *given: events.append("prefill") or prefill(*given))
-    monkeypatch.setattr(PromptLoader, "prefetched", AsyncMock(side_effect=lambda: events.append("look ahead") or []))
+    monkeypatch.setattr(PromptLoader, "prefetched", lambda _: events.append("look ahead") or [])
     quick_train(checkpoint("qwen3"), mixed_rows("qwen3"), tmp_path)
     assert events == ["prefill", "look ahead"] * 2
 

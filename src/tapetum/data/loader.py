@@ -32,9 +32,10 @@ class PromptLoader:
             rows = dict.fromkeys(self._order.row(self.cursor, ahead) for ahead in range(count))
             self._ahead = {row: self._ahead.get(row) or asyncio.ensure_future(self.dataset.build(row)) for row in rows}
 
-    async def prefetched(self) -> list[Segment]:
-        """The prompts of those rows, once they are ready. An error is left for `take` to raise."""
-        built = await asyncio.gather(*map(asyncio.shield, self._ahead.values()), return_exceptions=True)
+    def prefetched(self) -> list[Segment]:
+        """The prompts of those rows, as far as they are ready. An error is left for `take` to raise."""
+        ended = [row for row in self._ahead.values() if row.done() and not row.cancelled()]
+        built = [row.exception() or row.result() for row in ended]
         return [problem.prompt for problem in built if isinstance(problem, Problem)]
 
     async def take(self, count: int, until: int | None = None) -> list[tuple[int, Problem]]:

@@ -26,9 +26,9 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         total += a @ b
 
 
-def _has_buffer(weight: Tensor) -> bool:
+def gradient_buffer(weight: Tensor) -> Tensor | None:
     """A learner that has set `weight.grad` gets gradients summed straight into it, without a temporary."""
-    return torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf and weight.grad is not None
+    return weight.grad if torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf else None
 
 
 class _Linear(torch.autograd.Function):
@@ -58,19 +58,6 @@ class _Embedding(torch.autograd.Function):
         return None, None
 
 
-class _Accumulated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        ctx.buffer = weight.grad
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        from tapetum.kernels.fused.adamw import accumulate
-
-        accumulate(ctx.buffer, grad)
-
-
 def is_skinny(x: Tensor) -> bool:
     """A decode step's shape, on the GPUs that the kernel's tiles were chosen for."""
     fits = len(x) <= 128 and x.shape[1] % 512 == 0 and x.dtype == torch.bfloat16 and not torch.is_grad_enabled()
@@ -88,9 +75,14 @@ def skinny_product(x: Tensor, projection: Projection, kind: Literal["whole", "ga
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.is_cpu and len(x) <= 64 and bias is None and not torch.is_grad_enabled():
-        return (weight @ x.T).T.contiguous()  # MKL is about half again as fast this way round for a few rows
-    return _Linear.apply(x, weight, bias) if _has_buffer(weight) else F.linear(x, weight, bias)
+    """A `bias` with a row for each of `x`'s is written over."""
+    by_row = bias is not None and bias.dim() == 2
+    if x.is_cpu and len(x) <= 64 and (bias is None or by_row) and not torch.is_grad_enabled():
+        out = (weight @ x.T).T.contiguous()  # MKL is about half again as fast this way round for a few rows
+        return out if bias is None else out.add_(bias)
+    if bias is not None and by_row:
+        return bias.addmm_(x, weight.T)
+    return F.linear(x, weight, bias) if gradient_buffer(weight) is None else _Linear.apply(x, weight, bias)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -102,23 +94,4 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:
-    return _Embedding.apply(ids, weight) if _has_buffer(weight) else F.embedding(ids, weight)
-
-
-def has_grouped_kernel(weight: Tensor) -> bool:
-    """Elsewhere PyTorch loops over the groups on the host, which a CUDA graph cannot capture."""
-    nvidia = weight.is_cuda and not torch.version.hip  # AMD's gfx9 has a major version of 9 too
-    return nvidia and weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
-
-
-def eager_grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    sizes = torch.diff(ends, prepend=ends.new_zeros(1)).tolist()
-    return torch.cat([F.linear(rows, weight) for rows, weight in zip(x.split(sizes), weights.unbind(), strict=True)])
-
-
-def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Rows `ends[e - 1]:ends[e]` of `x` go through `weights[e]`, which is [outputs, inputs]."""
-    if has_grouped_kernel(weights):
-        weights = _Accumulated.apply(weights) if _has_buffer(weights) and use_triton(x) else weights
-        return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
-    return eager_grouped_linear(x, weights, ends)
+    return F.embedding(ids, weight) if gradient_buffer(weight) is None else _Embedding.apply(ids, weight)

@@ -1,13 +1,11 @@
 """The one definition of a log-probability: logits over temperature, banned ids removed, log-softmax."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tapetum.kernels import use_triton
 from tapetum.kernels.matmul import is_skinny, matmul_float32
-
-_BLOCK = 128
+from tapetum.kernels.types import PEAK_BLOCK
 
 
 def _logprobs(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
@@ -72,31 +70,36 @@ def eager_draw(
     return picked[:, 0], logprobs.gather(1, picked)[:, 0]
 
 
-def _largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _largest(logits: Tensor, banned: Tensor, peaks: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each row's largest values, in the order of their ids. They lie in at most as many blocks."""
-    padded = F.pad(logits, (0, spare), value=-torch.inf) if (spare := -logits.shape[1] % _BLOCK) else logits
-    blocks = padded.unflatten(1, (-1, _BLOCK))
-    chosen = blocks.amax(2).topk(min(count, blocks.shape[1]), sorted=False).indices
-    candidates = blocks.take_along_dim(chosen[:, :, None], 1).flatten(1)
-    places = candidates.topk(min(count, candidates.shape[1]), sorted=False).indices
-    ids = (chosen.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK).sort().values
-    return padded.gather(1, ids), ids
+    blocks = peaks.topk(min(count, peaks.shape[1]), sorted=False).indices
+    ids = torch.arange(PEAK_BLOCK, device=logits.device).add(blocks[:, :, None], alpha=PEAK_BLOCK).flatten(1)
+    inside = ids.clamp(max=logits.shape[1] - 1)
+    candidates = logits.gather(1, inside).masked_fill_(banned[inside] | (ids > inside), -torch.inf)
+    values, places = candidates.topk(min(count, candidates.shape[1]), sorted=False)
+    ids, order = ids.gather(1, places).sort()
+    return values.gather(1, order), ids
 
 
 def draw(
     logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float, top_k: int | None = None, top_p: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """A token for each row and its log-probability, by inverting the distribution at one uniform number a row."""
-    if top_k and top_k > 1 and use_triton(logits):
-        values, ids = _largest(logits.masked_fill(banned, -torch.inf), top_k)
-        places, _ = eager_draw(values, values == -torch.inf, uniforms, temperature, None, top_p)
-        tokens = ids.gather(1, places[:, None])[:, 0]
-        return tokens, score(logits, banned, tokens, temperature, None)[0]
-    if top_k or top_p < 1 or not use_triton(logits):
+    if top_k == 1 or not use_triton(logits):
         return eager_draw(logits, banned, uniforms, temperature, top_k, top_p)
     from tapetum.kernels.fused import softmax
 
-    return softmax.draw(logits, banned, uniforms, temperature)
+    if not top_k and top_p == 1:
+        return softmax.draw(logits, banned, uniforms, temperature)
+    normalisers, peaks = softmax.normalisers_and_peaks(logits, banned, temperature)
+    if top_k:
+        values, ids = _largest(logits, banned, peaks, top_k)
+        places, _ = eager_draw(values, values == -torch.inf, uniforms, temperature, None, top_p)
+        tokens = ids.gather(1, places[:, None])[:, 0]
+    else:
+        floors = softmax.nucleus_floors(logits, banned, normalisers, temperature, top_p)
+        tokens, _ = softmax.draw(logits, banned, uniforms, temperature, floors)
+    return tokens, logits.gather(1, tokens[:, None])[:, 0] / temperature - normalisers
 
 
 def project_and_draw(

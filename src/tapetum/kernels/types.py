@@ -11,6 +11,7 @@ MAX_PIECES = 16  # of one sequence
 FP8 = torch.float8_e4m3fn
 FP8_LARGEST = torch.finfo(FP8).max
 LEAST_SCALE = 1e-20  # for a row of zeros
+PEAK_BLOCK = 128  # logits, of which top-k sampling first looks only at the largest
 NF4_BLOCK = 64  # values that share a scale
 
 

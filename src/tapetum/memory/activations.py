@@ -56,6 +56,7 @@ class Activations:
     spec: Spec
     optim: OptimConfig
     itemsize: int
+    kept_itemsize: int  # of a recomputed layer's input
     trains_tower: bool
     on_gpu: bool
     degree: int  # ranks that share a micro-batch
@@ -64,7 +65,7 @@ class Activations:
     def size(self, tokens: int, recompute: bool, images: float = 1.0) -> tuple[int, int]:
         """What a micro-batch keeps for its backward pass, and what one layer needs on top of that."""
         layers = _layer_values(self.spec)
-        kept = 4 * self.spec.hidden * len(layers) if recompute else self.itemsize * sum(layers)
+        kept = self.kept_itemsize * self.spec.hidden * len(layers) if recompute else self.itemsize * sum(layers)
         if self.trains_tower:
             depth, hidden, mlp = tower_shape(self.spec)
             patches = getattr(self.spec.config, "scale_factor", 2) ** 2

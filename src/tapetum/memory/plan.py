@@ -11,13 +11,14 @@ from tapetum.model import int4
 from tapetum.model.architecture.spec import Spec
 from tapetum.model.base import TrainableModel
 from tapetum.model.native.fp8 import fp8_bytes
-from tapetum.model.vision.offload import offloaded_bytes
+from tapetum.model.offload import offloaded_bytes
 from tapetum.parallel.layout import Layout
 from tapetum.parallel.sharding import ShardingPlan, plan_for
 from tapetum.utils.device import GIB, Room
 
 _SMALL_SPARE = 24 * GIB  # beside a standing cache, micro-batches would then repeat each group's prompt many times
-_SHORT_PREFILL = 5 * GIB // 4  # with the tower and its features
+_SHORT_ROW = 4096  # tokens
+_SHORT_PREFILL = 5 * GIB // 4  # of that many, with the tower and its features
 _LONG_PREFILL = 5 * GIB  # with the images' features, and a large batch's logits
 _SERVER_PREFILL = 4 * GIB  # with its context and CUDA graphs
 _USUAL_PROMPT = 2048  # tokens. With longer ones, a server makes some groups wait
@@ -35,7 +36,7 @@ class MemoryPlan:
     cache: int = 0  # the most for the sampler's cache
     cache_in_update: int = 0  # a larger cache is given up for each update
     frees_gradients: bool = False  # between updates, so that the cache can have their memory
-    offloads_tower: bool = False  # to the host, but for the block that is running
+    offloads_frozen: bool = False  # the tower and the embedding, to the host
     keeps_gathered: bool = False  # FSDP2's weights, for a whole step
 
     def for_teacher(self, spec: Spec) -> "MemoryPlan":
@@ -92,9 +93,8 @@ def _without_cache(
     degree: int = 1,
     busy_host: bool = False,
 ) -> MemoryPlan:
-    activations = Activations(
-        model.spec, config.optim, model.dtype.itemsize, model.trains_tower, room.on_gpu, degree, busy_host
-    )
+    itemsizes = model.dtype.itemsize, model.recompute_dtype.itemsize
+    activations = Activations(model.spec, config.optim, *itemsizes, model.trains_tower, room.on_gpu, degree, busy_host)
     return MemoryPlan(resident, spare, activations, *((2 * GIB, 16384) if room.on_gpu else (GIB // 16, 2048)))
 
 
@@ -103,13 +103,13 @@ def _with_cache(plan: MemoryPlan, config: Config, model: TrainableModel, takes_t
     rollout = config.rollout
     chosen = int((rollout.cache_gib or 0) * GIB)
     if takes_turns and plan.spare < _SMALL_SPARE:
-        tower = model.offloadable_tower
-        offloaded = 0 if tower is None else offloaded_bytes(tower)
+        offloaded = offloaded_bytes(model)
         spare = plan.spare + offloaded
         cache = chosen or max(spare * 3 // 5, min(spare * 3 // 4, spare - _SHORT_PREFILL))
         resident = {**plan.resident, "weights": plan.resident["weights"] - offloaded}
+        tokens = min(plan.prefill_tokens, _SHORT_ROW * max(spare - cache, _SHORT_PREFILL) // _SHORT_PREFILL)
         return replace(
-            plan, resident=resident, spare=spare, cache=cache, prefill_tokens=4096, offloads_tower=offloaded > 0
+            plan, resident=resident, spare=spare, cache=cache, prefill_tokens=tokens, offloads_frozen=offloaded > 0
         )
     standing = chosen or plan.spare * 3 // 5
     if chosen or not takes_turns:

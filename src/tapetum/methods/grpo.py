@@ -180,7 +180,7 @@ class RolloutSource(BatchSource):
         await sampler.decoding.wait()
         self.prompts.prefetch(self.config.rollout.prompts)
         if not self.config.rollout.max_staleness and not self.config.multi_turn:
-            sampler.upcoming = await self.prompts.prefetched()
+            sampler.upcoming = self.prompts.prefetched
 
 
 async def _timed(seconds: dict[str, float], name: str, work: Awaitable[Result]) -> Result:

@@ -51,8 +51,18 @@ class TrainableModel(nn.Module, ABC):
         """All that PEFT saves of one module."""
 
     @property
+    def recompute_dtype(self) -> torch.dtype:
+        """The widest in which a recomputed layer keeps its input."""
+        return torch.float32
+
+    @property
     def offloadable_tower(self) -> nn.Module | None:
         """A frozen tower whose blocks can wait on the host."""
+        return None
+
+    @property
+    def offloadable_embedding(self) -> Tensor | None:
+        """A frozen table of which only a few rows are read at a time."""
         return None
 
     def stored_buffers(self) -> dict[str, Tensor]:

@@ -6,9 +6,10 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tapetum.kernels import FEW_ROWS
+from tapetum.kernels.matmul import linear
 from tapetum.kernels.types import NF4_BLOCK, Projection
 from tapetum.utils.imports import hidden_module
 
@@ -51,28 +52,32 @@ class Packed(nn.Module):
         return Projection(self.codes.view(self.shape[0], -1), scales=self.scales, levels=_levels(self.codes.device))
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if x.is_cuda and not torch.is_grad_enabled():  # for a few rows, it does not unpack the weight
-            return _operations().gemm_4bit(x, self.codes, self.shape, self.scales, NF4_BLOCK, "nf4", bias)
-        out = self(x, F.linear)
-        return out if bias is None else out + bias
+        if x.is_cuda and len(x) <= FEW_ROWS and not torch.is_grad_enabled():  # it need not unpack the weight
+            out = _operations().gemm_4bit(x, self.codes, self.shape, self.scales, NF4_BLOCK, "nf4", None)
+            return out if bias is None else out.add_(bias)
+        return self(x, linear, bias)
 
-    def forward(self, x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def forward(self, x: Tensor, product: Callable[..., Tensor], bias: Tensor | None = None) -> Tensor:
         """`product(x, weight)`, which is linear in `x`, and whose adjoint is that with the weight transposed."""
-        return _Product.apply(x, self, product)
+        return _Product.apply(x, self, product, bias)
 
 
 class _Product(torch.autograd.Function):
     """The backward pass unpacks the weight again, so that only one exists at a time."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Packed, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, packed: Packed, product: Callable[..., Tensor], bias: Tensor | None) -> Tensor:
         ctx.packed = packed
         ctx.product = product
-        return product(x, packed.unpack())
+        out = product(x, packed.unpack()) if bias is None else product(x, packed.unpack(), bias)
+        if out is bias:
+            ctx.mark_dirty(out)
+        return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.product(grad.contiguous(), ctx.packed.unpack().mT), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, Tensor | None]:
+        grad_x = ctx.product(grad, ctx.packed.unpack().mT)
+        return grad_x, None, None, grad if ctx.needs_input_grad[3] else None
 
 
 def pack(module: nn.Module, name: str) -> Packed:

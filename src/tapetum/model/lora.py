@@ -58,10 +58,16 @@ class Lora(nn.Module):
         factors = {"trained": (self.down, self.up), "start": self.start, "off": None}[self.state]
         return None if factors is None else LowRank(*factors, self.blocks, self.factor)
 
-    def forward(self, x: Tensor, base: Tensor) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """All that is added to the frozen weight's product.
+
+        That product comes last and saves nothing new, so a layer that is recomputed stops before its final one.
+        """
         if (factors := self.low_rank()) is None:
-            return base
-        return base.addmm_(x @ factors.down.T, self._block_diagonal(factors.up).T, alpha=self.factor)
+            return bias
+        low, up = x @ factors.down.T, self._block_diagonal(factors.up)
+        start = x.new_empty(()) if bias is None else bias
+        return torch.addmm(start, low, up.T, beta=int(bias is not None), alpha=self.factor)
 
     def merged_into(self, weight: Tensor) -> Tensor:
         """In float32, since bf16 would round a small change away."""

@@ -25,7 +25,7 @@ class Sampler:
         self.engine = engine
         self.thread = thread
         self.on_gpu = on_gpu
-        self.upcoming: Sequence[Segment] = ()  # prompts whose images the engine may encode once it runs dry
+        self.upcoming: Callable[[], Sequence[Segment]] = list  # the engine may encode their images once it runs dry
         self.decoding = asyncio.Event()  # set before each step that is no prefill
         self._calls: list[tuple[tuple[int, ...], Callable[[], None]]] = []  # for the engine, with their seeds
         self._seeds: dict[SequenceId, tuple[int, ...]] = {}  # of the sequences that may have further turns
@@ -124,5 +124,5 @@ class Sampler:
             with suppress(asyncio.InvalidStateError):
                 self._turns.pop(turn.sequence).set_result(turn)
         if not self.engine.busy and not self._calls:
-            self.engine.encode_ahead(self.upcoming)
-            self.upcoming = ()
+            self.engine.encode_ahead(self.upcoming())
+            self.upcoming = list

@@ -33,7 +33,7 @@ class Sequence:
         self.limit = limit
         self.stopped = False
         self.overran = False  # it was decoded past a stop string, which only the host can see
-        self.indexed = 0  # of the turn's tokens, those that the drafter has read
+        self.indexed = 0  # of the turn's tokens, those that the drafter has noted
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.versions: list[int] = []

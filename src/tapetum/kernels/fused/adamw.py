@@ -43,14 +43,3 @@ def adamw_step(weight: Tensor, remainder: Tensor, grad: Tensor, mean: Tensor, sq
         step.lr * step.weight_decay, step.lr / (1 - beta1**step.number), math.sqrt(1 - beta2**step.number), step.eps,
         _BLOCK,
     )  # fmt: skip
-
-
-@triton.jit
-def _accumulate(total: tl.tensor, part: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(total + at, tl.load(total + at, at < size) + tl.load(part + at, at < size).to(tl.float32), at < size)
-
-
-def accumulate(total: Tensor, part: Tensor) -> None:
-    """`total += part`, which PyTorch does not vectorise across dtypes."""
-    _accumulate[(triton.cdiv(total.numel(), _BLOCK),)](total, part.contiguous(), total.numel(), _BLOCK)

@@ -11,9 +11,9 @@ from tapetum.kernels.fused.softmax import BANNED, choose_block, invert
 LAUNCH = {"COLUMNS": 128, "BLOCK": 32, "num_stages": 3, "num_warps": 4}
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "steps"])  # as in the skinny product
 def _masses(
-    x: tl.tensor, weight: tl.tensor, banned: tl.tensor, masses: tl.tensor, scale: float, rows: int,
+    x: tl.tensor, weight: tl.tensor, banned: tl.tensor, masses: tl.tensor, scale: float, rows: int, steps: int,
     INPUTS: tl.constexpr, VOCAB: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
     DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -24,8 +24,8 @@ def _masses(
     weight += tl.minimum(ids, VOCAB - 1).to(tl.int64)[None, :] * INPUTS + inner[:, None]
     await_inputs(EARLY)
     logits = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        logits = tl.dot(tl.load(x + start), tl.load(weight + start), logits, input_precision="ieee")
+    for step in range(steps):
+        logits = tl.dot(tl.load(x + step * DEPTH), tl.load(weight + step * DEPTH), logits, input_precision="ieee")
     logits = tl.where(tl.load(banned + ids, ids < VOCAB, 1)[None, :] != 0, BANNED, logits * scale)
     logits = logits.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
     peak = tl.max(logits, 2)
@@ -65,9 +65,10 @@ def draw(x: Tensor, weight: Tensor, banned: Tensor, uniforms: Tensor, temperatur
     masses = x.new_empty((rows, triton.cdiv(vocab, block)), dtype=torch.float32)
     tokens = x.new_empty(rows, dtype=torch.int64)
     chosen = masses.new_empty(rows)
+    depth = 128 if rows <= 32 else 64
     _masses[(triton.cdiv(vocab, LAUNCH["COLUMNS"]),)](
-        x, weight, flags, masses, 1 / temperature, rows, inputs, vocab, max(16, triton.next_power_of_2(rows)),
-        **LAUNCH, DEPTH=128 if rows <= 32 else 64, **overlapped(x),
+        x, weight, flags, masses, 1 / temperature, rows, inputs // depth, inputs, vocab,
+        max(16, triton.next_power_of_2(rows)), **LAUNCH, DEPTH=depth, **overlapped(x),
     )  # fmt: skip
     _pick[(rows,)](
         x, weight, flags, masses, uniforms, tokens, chosen, 1 / temperature, inputs, vocab, block,

@@ -16,9 +16,9 @@ def _supported(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
-def overlapped(x: Tensor) -> dict[str, bool]:
+def overlapped(x: Tensor, wanted: bool = True) -> dict[str, bool]:
     """Launch options for a kernel that calls `await_inputs`."""
-    early = len(x) <= FEW_ROWS and _supported(x.device)
+    early = wanted and len(x) <= FEW_ROWS and _supported(x.device)
     return {"EARLY": early, "launch_pdl": early}
 
 

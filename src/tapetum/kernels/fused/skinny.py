@@ -27,6 +27,7 @@ class Tile(NamedTuple):
     warps: int
     parts: int  # cuts of the inner dimension
     ahead: int  # 64-byte pieces of each weight row that are fetched while the inputs are awaited
+    early: bool = True  # it starts beside the kernel before, and so on whichever multiprocessors have room
 
 
 # By kind and rows, for bf16 weights of a model that is at most 2,048 wide.
@@ -60,8 +61,8 @@ def choose_tile(kind: str, rows: int, weight: Tensor) -> Tile:
     in_parts = kind == "parts"
     if weight.dtype == torch.uint8:  # unpacking costs the most, so one program takes all the rows
         if in_parts or height > 32:
-            return Tile(height, 64, 128, 4, 4, 4 if in_parts else 1, 8)
-        return Tile(height, 64, 256, 3, 4, 1, 8)
+            return Tile(height, 64, 128, 4, 4, 4 if in_parts else 1, 8, early=False)
+        return Tile(height, 64, 256, 3, 4, 1, 8, early=False)
     wide = min(weight.shape) > 2048
     if not wide and weight.dtype == torch.bfloat16:
         return _NARROW_TILES[kind][height]
@@ -120,10 +121,11 @@ def _low_rank(
     return total
 
 
-@triton.jit(do_not_specialize=["rows"])
+# With a constant number of steps, ptxas would unroll the loop, and take seconds over it.
+@triton.jit(do_not_specialize=["rows", "steps"])
 def _product(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, scales: tl.tensor, levels: tl.tensor, bias: tl.tensor,
-    low: tl.tensor, up: tl.tensor, blocks: tl.tensor, factor: float, out: tl.tensor, rows: int,
+    low: tl.tensor, up: tl.tensor, blocks: tl.tensor, factor: float, out: tl.tensor, rows: int, steps: int,
     RANK: tl.constexpr, PAIRS: tl.constexpr, LOW_PARTS: tl.constexpr, CHUNK: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
     SOURCES: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr, AHEAD: tl.constexpr,
@@ -152,7 +154,7 @@ def _product(
         scales += tl.arange(0, DEPTH // _NF4_BLOCK)[None, :]
     await_inputs(EARLY)
     total = tl.zeros((SOURCES, ROWS), tl.float32)
-    for step in range(INPUTS // PARTS // DEPTH):
+    for step in range(steps):
         values = tl.load(weight + step * (DEPTH // PACKED))
         if levels is not None:
             values = _unpack(values, tl.load(scales + step * (DEPTH // _NF4_BLOCK)), levels, x.dtype.element_ty)
@@ -192,8 +194,8 @@ def product(x: Tensor, projection: Projection, kind: str) -> Tensor:
         ranks = lora.up.shape[1], lora.blocks.shape[1], len(low), chunk
     codes, x_scales = quantize(x) if weight.dtype == FP8 else (x, None)
     _product[(triton.cdiv(rows, tile.rows), triton.cdiv(len(weight), tile.outputs), tile.parts)](
-        codes, x_scales, weight, scales, levels, bias, *low_rank, out, rows, *ranks, inputs, outputs, gated, tile.parts,
-        tile.rows, tile.outputs, tile.depth, num_stages=tile.stages, num_warps=tile.warps, **overlapped(x),
-        AHEAD=tile.ahead,
+        codes, x_scales, weight, scales, levels, bias, *low_rank, out, rows, inputs // (tile.parts * tile.depth),
+        *ranks, inputs, outputs, gated, tile.parts, tile.rows, tile.outputs, tile.depth, num_stages=tile.stages,
+        num_warps=tile.warps, **overlapped(x, tile.early), AHEAD=tile.ahead,
     )  # fmt: skip
     return out

@@ -1,9 +1,14 @@
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tapetum.kernels.types import PEAK_BLOCK
+
 _BLOCK = 4096
+_PEAK_BLOCK = tl.constexpr(PEAK_BLOCK)
 BANNED = tl.constexpr(-1e30)  # finite, so that a block of banned ids alone gives no NaN
 
 
@@ -56,13 +61,69 @@ def score(
 
 @triton.jit
 def _block_masses(
-    logits: tl.tensor, banned: tl.tensor, masses: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    logits: tl.tensor, banned: tl.tensor, floors: tl.tensor, masses: tl.tensor, peaks: tl.tensor, scale: float,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1)
     x = _scaled(logits + index * VOCAB, banned, block * BLOCK + tl.arange(0, BLOCK), scale, VOCAB)
+    if floors is not None:
+        x = tl.where(x >= tl.load(floors + index), x, BANNED)
+    at = index * tl.cdiv(VOCAB, BLOCK) + block
+    if peaks is not None:
+        PEAKS: tl.constexpr = BLOCK // _PEAK_BLOCK
+        tl.store(peaks + at * PEAKS + tl.arange(0, PEAKS), tl.max(x.reshape(PEAKS, _PEAK_BLOCK), 1))
     peak = tl.max(x)
-    tl.store(masses + index * tl.cdiv(VOCAB, BLOCK) + block, peak + tl.log(tl.sum(tl.exp(x - peak))))
+    tl.store(masses + at, peak + tl.log(tl.sum(tl.exp(x - peak))))
+
+
+def _masses(logits: Tensor, banned: Tensor, temperature: float, floors: Tensor | None, peaks: Tensor | None) -> Tensor:
+    rows, vocab = logits.shape
+    masses = logits.new_empty((rows, triton.cdiv(vocab, _BLOCK)))
+    _block_masses[(*masses.shape,)](
+        logits, banned.view(torch.uint8), floors, masses, peaks, 1 / temperature, vocab, _BLOCK
+    )
+    return masses
+
+
+def normalisers_and_peaks(logits: Tensor, banned: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Of the logits over the temperature: each row's log-sum-exp, and the largest of each `PEAK_BLOCK`."""
+    rows, vocab = logits.shape
+    peaks = logits.new_empty((rows, triton.cdiv(vocab, _BLOCK) * _BLOCK // PEAK_BLOCK))
+    return _masses(logits, banned, temperature, None, peaks).logsumexp(1), peaks
+
+
+@triton.jit
+def _nucleus_floor(
+    logits: tl.tensor, banned: tl.tensor, normalisers: tl.tensor, floors: tl.tensor, scale: float, top_p: float,
+    depth: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Eight passes each cut the range in eight, which leaves about a millionth."""
+    index = tl.program_id(0).to(tl.int64)
+    normaliser = tl.load(normalisers + index)
+    floor = normaliser - depth
+    step = depth
+    for _ in range(8):
+        step /= 8
+        pivots = floor + step * tl.arange(0, 8)[:, None]
+        above = tl.zeros((8, BLOCK), tl.float32)
+        for first in tl.range(0, VOCAB, BLOCK, num_stages=4):
+            x = _scaled(logits + index * VOCAB, banned, first + tl.arange(0, BLOCK), scale, VOCAB)[None, :]
+            above += tl.where(x >= pivots, tl.exp(x - normaliser), 0.0)
+        floor = tl.max(tl.where(tl.sum(above, 1, keep_dims=True) >= top_p, pivots, floor))
+    tl.store(floors + index, floor)
+
+
+def nucleus_floors(logits: Tensor, banned: Tensor, normalisers: Tensor, temperature: float, top_p: float) -> Tensor:
+    """For each row, the highest scaled logit that has `top_p` of the mass at or above it. Sorting takes far longer."""
+    rows, vocab = logits.shape
+    floors = logits.new_empty(rows)
+    depth = math.log(vocab / (1 - top_p))  # tokens that lie further under the normaliser cannot add up to the rest
+    _nucleus_floor[(rows,)](
+        logits, banned.view(torch.uint8), normalisers, floors, 1 / temperature, top_p, depth, vocab, _BLOCK // 2,
+        num_warps=16,
+    )  # fmt: skip
+    return floors
 
 
 @triton.jit
@@ -90,30 +151,32 @@ def choose_block(
 
 @triton.jit
 def _pick(
-    logits: tl.tensor, banned: tl.tensor, masses: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
+    logits: tl.tensor, banned: tl.tensor, floors: tl.tensor, masses: tl.tensor, uniforms: tl.tensor, tokens: tl.tensor,
     chosen: tl.tensor, scale: float, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     count = tl.cdiv(VOCAB, BLOCK)
     block, target, normaliser = choose_block(masses + index * count, count, tl.load(uniforms + index), BLOCKS)
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    logprobs = _scaled(logits + index * VOCAB, banned, ids, scale, VOCAB) - normaliser
+    x = _scaled(logits + index * VOCAB, banned, ids, scale, VOCAB)
+    if floors is not None:
+        x = tl.where(x >= tl.load(floors + index), x, BANNED)
+    logprobs = x - normaliser
     token = block * BLOCK + invert(tl.exp(logprobs), target, BLOCK)
     tl.store(tokens + index, token)
     tl.store(chosen + index, tl.sum(tl.where(ids == token, logprobs, 0.0)))
 
 
-def draw(logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def draw(
+    logits: Tensor, banned: Tensor, uniforms: Tensor, temperature: float, floors: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """With `floors`, only among the scaled logits that reach them."""
     rows, vocab = logits.shape
-    blocks = triton.cdiv(vocab, _BLOCK)
-    flags = banned.view(torch.uint8)
-    scale = 1 / temperature
-    masses = logits.new_empty((rows, blocks))
+    masses = _masses(logits, banned, temperature, floors, None)
     chosen = logits.new_empty(rows)
     tokens = logits.new_empty(rows, dtype=torch.int64)
-    _block_masses[(rows, blocks)](logits, flags, masses, scale, vocab, _BLOCK)
     _pick[(rows,)](
-        logits, flags, masses, uniforms, tokens, chosen, scale, vocab, _BLOCK, triton.next_power_of_2(blocks + 1),
-        num_warps=8,
+        logits, banned.view(torch.uint8), floors, masses, uniforms, tokens, chosen, 1 / temperature, vocab, _BLOCK,
+        triton.next_power_of_2(masses.shape[1] + 1), num_warps=8,
     )  # fmt: skip
     return tokens, chosen

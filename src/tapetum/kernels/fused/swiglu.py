@@ -12,9 +12,9 @@ _BLOCK = 1024
 
 @triton.jit
 def _swiglu(
-    gate: tl.tensor, up: tl.tensor, out: tl.tensor, grad_gate: tl.tensor, grad_up: tl.tensor,
-    GATE_STRIDE: tl.constexpr, UP_STRIDE: tl.constexpr, GRAD_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    gate: tl.tensor, up: tl.tensor, factors: tl.tensor, out: tl.tensor, grad_gate: tl.tensor, grad_up: tl.tensor,
+    grad_factors: tl.tensor, GATE_STRIDE: tl.constexpr, UP_STRIDE: tl.constexpr, GRAD_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward, or backward when given places for the gradients: `out` is then the output's gradient."""
     await_inputs(EARLY)
@@ -25,10 +25,14 @@ def _swiglu(
     g = tl.load(gate + row * GATE_STRIDE + column, live, 0.0).to(tl.float32)
     u = tl.load(up + row * UP_STRIDE + column, live, 0.0).to(tl.float32)
     opened = tl.sigmoid(g)
+    factor = 1.0 if factors is None else tl.load(factors + row).to(tl.float32)
     if grad_gate is None:
-        tl.store(out + row * WIDTH + column, g * opened * u, live)
+        tl.store(out + row * WIDTH + column, g * opened * u * factor, live)
     else:
         grad = tl.load(out + row * WIDTH + column, live, 0.0).to(tl.float32)
+        if factors is not None:
+            tl.store(grad_factors + tl.program_id(0), tl.sum(grad * g * opened * u))
+            grad *= factor
         tl.store(grad_gate + row * GRAD_STRIDE + column, grad * u * opened * (1 + g * (1 - opened)), live)
         tl.store(grad_up + row * GRAD_STRIDE + column, grad * g * opened, live)
 
@@ -37,27 +41,30 @@ def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
     return gate.chunk(2, 1) if up is None else (gate, up)
 
 
-def _launch(gate: Tensor, up: Tensor, out: Tensor, *grads: Tensor) -> None:
+def _launch(gate: Tensor, up: Tensor, factors: Tensor | None, out: Tensor, *grads: Any) -> None:
     rows, width = out.shape
     _swiglu[(rows * triton.cdiv(width, _BLOCK),)](
-        gate, up, out, *(grads or (None, None)), gate.stride(0), up.stride(0), grads[0].stride(0) if grads else 0,
-        width, _BLOCK, **overlapped(out),
+        gate, up, factors, out, *(grads or (None, None, None)), gate.stride(0), up.stride(0),
+        grads[0].stride(0) if grads else 0, width, _BLOCK, **overlapped(out),
     )  # fmt: skip
 
 
 class SwiGlu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor | None) -> Tensor:
-        ctx.save_for_backward(gate, up)
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, factors: Tensor | None) -> Tensor:
+        factors = None if factors is None else factors.contiguous()
+        ctx.save_for_backward(gate, up, factors)
         gate, up = _halves(gate, up)
         out = gate.new_empty(gate.shape)
-        _launch(gate, up, out)
+        _launch(gate, up, factors, out)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        gate, up = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        gate, up, factors = ctx.saved_tensors
         grads = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
         gate, up = _halves(gate, up)
-        _launch(gate, up, grad.contiguous(), *_halves(*grads))
-        return grads
+        blocks = len(gate), triton.cdiv(gate.shape[1], _BLOCK)
+        shares = None if factors is None else gate.new_empty(blocks, dtype=torch.float32)
+        _launch(gate, up, factors, grad.contiguous(), *_halves(*grads), shares)
+        return *grads, None if shares is None else shares.sum(1)

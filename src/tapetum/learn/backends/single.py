@@ -17,7 +17,7 @@ from tapetum.memory.plan import MemoryPlan
 from tapetum.model.base import TrainableModel
 from tapetum.model.export import write_shards
 from tapetum.model.loader import ModelLoader
-from tapetum.model.vision.offload import offload_tower
+from tapetum.model.offload import offload
 from tapetum.run.checkpoints import Checkpoint
 from tapetum.types import Sample
 from tapetum.utils.device import Room
@@ -41,8 +41,8 @@ class SingleDeviceBackend(Backend):
         self.optimizer = Optimizer(model.trained_weights(), config.optim)
         self._make_stage = make_stage
         self._halvings = 0  # of the token limits
-        if memory.offloads_tower and (tower := model.offloadable_tower) is not None:
-            offload_tower(tower, self.device)
+        if memory.offloads_frozen:
+            offload(model)
         if memory.frees_gradients:
             self.optimizer.release_grads()
 

@@ -30,7 +30,7 @@ class Linear(nn.Module):
         elif is_skinny(rows):
             out = skinny_product(rows, Projection(self.weight, self.bias, lora=self.lora.low_rank()), "whole")
         else:
-            out = self.lora(rows, linear(rows, self.weight, self.bias))
+            out = linear(rows, self.weight, self.lora(rows, self.bias))
         return out.view(*x.shape[:-1], self.out_features)
 
 

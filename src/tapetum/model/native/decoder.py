@@ -1,12 +1,12 @@
 """The model: embedding, layers and head, with an optional vision tower before them."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from tapetum.kernels.norm import add_to_stream
@@ -27,8 +27,18 @@ from tapetum.model.vision.towers import build_tower
 from tapetum.types import Array, Media
 from tapetum.utils.device import upload
 
-# No layer draws random numbers, and the checks would cost the host more than a small micro-batch costs the GPU.
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
+
+def _recomputed(layer: nn.Module, kept: torch.dtype, hidden: Tensor, *arguments: Any) -> Any:
+    """It keeps only `hidden`, rounded to `kept`. That changes no output."""
+
+    def pack(saved: Tensor) -> tuple[Tensor, torch.dtype]:
+        return saved.detach().to(kept) if saved.is_floating_point() else saved, saved.dtype
+
+    # No layer draws random numbers, and the checks would cost the host more than a small micro-batch costs the GPU.
+    with saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1])):
+        return checkpoint(
+            layer, hidden, None, *arguments, use_reentrant=False, preserve_rng_state=False, determinism_check="none"
+        )
 
 
 class Visual(NamedTuple):
@@ -98,8 +108,17 @@ class Model(PagedModel):
         return self.tower is not None and any(weight.requires_grad for weight in self.tower.parameters())
 
     @property
+    def recompute_dtype(self) -> torch.dtype:
+        """The norms round to the model's dtype anyway. But a router must choose again just as it did."""
+        return torch.float32 if self.spec.experts else self.dtype
+
+    @property
     def offloadable_tower(self) -> nn.Module | None:
         return None if self.trains_tower else self.tower
+
+    @property
+    def offloadable_embedding(self) -> Tensor | None:
+        return None if self.tied or self.embedding.weight.requires_grad else self.embedding.weight
 
     def name_table(self) -> dict[str, Entry]:
         return {entry.name: entry for entry in entries(self)}
@@ -220,7 +239,8 @@ class Model(PagedModel):
             if replay is not None and index in self.spec.expert_layers:
                 chosen = replay[:, self.spec.expert_layers.index(index)]
             if count < recompute:  # only the sum is kept
-                x, stream, preferred = _recomputed(layer, add_to_stream(x, stream), None, backend, chosen, own_rows)
+                hidden = add_to_stream(x, stream)
+                x, stream, preferred = _recomputed(layer, self.recompute_dtype, hidden, backend, chosen, own_rows)
             else:
                 x, stream, preferred = layer(x, stream, backend, chosen, own_rows)
             if visual is not None and index + 1 < len(visual.levels):
@@ -230,5 +250,5 @@ class Model(PagedModel):
                 else:
                     stream = stream.index_add(0, visual.places, level)
             if preferred is not None:
-                routes.append(preferred.short())
+                routes.append(preferred)
         return x, stream, torch.stack(routes, 1) if routes else None

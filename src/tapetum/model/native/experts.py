@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tapetum.kernels.matmul import grouped_linear, matmul_float32
+from tapetum.kernels.experts import Groups, choose_experts, group_by_expert, grouped_linear
+from tapetum.kernels.matmul import matmul_float32
 from tapetum.kernels.swiglu import swiglu
 from tapetum.model.architecture.spec import Spec
 from tapetum.model.native.layers import Mlp, parameter
@@ -45,11 +46,7 @@ class _RouterLogits(torch.autograd.Function):
 
 
 def route(x: Tensor, router: Tensor, active: int, replay: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's weights, its experts, and the router's own choice. `replay` overrides, except where it is -1."""
-    logits = _RouterLogits.apply(x, router)
-    preferred = logits.detach().topk(active).indices
-    chosen = preferred if replay is None else torch.where(replay < 0, preferred, replay)
-    return logits.gather(1, chosen).softmax(-1).to(x.dtype), chosen, preferred
+    return choose_experts(_RouterLogits.apply(x, router), active, replay, x.dtype)
 
 
 def run_padded(
@@ -77,21 +74,25 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, replay: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output, and the experts that the router prefers."""
         weights, chosen, preferred = route(x, self.router, self.shape.active, replay)
-        experts, order = chosen.flatten().int().sort(stable=True)
-        everyone = torch.arange(self.shape.count, dtype=torch.int32, device=x.device)
-        ends = torch.searchsorted(experts, everyone, right=True, out_int32=True)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-        shuffle = order // self.shape.active, places.view_as(chosen)
-        routed = _Shuffle.apply(x, *shuffle, False), weights.flatten().index_select(0, order), ends
-        out = self.run_experts(*routed) if self.exchange is None else self.exchange(self.run_experts, *routed)
-        out = _Shuffle.apply(out, *shuffle, True)
+        groups = group_by_expert(chosen, self.shape.count)
+        if self.exchange is None:
+            out = self._run(x[:, None].expand(-1, self.shape.active, -1), weights, groups).sum(1)
+        else:
+            shuffle = groups.order // self.shape.active, groups.order.argsort().view_as(chosen)
+            routed = _Shuffle.apply(x, *shuffle, False), weights.flatten().index_select(0, groups.order), groups.ends
+            out = _Shuffle.apply(self.exchange(self.run_experts, *routed), *shuffle, True)
         if self.shared is not None and self.shared_gate is not None:
             out = out.addcmul(self.shared(x), (x @ self.shared_gate.T).sigmoid())
         return out, preferred
 
     def run_experts(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """For rows that are sorted by expert."""
+        return self._run(rows[:, None], weights, Groups(torch.arange(len(rows), device=rows.device), ends)).squeeze(1)
+
+    def _run(self, x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
         def project(x: Tensor, name: str) -> Tensor:
-            product = partial(grouped_linear, ends=ends)
+            product = partial(grouped_linear, groups=groups)
             return self.packed[name](x, product) if self.packed else product(x, getattr(self, name))
 
-        return project(swiglu(project(rows, "gate_up")) * weights[:, None], "down")
+        hidden = swiglu(project(x, "gate_up").flatten(0, 1), factors=weights.flatten())
+        return project(hidden.unflatten(0, x.shape[:2]), "down")

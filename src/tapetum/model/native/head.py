@@ -28,6 +28,18 @@ def _score(
     return logprobs, entropy
 
 
+def _score_frozen(
+    x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, slopes: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also gives each token's slope by `x`, which is far narrower than that by its logits."""
+    results = []
+    for own, own_targets in zip(x.split(len(slopes)), targets.split(len(slopes)), strict=True):
+        slope = slopes[: len(own)]
+        results.append((*_score(own, weight, own_targets, banned, temperature, slope), slope @ weight))
+    logprobs, entropy, narrow = map(torch.cat, zip(*results, strict=True))
+    return logprobs, entropy, narrow
+
+
 def chunk_tokens(vocab: int, on_gpu: bool) -> int:
     return 1 << max(1, CHUNK_LOGITS["cuda" if on_gpu else "other"] // vocab).bit_length() - 1
 
@@ -37,14 +49,20 @@ def _chunk(x: Tensor, weight: Tensor) -> int:
 
 
 class _Logprobs(torch.autograd.Function):
-    """The first `block` tokens take their gradient in the forward pass. Later blocks are computed again."""
+    """The first `block` tokens take their gradient in the forward pass. Later blocks are computed again.
+
+    Where the head is frozen, all tokens take it then.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, block: int
     ) -> tuple[Tensor, Tensor]:
         slopes = x.new_empty((min(len(x), block), len(weight))) if block else None
-        logprobs, entropy = _score(x, weight, targets, banned, temperature, slopes)
+        if slopes is None or ctx.needs_input_grad[1]:
+            logprobs, entropy = _score(x, weight, targets, banned, temperature, slopes)
+        else:
+            logprobs, entropy, slopes = _score_frozen(x, weight, targets, banned, temperature, slopes)
         ctx.save_for_backward(x, weight, targets, banned, slopes)
         ctx.temperature = temperature
         ctx.buffer = weight.grad if weight.is_leaf else None
@@ -56,17 +74,16 @@ class _Logprobs(torch.autograd.Function):
         x, weight, targets, banned, slopes = ctx.saved_tensors
         # A token's factor goes on the narrow tensors, so the wide one is only ever read by the products.
         factor = (x.new_zeros(len(x)) if grad is None else grad / ctx.temperature)[:, None]
-        grad_x = torch.empty_like(x)
         trained = ctx.needs_input_grad[1]
+        grad_x = torch.empty_like(x) if trained else (slopes * factor).to(x.dtype)
         fresh = torch.zeros_like(weight, dtype=torch.float32) if trained and ctx.buffer is None else None
-        for start in range(0, len(x), len(slopes)):
+        for start in range(0, len(x), len(slopes)) if trained else ():
             rows = slice(start, start + len(slopes))
             slope = slopes[: len(x) - start]
             if start:
                 _score(x[rows], weight, targets[rows], banned, ctx.temperature, slope)
             grad_x[rows] = (slope @ weight) * factor[rows]
-            if trained:
-                add_product(ctx.buffer if fresh is None else fresh, slope.T, (x[rows] * factor[rows]).to(x.dtype))
+            add_product(ctx.buffer if fresh is None else fresh, slope.T, (x[rows] * factor[rows]).to(x.dtype))
         for start in range(0, len(x), _chunk(x, weight)) if entropy_grad is not None else ():
             assert entropy_grad is not None
             rows = slice(start, start + _chunk(x, weight))
@@ -81,7 +98,7 @@ class _Logprobs(torch.autograd.Function):
 def logprobs_of(
     x: Tensor, weight: Tensor, targets: Tensor, banned: Tensor, temperature: float, keeps_logits: bool
 ) -> tuple[Tensor, Tensor]:
-    block = len(x) if keeps_logits else CHUNKS_PER_BLOCK * _chunk(x, weight)
+    block = len(x) if keeps_logits and weight.requires_grad else CHUNKS_PER_BLOCK * _chunk(x, weight)
     return _Logprobs.apply(x, weight, targets, banned, temperature, block * torch.is_grad_enabled())
 
 

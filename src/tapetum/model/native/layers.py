@@ -62,8 +62,8 @@ class Linear(nn.Module):
         """What goes `into_stream` is summed by the next norm, so it may come in parts."""
         if is_skinny(x):
             return skinny_product(x, self.projection(), "parts" if into_stream else "whole")
-        out = linear(x, self.weight, self.bias) if self.packed is None else self.packed.linear(x, self.bias)
-        return out if self.lora is None else self.lora(x, out)
+        bias = self.bias if self.lora is None else self.lora(x, self.bias)
+        return linear(x, self.weight, bias) if self.packed is None else self.packed.linear(x, bias)
 
     def gated(self, x: Tensor) -> Tensor:
         return skinny_product(x, self.projection(), "gated") if is_skinny(x) else swiglu(self(x))

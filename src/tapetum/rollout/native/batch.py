@@ -36,6 +36,7 @@ class Batch:
     def __init__(self, model: PagedModel, cache: Cache, shape: Shape, span: int, steps: int, is_stop: Tensor) -> None:
         self.model = model
         self.cache = cache
+        self.shape = shape
         self.rows = rows = shape.rows
         self.width = shape.width
         self.distribution = shape.distribution

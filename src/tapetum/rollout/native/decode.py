@@ -9,7 +9,6 @@ import torch
 
 from tapetum.kernels import use_triton
 from tapetum.kernels.delta_rule import SETTLE_EVERY
-from tapetum.kernels.matmul import has_grouped_kernel
 from tapetum.kernels.paged import tile_rows
 from tapetum.model.native.paged import PagedModel
 from tapetum.rollout.native.batch import Batch, Shape
@@ -49,9 +48,12 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Decoder:
-    """Keeps one batch, with its CUDA graph, for each padded size. A prompt or a sequence may have `span` pages."""
+    """Keeps one batch, with its CUDA graph, for each padded size. A prompt or a sequence may have `span` pages.
 
-    def __init__(self, model: PagedModel, cache: Cache, span: int, stops: frozenset[int]) -> None:
+    `compiled` has the shapes that this model has run in, over any cache.
+    """
+
+    def __init__(self, model: PagedModel, cache: Cache, span: int, stops: frozenset[int], compiled: set[Shape]) -> None:
         self.model = model
         self.cache = cache
         self.span = span
@@ -59,13 +61,13 @@ class Decoder:
         weight = torch.empty(0, dtype=model.dtype, device=model.device)
         self.most_steps = most_steps(model.device)
         self.graphed = weight.is_cuda and use_triton(weight) and model.graphable
-        self.graphed &= not model.spec.experts or has_grouped_kernel(weight)
         self._stop_flags = np.isin(np.arange(len(model.banned)), list(stops))
         self._is_stop = upload(self._stop_flags, model.device)
+        self._compiled = compiled
         self._batches: dict[Shape, Batch] = {}
         self._pool: Any = torch.cuda.graph_pool_handle() if self.graphed else None
 
-    async def run(self, sequences: list[Sequence], steps: int, version: int) -> None:
+    async def run(self, sequences: list[Sequence], steps: int, version: int, drafter: Drafter | None) -> None:
         """`steps` tokens for sequences of one distribution. What one draws after its end is thrown away."""
         groups = by_group(sequences)
         sequences = [sequence for own in groups.values() for sequence in own]
@@ -87,6 +89,8 @@ class Decoder:
             downloaded = Event(self.model.device)
             if self.graphed:  # the next graph is captured while the device is busy
                 self._batch(shape._replace(rows=_next_smaller(shape.rows)))
+        if drafter is not None:
+            drafter.catch_up()
         await downloaded.reached()
         ids, logprobs = (values.numpy().T[: len(sequences)].tolist() for values in drawn)
         for row, sequence in enumerate(sequences):
@@ -103,6 +107,7 @@ class Decoder:
         with torch.inference_mode():
             batch = self._batch(self._shape(sequences, width))
         assert isinstance(batch, DraftBatch)
+        drafter.catch_up()
         drawn, passes = await speculate(batch, drafter, groups, steps, self._stop_flags)
         for sequence, (ids, logprobs, routes) in zip(sequences, drawn, strict=True):
             taken = sequence.append(ids.tolist(), logprobs.tolist(), version, self.stops)
@@ -125,6 +130,7 @@ class Decoder:
         batch = kind(self.model, self.cache, shape, self.span, steps, self._is_stop)
         if self.graphed:
             batch.graph = self._capture(batch)
+            self._compiled.add(shape)
             self._batches[shape] = batch
         return batch
 
@@ -134,7 +140,8 @@ class Decoder:
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with CAPTURE_LOCK, torch.cuda.stream(stream):
-            batch.step()  # compiles the kernels; an unloaded batch is all padding
+            if batch.shape not in self._compiled:
+                batch.step()  # an unloaded batch is all padding
             if torch.cuda.mem_get_info(self.model.device)[0] < _CAPTURE_ROOM:  # a capture cannot reclaim cached memory
                 torch.cuda.empty_cache()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads pin images meanwhile

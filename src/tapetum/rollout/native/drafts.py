@@ -1,7 +1,10 @@
 """Guess a sequence's next tokens from what has followed the same few tokens before, and say how many to try."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
+from weakref import ref
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -22,6 +25,7 @@ _OF_PROMPT = _FACTORS[-2] * np.array([own for _, own in _MATCHES])
 _TOKEN_BITS = 24  # an entry holds a token, under the rest of its context's hash
 _TOKEN = np.uint64(2**_TOKEN_BITS - 1)
 _MEMORY = 16  # tokens, after which an old guess counts half
+_LONG_MEMORY = 2048  # the same, over all sequences
 
 
 class Costs(NamedTuple):
@@ -47,6 +51,8 @@ class Drafter:
         self._placeholders = model.spec.placeholders
         self._bits = 22 if model.device.type == "cuda" else 18
         self._table = np.zeros(2**self._bits, np.uint64)
+        self._unread: deque[Callable[[], object]] = deque()
+        self._usual = 0.0  # the acceptance that a new sequence starts with
 
     @staticmethod
     def keys(sequences: Iterable[Sequence]) -> Array:
@@ -83,25 +89,40 @@ class Drafter:
         self._table[places[text]] = marks[text] | windows[text, -1:].astype(np.uint64)
         return right
 
-    def read_prompt(self, group: SequenceGroup) -> None:
-        self._add([[0] * CONTEXT + group.prompt.ids.tolist()], np.array([group.digest], np.uint64))
+    def note_prompt(self, group: SequenceGroup) -> None:
+        self._unread.append(partial(self._read_prompt, group.prompt.ids, group.digest))
+        for sequence in group.sequences.values():
+            sequence.acceptance = self._usual
 
-    def read_observation(self, sequence: Sequence) -> None:
-        self._add([sequence.last(CONTEXT + 1 + len(sequence.history[-1]))], self.keys([sequence]))
+    def note_observation(self, sequence: Sequence) -> None:
+        text = sequence.last(CONTEXT + 1 + len(sequence.history[-1]))
+        self._unread.append(partial(self._add, [text], self.keys([sequence])))
 
-    def read_drawn(self, sequences: list[Sequence]) -> None:
-        """Acceptance is measured here, so it is known without a single draft."""
+    def note_drawn(self, sequences: list[Sequence]) -> None:
         sequences = [sequence for sequence in sequences if len(sequence.ids) > sequence.indexed]
-        if not sequences:
-            return
-        counts = np.array([len(sequence.ids) - sequence.indexed for sequence in sequences])
-        texts = [sequence.last(CONTEXT + count) for sequence, count in zip(sequences, counts, strict=True)]
-        right = np.add.reduceat(self._add(texts, self.keys(sequences)), counts.cumsum() - counts, dtype=np.int64)
-        kept = 0.5 ** (counts / _MEMORY)
-        acceptance = kept * [sequence.acceptance for sequence in sequences] + (1 - kept) * right / counts
-        for sequence, share in zip(sequences, acceptance.tolist(), strict=True):
+        if sequences:
+            texts = [sequence.last(CONTEXT + len(sequence.ids) - sequence.indexed) for sequence in sequences]
+            self._unread.append(partial(self._read_drawn, texts, self.keys(sequences), list(map(ref, sequences))))
+        for sequence in sequences:
             sequence.indexed = len(sequence.ids)
-            sequence.acceptance = share
+
+    def catch_up(self) -> None:
+        """Reads what was noted. That takes milliseconds, so it is best done while the device is busy."""
+        while self._unread:
+            self._unread.popleft()()
+
+    def _read_prompt(self, ids: Array, key: int) -> None:
+        self._add([[0] * CONTEXT + ids.tolist()], np.array([key], np.uint64))
+
+    def _read_drawn(self, texts: list[list[int]], keys: Array, owners: list[ref[Sequence]]) -> None:
+        """Acceptance is measured here, so it is known without a single draft."""
+        counts = np.array([len(text) - CONTEXT for text in texts])
+        shares = np.add.reduceat(self._add(texts, keys), counts.cumsum() - counts, dtype=np.int64) / counts
+        for owner, count, share in zip(owners, counts.tolist(), shares.tolist(), strict=True):
+            if (sequence := owner()) is not None:
+                sequence.acceptance = share + (sequence.acceptance - share) * 0.5 ** (count / _MEMORY)
+        share = float(np.average(shares, weights=counts))
+        self._usual = share + (self._usual - share) * 0.5 ** (int(counts.sum()) / _LONG_MEMORY)
 
     def width(self, sequences: list[Sequence]) -> int:
         """The tokens of each sequence that a pass should take.

@@ -83,13 +83,13 @@ class NativeEngine(LocalEngine):
             return
         if runner.drafter is None or not (on_gpu or self.scheduler.groups):
             runner.drafter = Drafter(self.model)
-        runner.drafter.read_prompt(group)
+        runner.drafter.note_prompt(group)
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
         found = self._between_turns(sequence)
         found.observe(self.model.positioned(observation), max_new_tokens)
         if self.runner.drafter is not None:
-            self.runner.drafter.read_observation(found)
+            self.runner.drafter.note_observation(found)
         self.scheduler.resume(found)
 
     def release(self, sequence: SequenceId) -> None:

@@ -1,11 +1,14 @@
 """Runs on the device what the scheduler has chosen. It owns the cache's tensors and the CUDA graphs."""
 
+from collections import defaultdict
+
 import torch
 
 from tapetum.memory.cache import pages_for
 from tapetum.model.native.decoder import Model
 from tapetum.model.native.fp8 import fp8_model, refresh_fp8
 from tapetum.model.native.paged import PagedModel
+from tapetum.rollout.native.batch import Shape
 from tapetum.rollout.native.cache import Cache
 from tapetum.rollout.native.decode import Decoder
 from tapetum.rollout.native.drafts import Drafter
@@ -23,6 +26,7 @@ class Runner:
         self.drafter: Drafter | None = None
         self.tokens = self.passes = 0  # summed over the sequences that were decoded
         self.draws: Draws | None = None  # of a prefill that may still be running
+        self._compiled: dict[str | None, set[Shape]] = defaultdict(set)  # by precision
         self.start_cache(precision)
 
     def start_cache(self, precision: str | None) -> None:
@@ -57,6 +61,8 @@ class Runner:
 
     async def take_draws(self, stops: frozenset[int]) -> None:
         if self.draws is not None:
+            if self.drafter is not None:
+                self.drafter.catch_up()
             await self.draws.take(stops)
             self.draws = None
 
@@ -67,17 +73,17 @@ class Runner:
         longest = max(max(len(one.group.prompt), len(one) + one.remaining + MOST_STEPS) for one in sequences)
         if self.decoder is None or self.decoder.span < pages_for(longest):
             model = self.fp8_model if self.precision and self.fp8_model else self.model
-            self.decoder = Decoder(model, self.cache, 2 * pages_for(longest), stops)
+            self.decoder = Decoder(model, self.cache, 2 * pages_for(longest), stops, self._compiled[self.precision])
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in sequences):
             alike = [sequence for sequence in sequences if sequence.group.distribution == distribution]
             before = sum(map(len, alike))
             passes = None
             if self.drafter is None or width == 1:
-                await self.decoder.run(alike, steps, version)
+                await self.decoder.run(alike, steps, version, self.drafter)
             else:
                 passes = await self.decoder.run_drafts(alike, steps, version, self.drafter, width)
             drawn = sum(map(len, alike)) - before
             self.tokens += drawn
             self.passes += passes or drawn
         if self.drafter is not None:
-            self.drafter.read_drawn(sequences)
+            self.drafter.note_drawn(sequences)
