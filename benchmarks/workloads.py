@@ -83,13 +83,15 @@ GPU = {
     ),
     "gemma3-4b-lora": Workload("gemma3", "4b", trl=True, steps=3, keys=LORA),
     "qwen4-lora": Workload("qwen4", "2b", steps=3, keys=LORA),
-    "short": Workload("qwen3_vl", "2b", 64, 8, 48, 0, mean_length=16, vllm=True, command_seeds=1, keys=LORA),
+    "short": Workload("qwen3_vl", "2b", 64, 8, 48, 0, mean_length=16, vllm=True, command_seeds=1, steps=11, keys=LORA),
     "reference-vllm": Workload("qwen3_vl", "2b", command_seeds=1, steps=11, keys=ON_VLLM),
-    "reference-top-p": Workload("qwen3_vl", "2b", keys={"rollout.top_p": 0.95, "rollout.top_k": 20}),
-    "2b-lora-12gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=12, keys=LORA),
+    "reference-top-p": Workload("qwen3_vl", "2b", command_seeds=1, keys={"rollout.top_p": 0.95, "rollout.top_k": 20}),
+    "2b-lora-12gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=12, command_seeds=1, keys=LORA),
     "2b-full-24gb": Workload("qwen3_vl", "2b", **SMALL_CARD, card=24, keys={"optim.offload": True}),
     "8b-lora-24gb": Workload("qwen3_vl", "8b", **SMALL_CARD, card=24, keys=LORA),
-    "8b-int4-12gb": Workload("qwen3_vl", "8b", **SMALL_CARD, card=12, keys={**LORA, "model.quantize": "int4"}),
+    "8b-int4-12gb": Workload(
+        "qwen3_vl", "8b", **SMALL_CARD, card=12, command_seeds=1, keys={**LORA, "model.quantize": "int4"}
+    ),
     "long-prompt": Workload("qwen3_vl", "2b", **LONG_PROMPT),
     # A budget that no two completions fit into gives each its own copy of the prompt.
     "long-prompt-repeated": Workload("qwen3_vl", "2b", **LONG_PROMPT, keys={"optim.tokens_per_microbatch": 1}),
@@ -104,7 +106,7 @@ GPU = {
     "agent-waiting": Workload("qwen3_vl", "2b", new_tokens=64, side=448, turns=4, wait=0.5, steps=4),
     "sft": Workload("qwen3_vl", "2b", 64, 1, 512, 448, supervised=True, trl=True),
     "dpo": Workload("qwen3_vl", "2b", 32, 1, 128, supervised=True, paired=True, trl=True),
-    "30b-lora": Workload("qwen3_vl_moe", "30b", steps=3, keys=LORA),
+    "30b-lora": Workload("qwen3_vl_moe", "30b", command_seeds=1, steps=3, keys=LORA),
     "moe": Workload("qwen3_vl_moe", "30b-4", steps=4),
 }
 CPU = {

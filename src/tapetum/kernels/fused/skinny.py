@@ -56,13 +56,12 @@ _NARROW_TILES = {
 def choose_tile(kind: str, rows: int, weight: Tensor) -> Tile:
     """The fastest on an H100, for the layers of 2B and 8B models."""
     if kind == "lora":
-        return Tile(16, 16, 128, 6, 4, 4, 8)
+        return Tile(16, 16, 128, 4, 2, 4, 8)
     height = min(128, max(16, triton.next_power_of_2(rows)))
     in_parts = kind == "parts"
-    if weight.dtype == torch.uint8:  # unpacking costs the most, so one program takes all the rows
-        if in_parts or height > 32:
-            return Tile(height, 64, 128, 4, 4, 4 if in_parts else 1, 8, early=False)
-        return Tile(height, 64, 256, 3, 4, 1, 8, early=False)
+    if weight.dtype == torch.uint8:  # unpacking costs the most: a program takes all rows, and they must spread evenly
+        depth = 256 if height == 16 and not in_parts else 128
+        return Tile(height, 64, depth, 3, 4, 4 if in_parts else 1, 8, early=False)
     wide = min(weight.shape) > 2048
     if not wide and weight.dtype == torch.bfloat16:
         return _NARROW_TILES[kind][height]

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 from weakref import ref
 
@@ -22,8 +23,10 @@ _MATCHES = ((8, True), (3, True), (4, False), (2, True), (1, True), (2, False))
 _FACTORS = np.random.default_rng(0).integers(0, 2**63, (CONTEXT + 2, len(_MATCHES)), np.uint64) * 2 + 1
 _OF_TOKENS = _FACTORS[:CONTEXT] * (np.arange(CONTEXT, 0, -1)[:, None] <= [length for length, _ in _MATCHES])
 _OF_PROMPT = _FACTORS[-2] * np.array([own for _, own in _MATCHES])
-_TOKEN_BITS = 24  # an entry holds a token, under the rest of its context's hash
-_TOKEN = np.uint64(2**_TOKEN_BITS - 1)
+_TOKEN = np.uint64(2**24 - 1)  # an entry holds a token, under the high bits of its context's hash
+_HOST_SECONDS = 7e-4  # for each drafted pass
+_LAYER_SECONDS = 5e-5  # the least that a layer takes on a GPU
+_BYTES_PER_SECOND = 2e12
 _MEMORY = 16  # tokens, after which an old guess counts half
 _LONG_MEMORY = 2048  # the same, over all sequences
 
@@ -40,7 +43,9 @@ class Costs(NamedTuple):
         if model.device.type != "cuda":
             return cls(10, 0.1)
         experts = model.spec.experts
-        return cls(2 * experts.count / experts.active if experts else 64 if model.spec.delta else FEW_ROWS, 0.25)
+        free = 2 * experts.count / experts.active if experts else 64 if model.spec.delta else FEW_ROWS
+        read = 0 if experts else sum(weight.nbytes for weight in model.parameters())
+        return cls(free, _HOST_SECONDS / max(model.spec.layers * _LAYER_SECONDS, read / _BYTES_PER_SECOND))
 
 
 class Drafter:
@@ -49,8 +54,9 @@ class Drafter:
     def __init__(self, model: PagedModel) -> None:
         self.costs = Costs.of(model)
         self._placeholders = model.spec.placeholders
-        self._bits = 22 if model.device.type == "cuda" else 18
-        self._table = np.zeros(2**self._bits, np.uint64)
+        bits = 22 if model.device.type == "cuda" else 18
+        self._table = np.zeros(2**bits, np.uint64)
+        self._shift = np.uint64(64 - bits)
         self._unread: deque[Callable[[], object]] = deque()
         self._usual = 0.0  # the acceptance that a new sequence starts with
 
@@ -58,35 +64,40 @@ class Drafter:
     def keys(sequences: Iterable[Sequence]) -> Array:
         return np.array([sequence.group.digest for sequence in sequences], np.uint64)
 
-    def _hashes(self, contexts: Array, keys: Array) -> tuple[Array, Array]:
+    @staticmethod
+    def _salts(keys: Array) -> Array:
+        return keys[:, None] * _OF_PROMPT + _FACTORS[-1]
+
+    def _hashes(self, contexts: Array, salts: Array) -> tuple[Array, Array]:
         """For each context and each kind of match: its place in the table, and its entry less the token."""
-        mixed = contexts.astype(np.uint64) @ _OF_TOKENS + keys[:, None] * _OF_PROMPT + _FACTORS[-1]
-        mixed = (mixed ^ (mixed >> 31)) * _FACTORS[-1]
-        return mixed >> (64 - self._bits), (mixed << self._bits | 1 << _TOKEN_BITS) & ~_TOKEN
+        mixed = contexts @ _OF_TOKENS + salts
+        return (mixed >> self._shift).view(np.int64), mixed & ~_TOKEN
 
     def _look_up(self, places: Array, marks: Array) -> Array:
-        entries = self._table[places]
-        found = (entries & ~_TOKEN) == marks
-        tokens = entries[np.arange(len(entries)), found.argmax(1)] & _TOKEN
-        return np.where(found.any(1), tokens.astype(np.int64), NO_GUESS)
+        """Where nothing matches, the result lies past `_TOKEN`."""
+        tokens = self._table[places] ^ marks
+        return tokens[np.arange(len(tokens)), (tokens <= _TOKEN).argmax(1)]
 
     def draft(self, contexts: Array, keys: Array, count: int) -> Array:
-        """[sequences, count]. Whatever follows a `NO_GUESS` is of no use."""
-        tokens = np.concatenate([contexts, np.zeros((len(contexts), count), np.int64)], 1)
+        """[sequences, count]. Whatever follows a `NO_GUESS` is of no use. The device waits for this."""
+        tokens = np.empty((len(contexts), CONTEXT + count), np.uint64)
+        tokens[:, :CONTEXT] = contexts
+        salts = self._salts(keys)
         for place in range(count):
-            tokens[:, CONTEXT + place] = self._look_up(*self._hashes(tokens[:, place : CONTEXT + place], keys))
-        return tokens[:, CONTEXT:]
+            tokens[:, CONTEXT + place] = self._look_up(*self._hashes(tokens[:, place : CONTEXT + place], salts))
+        guesses = tokens[:, CONTEXT:]
+        return np.where(guesses <= _TOKEN, guesses.view(np.int64), NO_GUESS)
 
     def _add(self, texts: list[list[int]], keys: Array) -> Array:
         """Each text starts with a context. Gives, for each token after that, whether it would have been guessed."""
-        windows = sliding_window_view(np.array([token for text in texts for token in text]), CONTEXT + 1)
+        windows = sliding_window_view(np.fromiter(chain.from_iterable(texts), np.uint64), CONTEXT + 1)
         lengths = np.array(list(map(len, texts)))
         inside = np.repeat(np.cumsum(lengths), lengths) - np.arange(lengths.sum()) > CONTEXT
         windows = windows[inside[: len(windows)]]
-        places, marks = self._hashes(windows[:, :-1], keys.repeat(lengths - CONTEXT))
+        places, marks = self._hashes(windows[:, :-1], self._salts(keys).repeat(lengths - CONTEXT, 0))
         right = self._look_up(places, marks) == windows[:, -1]
         text = ~np.isin(windows[:, -1], self._placeholders)  # which are never drawn, and may lie past the embeddings
-        self._table[places[text]] = marks[text] | windows[text, -1:].astype(np.uint64)
+        self._table[places[text]] = marks[text] | windows[text, -1:]
         return right
 
     def note_prompt(self, group: SequenceGroup) -> None:
