@@ -258,6 +258,15 @@ def test_draw_from_the_nucleus(spread, top_p):
 
 
 @fused
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("narrowing", [(None, 1.0), (None, 0.9), (3, 0.9)], ids=str)
+def test_a_diverged_model_draws_a_token_that_exists_and_shows_its_nan(narrowing):
+    logits, banned = torch.full((2, 5000), torch.nan, device=DEVICE), torch.arange(5000, device=DEVICE) > 4990
+    tokens, logprobs = softmax.draw(logits, banned, torch.tensor([0.1, 0.99], device=DEVICE), 1.0, *narrowing)
+    assert tokens.max() < 5000 and not logprobs.isfinite().any()
+
+
+@fused
 def test_draw():
     logits, banned = logits_and_bans(24)
     uniforms = torch.rand(24, device=DEVICE)

@@ -77,7 +77,7 @@ def _largest(logits: Tensor, banned: Tensor, peaks: Tensor, count: int) -> tuple
     inside = ids.clamp(max=logits.shape[1] - 1)
     candidates = logits.gather(1, inside).masked_fill_(banned[inside] | (ids > inside), -torch.inf)
     values, places = candidates.topk(min(count, candidates.shape[1]), sorted=False)
-    ids, order = ids.gather(1, places).sort()
+    ids, order = inside.gather(1, places).sort()
     return values.gather(1, order), ids
 
 

@@ -68,7 +68,7 @@ def _block_masses(
     block = tl.program_id(1)
     x = _scaled(logits + index * VOCAB, banned, block * BLOCK + tl.arange(0, BLOCK), scale, VOCAB)
     if floors is not None:
-        x = tl.where(x >= tl.load(floors + index), x, BANNED)
+        x = tl.where(x < tl.load(floors + index), BANNED, x)
     at = index * tl.cdiv(VOCAB, BLOCK) + block
     if peaks is not None:
         PEAKS: tl.constexpr = BLOCK // _PEAK_BLOCK
@@ -160,7 +160,7 @@ def _pick(
     ids = block * BLOCK + tl.arange(0, BLOCK)
     x = _scaled(logits + index * VOCAB, banned, ids, scale, VOCAB)
     if floors is not None:
-        x = tl.where(x >= tl.load(floors + index), x, BANNED)
+        x = tl.where(x < tl.load(floors + index), BANNED, x)
     logprobs = x - normaliser
     token = block * BLOCK + invert(tl.exp(logprobs), target, BLOCK)
     tl.store(tokens + index, token)

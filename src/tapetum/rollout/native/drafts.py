@@ -1,8 +1,7 @@
 """Guess a sequence's next tokens from what has followed the same few tokens before, and say how many to try."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 from weakref import ref
@@ -48,6 +47,12 @@ class Costs(NamedTuple):
         return cls(free, _HOST_SECONDS / max(model.spec.layers * _LAYER_SECONDS, read / _BYTES_PER_SECOND))
 
 
+class _Texts(NamedTuple):
+    texts: list[list[int]]
+    keys: Array
+    owners: tuple[ref[Sequence], ...] = ()  # that drew them. One that has ended is let go, with its prompt's pixels
+
+
 class Drafter:
     """A hash table from a context to the token that last followed it. It holds prompts, observations and turns."""
 
@@ -57,7 +62,7 @@ class Drafter:
         bits = 22 if model.device.type == "cuda" else 18
         self._table = np.zeros(2**bits, np.uint64)
         self._shift = np.uint64(64 - bits)
-        self._unread: deque[Callable[[], object]] = deque()
+        self._unread: deque[_Texts] = deque()
         self._usual = 0.0  # the acceptance that a new sequence starts with
 
     @staticmethod
@@ -101,34 +106,33 @@ class Drafter:
         return right
 
     def note_prompt(self, group: SequenceGroup) -> None:
-        self._unread.append(partial(self._read_prompt, group.prompt.ids, group.digest))
+        self._unread.append(_Texts([[0] * CONTEXT + group.prompt.ids.tolist()], np.array([group.digest], np.uint64)))
         for sequence in group.sequences.values():
             sequence.acceptance = self._usual
 
     def note_observation(self, sequence: Sequence) -> None:
         text = sequence.last(CONTEXT + 1 + len(sequence.history[-1]))
-        self._unread.append(partial(self._add, [text], self.keys([sequence])))
+        self._unread.append(_Texts([text], self.keys([sequence])))
 
     def note_drawn(self, sequences: list[Sequence]) -> None:
         sequences = [sequence for sequence in sequences if len(sequence.ids) > sequence.indexed]
         if sequences:
             texts = [sequence.last(CONTEXT + len(sequence.ids) - sequence.indexed) for sequence in sequences]
-            self._unread.append(partial(self._read_drawn, texts, self.keys(sequences), list(map(ref, sequences))))
+            self._unread.append(_Texts(texts, self.keys(sequences), tuple(map(ref, sequences))))
         for sequence in sequences:
             sequence.indexed = len(sequence.ids)
 
     def catch_up(self) -> None:
         """Reads what was noted. That takes milliseconds, so it is best done while the device is busy."""
         while self._unread:
-            self._unread.popleft()()
+            texts, keys, owners = self._unread.popleft()
+            right = self._add(texts, keys)
+            if owners:
+                self._measure(owners, np.array([len(text) - CONTEXT for text in texts]), right)
 
-    def _read_prompt(self, ids: Array, key: int) -> None:
-        self._add([[0] * CONTEXT + ids.tolist()], np.array([key], np.uint64))
-
-    def _read_drawn(self, texts: list[list[int]], keys: Array, owners: list[ref[Sequence]]) -> None:
-        """Acceptance is measured here, so it is known without a single draft."""
-        counts = np.array([len(text) - CONTEXT for text in texts])
-        shares = np.add.reduceat(self._add(texts, keys), counts.cumsum() - counts, dtype=np.int64) / counts
+    def _measure(self, owners: tuple[ref[Sequence], ...], counts: Array, right: Array) -> None:
+        """Acceptance is known without a single draft."""
+        shares = np.add.reduceat(right, counts.cumsum() - counts, dtype=np.int64) / counts
         for owner, count, share in zip(owners, counts.tolist(), shares.tolist(), strict=True):
             if (sequence := owner()) is not None:
                 sequence.acceptance = share + (sequence.acceptance - share) * 0.5 ** (count / _MEMORY)
