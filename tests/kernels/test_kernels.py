@@ -514,6 +514,7 @@ def test_grouped_linear(dtype, tokens, inputs, outputs):
     chosen[5, 0] = 2
     groups = experts.eager_group_by_expert(chosen, 6)
     x, weights = randn(tokens, 2, inputs, dtype=dtype), randn(6, outputs, inputs, dtype=dtype)
+    torch.full((2**22,), torch.nan, device=DEVICE).split(2**10)  # so that an unwritten gradient shows
 
     def expected(x, weights, _):
         return torch.einsum("tci,tcoi->tco", x, weights[chosen])
