@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 from tapetum import kernels
 from tapetum.kernels import adamw, convolution, delta_rule, experts, fp8, norm, paged, rotary, softmax, swiglu
 from tapetum.kernels.forest import Forest
-from tapetum.kernels.fused import attention, head_draw, hopper_attention, overlap, skinny
+from tapetum.kernels.fused import attention, drafts, head_draw, hopper_attention, overlap, skinny
 from tapetum.kernels.fused import softmax as fused_softmax
 from tapetum.kernels.types import FP8, KeysValues, LowRank, Projection, Rule
 
@@ -81,6 +81,8 @@ def launch_all(dtype, capability):
         softmax.score(logits, banned, rows, 1.0, values(8, VOCAB))
         softmax.draw(logits, banned, torch.zeros(8), 1.0)
         fused_softmax.nucleus_floors(logits, banned, torch.zeros(8), 1.0, 0.9)
+        hashing = (torch.zeros(shape, dtype=torch.int64) for shape in (2**22, (8, 6), (8, 8), (8, 6)))
+        drafts.draft(*hashing, 8, 2**24 - 1)
         if capability >= 89:
             fp8.quantize(values(8, 18944))
         if dtype == torch.bfloat16:

@@ -27,31 +27,22 @@ PACKED = [name for name in (*HF_VISION, *HF_TEXT) if not name.startswith("qwen4"
 ON, OFF = {"rollout.speculate": True}, {"rollout.speculate": False}
 
 
-class Informed(Drafter):
-    """It has read the very completions that will be drawn, and spoils a quarter of its guesses."""
-
-    def __init__(self, model, groups, width):
-        super().__init__(model)
-        self._width, self._rng = width, np.random.default_rng(0)
-        self._known = {}
-        for group in groups:
-            for episode in group.episodes:
-                ids = [0] * CONTEXT + group.problem.prompt.ids.tolist() + episode.ids.tolist()
-                self._known |= {tuple(ids[end - CONTEXT : end]): ids[end] for end in range(CONTEXT, len(ids))}
-
-    def width(self, rows):
-        return self._width
-
-    def draft(self, contexts, keys, count):
-        rows = contexts.tolist()
-        for row in rows:
-            for _ in range(count):
-                guess = self._known.get(tuple(row[-CONTEXT:]), NO_GUESS)
-                row.append(int(self._rng.integers(200)) if self._rng.random() < 0.25 else guess)
-        return np.array(rows)[:, CONTEXT:]
+def inform(drafter, groups, width):
+    """It reads the very completions that will be drawn, and nothing else. A quarter of its guesses are then spoilt."""
+    for group in groups:
+        prompt = group.problem.prompt
+        key = SequenceGroup(Request(prompt, (), SamplingParams(1, 1)), str).digest
+        texts = [[0] * CONTEXT + prompt.ids.tolist() + episode.ids.tolist() for episode in group.episodes]
+        drafter._add(texts, np.full(len(texts), key, np.uint64))
+    rng = np.random.default_rng(0)
+    spoilt = np.flatnonzero(drafter._table)
+    spoilt = spoilt[rng.random(len(spoilt)) < 0.25]
+    drafter._table[spoilt] = drafter._table[spoilt] & ~drafts._TOKEN | rng.integers(200, size=len(spoilt), dtype="u8")
+    drafter.width = lambda sequences: width
+    drafter.forget = drafter.catch_up = lambda: None
 
 
-def with_and_without(monkeypatch, model, rows, run, width=4, **keys):
+def with_and_without(model, rows, run, width=4, **keys):
     """`run(parts, engine)` gives groups."""
     plain, fast = (assemble(model, rows, **keys, **choice) for choice in (OFF, ON))
     weights = plain.model()
@@ -59,9 +50,9 @@ def with_and_without(monkeypatch, model, rows, run, width=4, **keys):
         for name, weight in weights.named_parameters():
             weight += 0.02 * torch.randn_like(weight) * name.endswith("lora.up")
     expected = run(plain, plain.engine(weights))
-    monkeypatch.setattr("tapetum.rollout.native.engine.Drafter", lambda model: Informed(model, expected, width))
-    groups = run(fast, engine := fast.engine(weights))
-    return groups, expected, engine
+    engine = fast.engine(weights)
+    inform(engine.runner.drafter, expected, width)
+    return run(fast, engine), expected, engine
 
 
 def assert_same(groups, expected):
@@ -79,13 +70,13 @@ def as_with_graphs(monkeypatch):
         begin(self, *arguments)
         self.graphed = True
 
-    def capture(self, batch):
-        batch.step()
-        return SimpleNamespace(replay=batch.step)
+    def captured(step, *_, is_new):
+        step()
+        return SimpleNamespace(replay=step)
 
     begin = Decoder.__init__
     monkeypatch.setattr(Decoder, "__init__", start)
-    monkeypatch.setattr(Decoder, "_capture", capture)
+    monkeypatch.setattr("tapetum.rollout.native.decode.captured", captured)
 
 
 def long_turns(parts, engine, limits=(70, 9, 2), **params):
@@ -94,12 +85,12 @@ def long_turns(parts, engine, limits=(70, 9, 2), **params):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *PACKED])
-def test_every_family_greedy_and_at_temperature_one(checkpoint, monkeypatch, family):
+def test_every_family_greedy_and_at_temperature_one(checkpoint, family):
     def run(parts, engine):
         return [*long_turns(parts, engine, (12, 5), top_k=1), *long_turns(parts, engine, (14, 9, 2))]
 
     rows = mixed_rows("qwen2" if family in HF_TEXT else family, video=False)[-1:]
-    groups, expected, engine = with_and_without(monkeypatch, checkpoint(family), rows, run, **{"model.packed": True})
+    groups, expected, engine = with_and_without(checkpoint(family), rows, run, **{"model.packed": True})
     assert_same(groups, expected)
     assert engine.tokens_per_pass() > 1.5
 
@@ -123,18 +114,18 @@ def test_past_a_page_and_over_many_passes(checkpoint, monkeypatch, family, width
 
         def interpreted_step(batch):
             passes.append(batch)
-            kernels._INTERPRETED = len(passes) in (1, 3) or bool(batch.host["lengths"][batch.rows + 1])
+            kernels._INTERPRETED = len(passes) in (1, 3) or bool(batch.reads.lengths[batch.rows + 1])
             with NotingReads() as reads:
                 step(batch)
             assert not (kernels._INTERPRETED and reads.found), "a CUDA graph could not hold it"
             kernels._INTERPRETED = False
 
-        monkeypatch.setattr("tapetum.rollout.native.scheduler._DRAFTED_PASSES", 2)
+        monkeypatch.setattr("tapetum.rollout.native.scheduler.DRAFTED_PASSES", 2)
         monkeypatch.setattr(kernels, "_INTERPRETED", False)
         monkeypatch.setattr(verify.DraftBatch, "step", interpreted_step)
         rows, limits, passes = rows[:1], (80, 6), []
     groups, expected, engine = with_and_without(
-        monkeypatch, checkpoint(family), rows, lambda *given: long_turns(*given, limits, **params), width, **keys
+        checkpoint(family), rows, lambda *given: long_turns(*given, limits, **params), width, **keys
     )
     assert_same(groups, expected)
     assert engine.tokens_per_pass() > 1.4
@@ -143,14 +134,14 @@ def test_past_a_page_and_over_many_passes(checkpoint, monkeypatch, family, width
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available() or not kernels.HAS_TRITON, reason="the kernels run directly, or cannot")
 def test_with_the_gpus_kernels_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "past_a_page and 256"]
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "past_a_page and 256 or drafts_come"]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
 @pytest.mark.parametrize("ending", ["limits", "end tokens", "stop strings"])
-def test_in_episodes(checkpoint, monkeypatch, family, ending):
+def test_in_episodes(checkpoint, family, ending):
     def run(parts, engine):
         engine.stops = frozenset(range(0, 256, 9) if ending == "end tokens" else ())
         if ending == "stop strings":
@@ -160,41 +151,48 @@ def test_in_episodes(checkpoint, monkeypatch, family, ending):
             return assert_turns_match_transformers(parts, engine, limits=(9, 14, 1))
         return play(parts, engine, limits=(9, 14, 1))[0]
 
-    groups, expected, engine = with_and_without(monkeypatch, checkpoint(family), mixed_rows()[:2], run)
+    groups, expected, engine = with_and_without(checkpoint(family), mixed_rows()[:2], run)
     assert_same(groups, expected)
     assert engine.tokens_per_pass() > 1.4
 
 
 @pytest.mark.parametrize("trace", ["state", "window", "cache"])
 def test_a_trace_of_a_rejected_token_would_show(checkpoint, monkeypatch, trace):
-    settle, check = verify.settle_first, verify.DraftBatch.verify
+    settle, step = verify.settle_first, verify.DraftBatch.step
     if trace == "state":
         monkeypatch.setattr(verify, "settle_first", lambda *given: settle(*given[:3], given[3] + 1))
     elif trace == "window":
         monkeypatch.setattr(torch.Tensor, "take_along_dim", lambda x, at, axis: x[:, -at.shape[1] :])
     else:
 
-        def keeping_one_more(self, *arguments):
-            self.tails += self.tails < 30
-            return check(self, *arguments)
+        def keeping_one_more(self):
+            tails = self.sequences.tensors["newest"][1]
+            tails += tails < 30
+            step(self)
 
-        monkeypatch.setattr(verify.DraftBatch, "verify", keeping_one_more)
+        monkeypatch.setattr(verify.DraftBatch, "step", keeping_one_more)
     groups, expected, _ = with_and_without(
-        monkeypatch, checkpoint("qwen3_5"), mixed_rows()[:1], lambda *given: long_turns(*given, (20,))
+        checkpoint("qwen3_5"), mixed_rows()[:1], lambda *given: long_turns(*given, (20,))
     )
     with pytest.raises(AssertionError):
         assert_same(groups, expected)
 
 
+def drafted(drafter, contexts, keys, width):
+    salts = drafter.salts(np.array(keys, np.uint64)).view(np.int64)
+    given = (torch.tensor(values, device=drafter._factors.device) for values in (contexts, salts))
+    return drafter.draft(*given, width).tolist()
+
+
 def test_drafts_come_from_the_prompt_from_other_completions_and_from_no_other_row_first(checkpoint):
-    drafter = Drafter(assemble(checkpoint()).skeleton())
+    drafter = Drafter(assemble(checkpoint()).model())
     text, other = list(range(1, 30)), [*range(1, 12), *range(100, 118)]
     drafter._add([[0] * CONTEXT + text, [0] * CONTEXT + other], np.array([1, 2], np.uint64))
-    contexts = np.array([text[3:11], text[3:11], [7] * 4 + text[15:19], [999] * 8])
-    drafted = drafter.draft(contexts, np.array([1, 2, 3, 1], np.uint64), 3)
-    assert drafted[:3].tolist() == [[12, 13, 14], [100, 101, 102], [20, 21, 22]] and drafted[3, 0] == NO_GUESS
+    *found, unknown = drafted(drafter, [text[3:11], text[3:11], [7] * 4 + text[15:19], [999] * 8], [1, 2, 3, 1], 4)
+    assert found == [[11, 12, 13, 14], [11, 100, 101, 102], [19, 20, 21, 22]] and unknown[:2] == [999, NO_GUESS]
+    assert drafted(drafter, [[999] * 7 + [20]], [1], 8) == [list(range(20, 28))]
     drafter._add([[50] * CONTEXT + drafter._placeholders[:1]], np.array([1], np.uint64))
-    assert drafter.draft(np.full((1, CONTEXT), 50), np.array([1], np.uint64), 1) == NO_GUESS
+    assert drafted(drafter, [[50] * CONTEXT], [1], 2) == [[50, NO_GUESS]]
 
 
 def test_drafts_are_sized_by_live_rows_and_acceptance(checkpoint):

@@ -25,13 +25,6 @@ def _operations() -> Any:
     return torch.ops.bitsandbytes
 
 
-@cache
-def _levels(device: torch.device) -> Tensor:
-    from bitsandbytes.functional import get_4bit_type
-
-    return get_4bit_type("nf4", device)
-
-
 class Packed(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -40,6 +33,9 @@ class Packed(nn.Module):
         codes, scales = _operations().quantize_4bit(weight.detach(), NF4_BLOCK, "nf4", torch.uint8)
         self.codes = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(scales, requires_grad=False)
+        from bitsandbytes.functional import get_4bit_type  # only after `_operations` has imported it quietly
+
+        self.levels = nn.Buffer(get_4bit_type("nf4", weight.device), persistent=False)
 
     def unpack(self) -> Tensor:
         return (
@@ -49,7 +45,7 @@ class Packed(nn.Module):
         )
 
     def projection(self) -> Projection:
-        return Projection(self.codes.view(self.shape[0], -1), scales=self.scales, levels=_levels(self.codes.device))
+        return Projection(self.codes.view(self.shape[0], -1), scales=self.scales, levels=self.levels)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.is_cuda and len(x) <= FEW_ROWS and not torch.is_grad_enabled():  # it need not unpack the weight

@@ -42,6 +42,11 @@ class Sequence:
         return self.history_tokens + len(self.ids)
 
     @property
+    def position(self) -> int:
+        """That of its last token."""
+        return self.turn_position + len(self.ids) - 1
+
+    @property
     def remaining(self) -> int:
         """The most tokens that this turn may still draw."""
         return 0 if self.stopped else self.limit - len(self.ids)

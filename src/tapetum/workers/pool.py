@@ -195,8 +195,8 @@ class _Process:
             size = int.from_bytes(await self._fill(bytearray(HEADER)))
             reader = _ReplyReader(await self._fill(bytearray(size)), self._pin)
             worked, result = reader.load()
-            for tensor in reader.tensors:
-                await self._fill(tensor_bytes(tensor))
+            if reader.tensors:  # copying an image's pixels would hold up the event loop for milliseconds
+                await asyncio.to_thread(self._fill_tensors, reader.tensors)
         except (EOFError, OSError):
             await self.end()
             raise CallFailed("its process died" + (" while loading it" if message is None else "")) from None
@@ -216,8 +216,18 @@ class _Process:
             loop.remove_reader(self._connection)
         return readable.done()
 
-    async def _fill(self, buffer: Any) -> Any:
-        rest = memoryview(buffer).cast("B")
+    def _fill_tensors(self, tensors: list[Any]) -> None:
+        self._connection.setblocking(True)
+        for tensor in tensors:
+            rest = memoryview(tensor_bytes(tensor)).cast("B")
+            while rest:
+                if not (count := self._connection.recv_into(rest, 0, socket.MSG_WAITALL)):
+                    raise EOFError
+                rest = rest[count:]
+        self._connection.setblocking(False)
+
+    async def _fill(self, buffer: bytearray) -> bytearray:
+        rest = memoryview(buffer)
         while rest:
             if not (count := await asyncio.get_running_loop().sock_recv_into(self._connection, rest)):
                 raise EOFError

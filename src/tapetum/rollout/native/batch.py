@@ -30,8 +30,17 @@ class Shape(NamedTuple):
     width: int = 1  # rows for each sequence: its last token, and then its draft
 
 
+class Records(NamedTuple):
+    """What has been drawn, as [steps, sequences]."""
+
+    ids: Tensor
+    logprobs: Tensor
+    routes: Tensor
+    offsets: Tensor  # of each token in its pass, and -1 where drafts have not come so far
+
+
 class Batch:
-    """A row for each sequence. It is the `AttentionBackend` that decodes them."""
+    """A row for each sequence. It is the `AttentionBackend` that decodes them, for up to `steps` tokens at a time."""
 
     def __init__(self, model: PagedModel, cache: Cache, shape: Shape, span: int, steps: int, is_stop: Tensor) -> None:
         self.model = model
@@ -45,6 +54,7 @@ class Batch:
         self.graph: torch.cuda.CUDAGraph | None = None
         self.kv_heads = max((layer.kv_heads for layer in model.kv_shapes), default=1)
         spec = model.spec
+        columns = rows // shape.width
         self.inputs = Mirrored(
             model.device,
             state=((4, rows), torch.int64),
@@ -54,7 +64,7 @@ class Batch:
             starts=((2 * rows,), torch.int32),
             pieces=((capacity(rows, self.kv_heads, 1 + (self.width > 1)), 6), torch.int32),
             counts=((rows,), torch.int32),
-            uniforms=((steps, rows), torch.float32),
+            uniforms=((steps, columns), torch.float32),
         )
         inputs = self.inputs.tensors
         self.done_steps = inputs["done_steps"]
@@ -65,27 +75,33 @@ class Batch:
         )
         with model.device:
             self.frequencies = torch.zeros(2) if model.rotary is None else model.rotary.frequencies
-            self.logprobs = torch.zeros((steps, rows))
-            self.ids = torch.zeros((steps, rows), dtype=torch.int64)
             active = spec.experts.active if spec.experts else 0
-            self.routes = torch.zeros((steps, rows, len(spec.expert_layers), active), dtype=torch.int16)
+            self.records = Records(
+                torch.zeros((steps, columns), dtype=torch.int64),
+                torch.zeros((steps, columns)),
+                torch.zeros((steps, columns, len(spec.expert_layers), active), dtype=torch.int16),
+                torch.zeros((steps, columns), dtype=torch.int8),
+            )
 
     def load(self, groups: Groups, steps: int) -> None:
         host = self.inputs.cleared()
-        state, tables, lengths = host["state"], host["tables"], host["lengths"]
         prompts = self._load_prompts(host, groups)
         sequences = [sequence for own in groups.values() for sequence in own]
-        for row, sequence in enumerate(sequences):
-            drawn = len(sequence.ids)
-            state[:, row] = sequence.ids[-1], sequence.turn_position + drawn - 1, sequence.slot, sequence.remaining
-            tables[row, : len(sequence.pages)] = sequence.pages
-            lengths[row] = len(sequence) - 1
-            coming = sequence.uniforms[drawn : drawn + steps]
-            host["uniforms"][: len(coming), row] = coming
-        self._split(host, lengths[: len(sequences)] + (steps + 1) // 2, [prompts])
+        for column, sequence in enumerate(sequences):
+            coming = sequence.uniforms[len(sequence.ids) :][:steps]
+            host["uniforms"][: len(coming), column] = coming
+        self._load_sequences(host, sequences, prompts, steps)
         self.inputs.upload()
         if self.cache.states:  # a row that ends loses its slot, with writes still pending there
             self.loaded_slots = self.state.slots.clone()
+
+    def _load_sequences(self, host: dict[str, Array], sequences: list[Sequence], prompts: Shared, steps: int) -> None:
+        state, tables, lengths = host["state"], host["tables"], host["lengths"]
+        for row, sequence in enumerate(sequences):
+            state[:, row] = sequence.ids[-1], sequence.position, sequence.slot, sequence.remaining
+            tables[row, : len(sequence.pages)] = sequence.pages
+            lengths[row] = len(sequence) - 1
+        self._split(host, lengths[: len(sequences)] + (steps + 1) // 2, [prompts])
 
     def _load_prompts(self, host: dict[str, Array], groups: Groups) -> Shared:
         for row, group in enumerate(groups, self.rows):
@@ -101,14 +117,11 @@ class Batch:
 
     def step(self) -> None:
         """One token for every row. It reads and writes device buffers only, so a CUDA graph can hold it."""
-        ids, logprobs, routes = self._draw(self.uniforms.index_select(0, self.done_steps)[0])
-        for record, values in ((self.ids, ids), (self.logprobs, logprobs), (self.routes, routes)):
+        drawn = self._draw(self.uniforms.index_select(0, self.done_steps)[0])
+        for record, values in zip(self.records, drawn, strict=False):
             if values is not None:
                 record.index_copy_(0, self.done_steps, values[None])
-        self._go_on(ids)
-
-    def _go_on(self, ids: Tensor) -> None:
-        self.state.tokens.copy_(ids)
+        self.state.tokens.copy_(drawn[0])
         self.done_steps += 1
 
     def _draw(self, uniforms: Tensor) -> Drawn:
@@ -142,9 +155,9 @@ class Batch:
         return delta_step(inputs, cache.states[index], cache.pending[index], self.state.slots, self.done_steps)
 
     @torch.inference_mode()
-    def launch(self, steps: int) -> None:
-        """Queues that many tokens, and then the delta nets' writes."""
-        for _ in range(steps):
+    def launch(self, passes: int) -> None:
+        """Queues that many passes, and then the delta nets' writes."""
+        for _ in range(passes):
             (self.graph.replay if self.graph else self.step)()
         for states, pending in zip(self.cache.states, self.cache.pending, strict=True):
             settle(states, pending, self.loaded_slots)

@@ -15,7 +15,6 @@ from tapetum.model.native.paged import PagedModel
 from tapetum.rollout.engine import Request, SequenceId, Turn
 from tapetum.rollout.local import LocalEngine
 from tapetum.rollout.native.decode import most_steps
-from tapetum.rollout.native.drafts import Drafter
 from tapetum.rollout.native.runner import Runner
 from tapetum.rollout.native.scheduler import Limits, Scheduler
 from tapetum.rollout.sequence import Sequence, SequenceGroup
@@ -31,7 +30,7 @@ class NativeEngine(LocalEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.runner = Runner(self.model, self.rollout.precision)
+        self.runner = Runner(self.model, self.rollout.precision, self.rollout.speculate)
         self._kept_bytes = self.plan.cache_in_update
         self._new: deque[Request] = deque()
         self._start_cache(self.rollout.precision)
@@ -78,12 +77,10 @@ class NativeEngine(LocalEngine):
 
     def _prepare_drafts(self, group: SequenceGroup) -> None:
         """Drafts change rounding. So that a resumed run repeats to the bit, a CPU keeps none from an earlier batch."""
-        runner, on_gpu = self.runner, self.model.device.type == "cuda"
-        if not self.rollout.speculate:
-            return
-        if runner.drafter is None or not (on_gpu or self.scheduler.groups):
-            runner.drafter = Drafter(self.model)
-        runner.drafter.note_prompt(group)
+        if (drafter := self.runner.drafter) is not None:
+            if self.model.device.type != "cuda" and not self.scheduler.groups:
+                drafter.forget()
+            drafter.note_prompt(group)
 
     def extend(self, sequence: SequenceId, observation: Segment, max_new_tokens: int) -> None:
         found = self._between_turns(sequence)

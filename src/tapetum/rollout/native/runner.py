@@ -20,10 +20,10 @@ from tapetum.rollout.sequence import Sequence
 class Runner:
     """With a `precision`, decoding reads a copy of the weights in it. Prefill is not bound by reading, and does not."""
 
-    def __init__(self, model: PagedModel, precision: str | None) -> None:
+    def __init__(self, model: PagedModel, precision: str | None, speculate: bool) -> None:
         self.model = model
         self.fp8_model = fp8_model(model) if precision == "fp8" and isinstance(model, Model) else None
-        self.drafter: Drafter | None = None
+        self.drafter = Drafter(model) if speculate else None
         self.tokens = self.passes = 0  # summed over the sequences that were decoded
         self.draws: Draws | None = None  # of a prefill that may still be running
         self._compiled: dict[str | None, set[Shape]] = defaultdict(set)  # by precision
@@ -73,17 +73,12 @@ class Runner:
         longest = max(max(len(one.group.prompt), len(one) + one.remaining + MOST_STEPS) for one in sequences)
         if self.decoder is None or self.decoder.span < pages_for(longest):
             model = self.fp8_model if self.precision and self.fp8_model else self.model
-            self.decoder = Decoder(model, self.cache, 2 * pages_for(longest), stops, self._compiled[self.precision])
+            span = 2 * pages_for(longest)
+            self.decoder = Decoder(model, self.cache, self.drafter, span, stops, self._compiled[self.precision])
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in sequences):
             alike = [sequence for sequence in sequences if sequence.group.distribution == distribution]
             before = sum(map(len, alike))
-            passes = None
-            if self.drafter is None or width == 1:
-                await self.decoder.run(alike, steps, version, self.drafter)
-            else:
-                passes = await self.decoder.run_drafts(alike, steps, version, self.drafter, width)
-            drawn = sum(map(len, alike)) - before
-            self.tokens += drawn
-            self.passes += passes or drawn
+            self.passes += await self.decoder.run(alike, steps, width, version)
+            self.tokens += sum(map(len, alike)) - before
         if self.drafter is not None:
             self.drafter.note_drawn(sequences)

@@ -12,7 +12,7 @@ FEWEST_STEPS = 16
 MOST_STEPS = 256
 _LATE_STEPS = 48  # once turns have proved long, and whenever an update may be waiting for the batch's end
 _EPISODE_STEPS = 32  # about as long as the host needs for a full extension's observations
-_DRAFTED_PASSES = 12  # between two decisions, after which the drafter reads what was drawn
+DRAFTED_PASSES = 12  # between two decisions, after which the drafter reads what was drawn
 _HEADROOM = 64  # tokens that every running sequence can still grow by when another is let in
 _TOP_UP_SHARE = 8
 
@@ -259,7 +259,7 @@ class Scheduler:
         steps = _EPISODE_STEPS if any(group.multi_turn for group in self.groups.values()) else self._steps
         steps = min(steps, self.limits.decode_steps, _LATE_STEPS if self.limits.overlapped else MOST_STEPS)
         if width > 1:
-            steps = width * min(steps, _DRAFTED_PASSES)
+            steps = width * min(steps, DRAFTED_PASSES)
         if not self._has_pages_for(steps):
             steps = min(steps, FEWEST_STEPS)
             while not self._has_pages_for(steps):

@@ -14,65 +14,92 @@ from tapetum.kernels.convolution import tree_convolution
 from tapetum.kernels.delta_rule import delta_steps, settle_first
 from tapetum.kernels.paged import Shared
 from tapetum.kernels.types import PAGE, DeltaInputs
-from tapetum.rollout.native.batch import Batch, Groups
-from tapetum.rollout.native.drafts import CONTEXT, NO_GUESS, Drafter
+from tapetum.rollout.native.batch import Batch
+from tapetum.rollout.native.drafts import CONTEXT, NO_GUESS, SALTS, Drafter
+from tapetum.rollout.sequence import Sequence
 from tapetum.types import Array
-from tapetum.utils.device import Event, download, upload
+from tapetum.utils.device import Mirrored, upload
 
 
 class DraftBatch(Batch):
     """Each sequence has `width` rows in a run, and each is one token longer than the one before.
 
-    The keys of a rejected token lie past the sequence's end, where the next pass writes over them. A delta net's state
-    and window move on only at the end of a pass, by the tokens that were accepted.
+    The device drafts, and judges the drafts, so no pass waits for the host. The keys of a rejected token lie past the
+    sequence's end, where the next pass writes over them. A delta net's state and window move on only at the end of a
+    pass, by the tokens that were accepted.
     """
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, drafter: Drafter, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.drafter = drafter
+        device, count = self.model.device, self.rows // self.width
+        self.sequences = Mirrored(
+            device,
+            contexts=((count, CONTEXT), torch.int64),
+            salts=((count, SALTS), torch.int64),
+            newest=((3, count, 1), torch.int64),  # each one's last token: its position, its tail and its allowance
+            slots=((count, 1), torch.int64),
+            done=((count, 1), torch.int64),  # tokens since `load`
+        )
+        self._offsets = torch.arange(self.width, device=device)
+        self._columns = torch.arange(count, device=device)[:, None]
+        self._context = torch.arange(CONTEXT, device=device)
         self._inputs: list[Tensor] = []  # of each convolution: the window, and then the rows' own
         if delta := self.model.spec.delta:
             run = delta.width - 1 + self.width
-            parents = np.append(np.arange(-1, self.rows // self.width * run - 1), -1)
+            parents = np.append(np.arange(-1, count * run - 1), -1)
             parents[::run] = -1
-            self._parents = upload(parents, self.model.device)
+            self._parents = upload(parents, device)
 
-    def load(self, groups: Groups, steps: int) -> None:
-        """A sequence's full pages are read once for all its rows, as a prompt's are."""
-        self.host = host = self.inputs.cleared()
-        tables, width = host["tables"], self.width
-        prompts = self._load_prompts(host, groups)
-        sequences = [sequence for own in groups.values() for sequence in own]
-        shared = self.rows + len(groups) + np.arange(len(sequences))
-        full, self.tails = np.divmod([len(sequence) - 1 for sequence in sequences], PAGE)
+    def _load_sequences(self, host: dict[str, Array], sequences: list[Sequence], prompts: Shared, steps: int) -> None:
+        """A sequence's full pages are read once for all its rows, as a prompt's are. The rest is its tail."""
+        tables, width, count = host["tables"], self.width, len(sequences)
+        shared = self.rows + len(prompts.lengths) + np.arange(count)
+        full, tails = np.divmod([len(sequence) - 1 for sequence in sequences], PAGE)
         for number, (sequence, pages) in enumerate(zip(sequences, full, strict=True)):
             tables[shared[number], : len(sequence.pages)] = sequence.pages
             tables[number * width : (number + 1) * width, : len(sequence.pages) - pages] = sequence.pages[pages:]
-        live = len(sequences) * width
         host["lengths"][shared] = full * PAGE
-        host["starts"][shared] = host["starts"][:live:width]
-        host["starts"][:live] += (full * PAGE).repeat(width)
-        stems = Shared(full * PAGE, np.full(len(sequences), width))
-        self._split(host, (self.tails + (steps + 1) // 2).repeat(width), [prompts, stems])
-        self.first_positions = np.array([one.turn_position + len(one.ids) - 1 for one in sequences])
-        self.slots = np.array([sequence.slot for sequence in sequences])
+        host["starts"][shared] = host["starts"][: count * width : width]
+        host["starts"][: count * width] += (full * PAGE).repeat(width)
+        stems = Shared(full * PAGE, np.full(count, width))
+        self._split(host, (tails + (steps + 1) // 2).repeat(width), [prompts, stems])
 
-    async def verify(self, tokens: Array, live: Array, done: Array, uniforms: Array) -> tuple[Array, Array, Array]:
-        """`done` counts the tokens since `load`. The rest is [sequences, width]: ids, log-probabilities, routes."""
-        ahead = done[:, None] + np.arange(self.width)
-        rows = tokens.size
-        slots = np.broadcast_to(self.slots[:, None], tokens.shape)
-        self.host["state"][:, :rows] = np.stack([tokens, self.first_positions[:, None] + ahead, slots, live]).reshape(
-            4, -1
-        )
-        self.host["lengths"][:rows] = (self.tails[:, None] + ahead).ravel()
-        self.host["uniforms"][0, :rows] = uniforms.ravel()
-        with torch.inference_mode():
-            self.inputs.upload()
-            (self.graph.replay if self.graph else self.step)()
-            results = [download(values[0, :rows]) for values in (self.ids, self.logprobs, self.routes)]
-        await Event(self.model.device).reached()
-        ids, logprobs, routes = (values.numpy().reshape(*tokens.shape, *values.shape[1:]).copy() for values in results)
-        return ids, logprobs, routes
+        own = self.sequences.cleared()
+        own["contexts"][:count] = [sequence.last(CONTEXT) for sequence in sequences]
+        own["salts"][:count] = self.drafter.salts(self.drafter.keys(sequences)).view(np.int64)
+        allowed = [min(steps, sequence.remaining) for sequence in sequences]
+        own["newest"][:, :count, 0] = [sequence.position for sequence in sequences], tails, allowed
+        own["slots"][:count, 0] = [sequence.slot for sequence in sequences]
+        self.drafter.catch_up()
+        self.sequences.upload()
+        self.records.offsets.fill_(-1)
+
+    def step(self) -> None:
+        own, state = self.sequences.tensors, self.state
+        positions, tails, allowed = own["newest"]
+        tokens = self.drafter.draft(own["contexts"], own["salts"], self.width)
+        ahead = own["done"] + self._offsets
+        live = ((tokens != NO_GUESS) & ~self.is_stop[tokens] & (ahead < allowed)).cumprod(1)
+        torch.mul(tokens, live, out=self._by_sequence(state.tokens))
+        torch.add(positions, ahead, out=self._by_sequence(state.positions))
+        torch.add(tails, ahead, out=self._by_sequence(self.reads.lengths[: self.rows]))
+        self._by_sequence(state.slots).copy_(own["slots"])
+        state.remaining.copy_(live.flatten())
+
+        ids, logprobs, routes = self._draw(self.uniforms[ahead, self._columns].flatten())
+
+        live[:, 1:].mul_(self._by_sequence(ids)[:, :-1] == tokens[:, 1:])
+        counts = live.cumprod(1).sum(1, keepdim=True)
+        offsets = torch.where(self._offsets < counts, self._offsets, -1).flatten().to(torch.int8)
+        for record, values in zip(self.records, (ids, logprobs, routes, offsets), strict=True):
+            if values is not None:
+                record[ahead, self._columns] = self._by_sequence(values)
+        longer = torch.cat([own["contexts"], self._by_sequence(ids)], 1)
+        torch.gather(longer, 1, counts + self._context, out=own["contexts"])
+        own["done"].add_(counts)
+        if self.cache.states:
+            self._settle(counts)
 
     def _by_sequence(self, values: Tensor) -> Tensor:
         return values.unflatten(0, (-1, self.width))
@@ -89,51 +116,13 @@ class DraftBatch(Batch):
             inputs, self.cache.states[index], self.cache.pending[index], self._by_sequence(self.state.slots)
         )
 
-    def _go_on(self, ids: Tensor) -> None:
+    def _settle(self, counts: Tensor) -> None:
         cache = self.cache
-        if not cache.states:
-            return
-        drawn, tokens, slots = map(self._by_sequence, (ids, self.state.tokens, self.state.slots))
-        counts = 1 + ((drawn[:, :-1] == tokens[:, 1:]) & (slots[:, 1:] > 0)).cumprod(1).sum(1)
-        slots = slots[:, 0].contiguous()
-        kept = counts[:, None] + torch.arange(cache.windows[0].shape[1], device=ids.device)
+        slots = self.state.slots[:: self.width].contiguous()
+        kept = counts + torch.arange(cache.windows[0].shape[1], device=counts.device)
         for windows, states, pending, joined in zip(
             cache.windows, cache.states, cache.pending, self._inputs, strict=True
         ):
             windows[slots] = joined.take_along_dim(kept[:, :, None], 1)
-            settle_first(states, pending, slots, counts)
+            settle_first(states, pending, slots, counts[:, 0])
         self._inputs = []
-
-
-async def speculate(
-    batch: DraftBatch, drafter: Drafter, groups: Groups, steps: int, stops: Array
-) -> tuple[list[tuple[Array, Array, Array]], int]:
-    """Up to `steps` tokens for each sequence. Gives their ids, log-probabilities and routes, and the passes of all."""
-    sequences = [sequence for own in groups.values() for sequence in own]
-    width = batch.width
-    batch.load(groups, steps)
-    keys = drafter.keys(sequences)
-    allowed = np.array([min(steps, sequence.remaining) for sequence in sequences])
-    uniforms = np.zeros((len(sequences), steps + width), np.float32)
-    ids = np.zeros((len(sequences), CONTEXT + steps + width), np.int64)
-    for number, sequence in enumerate(sequences):
-        uniforms[number, : allowed[number]] = sequence.uniforms[len(sequence.ids) :][: allowed[number]]
-        ids[number, :CONTEXT] = sequence.last(CONTEXT)
-    logprobs = np.zeros_like(uniforms)
-    routes = np.zeros((*uniforms.shape, *batch.routes.shape[2:]), np.int16)
-    done = np.zeros_like(allowed)
-    each = np.arange(len(sequences))[:, None]
-    passes = 0
-    for _ in range(max(1, steps // width)):
-        contexts = ids[each, done[:, None] + np.arange(CONTEXT)]
-        tokens = np.concatenate([contexts[:, -1:], drafter.draft(contexts, keys, width - 1)], 1)
-        ahead = done[:, None] + np.arange(width)
-        live = ((tokens != NO_GUESS) & ~stops[tokens] & (ahead < allowed[:, None])).cumprod(1)
-        if not live.any():
-            break
-        results = await batch.verify(tokens * live, live, done, uniforms[each, ahead])
-        ids[each, CONTEXT + ahead], logprobs[each, ahead], routes[each, ahead] = results
-        done += live[:, 0] + ((results[0][:, :-1] == tokens[:, 1:]) * live[:, 1:]).cumprod(1).sum(1)
-        passes += int(live[:, 0].sum())
-    drawn = zip(ids[:, CONTEXT:], logprobs, routes, done, strict=True)
-    return [(own[:count], scores[:count], chosen[:count]) for own, scores, chosen, count in drawn], passes
