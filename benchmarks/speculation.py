@@ -17,7 +17,7 @@ from benchmarks.learning import settings
 from benchmarks.learning.tasks import FIELDS, count, form
 from benchmarks.reward import reward
 
-STEPS, NEW_TOKENS = 8, 256  # the first step is warm-up
+STEPS, NEW_TOKENS = 24, 256  # the first ten or so capture graphs, and pass before the image workers have started
 
 
 def copy_row(rng):

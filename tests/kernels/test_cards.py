@@ -39,6 +39,42 @@ def test_every_kernel_compiles_and_fits_the_cards_shared_memory(capability):
     assert shared.keys() == {name for name in launched if used.get(name.partition(".")[0], True)}
 
 
+COMPILED_AFTERWARDS = """
+import torch, triton
+from unittest import mock
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from tapetum.kernels.fused.drafts import draft
+from tapetum.rollout.native.graphs import _compiled_afterwards
+
+triton.runtime.driver.set_active(mock.Mock(**{
+    "get_current_device.return_value": 0, "get_current_target.return_value": GPUTarget("cuda", 90, 32),
+}))
+CompiledKernel.run = launch = mock.Mock()
+CompiledKernel.launch_metadata = torch.cuda.set_device = mock.Mock()
+compiled = []
+triton.knobs.compilation.listener = lambda src, **_: compiled.append(src.name)
+
+def step():
+    for width in (2, 4, 2):
+        draft(*(torch.zeros(shape, dtype=torch.int64) for shape in (64, (8, 6), (8, 8), (8, 6))), width, 255)
+
+with _compiled_afterwards(0):
+    step()
+    print(len(compiled), launch.call_count)
+print(len(compiled), launch.call_count)
+step()
+print(len(compiled), launch.call_count)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_kernels_that_a_first_capture_skips_are_compiled_once_and_then_run():
+    printed = subprocess.run([sys.executable, "-c", COMPILED_AFTERWARDS], check=True, stdout=subprocess.PIPE).stdout
+    assert printed.splitlines() == [b"0 0", b"2 0", b"2 3"]
+
+
 def test_a_gpu_that_would_fail_later_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")

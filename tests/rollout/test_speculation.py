@@ -224,6 +224,20 @@ def test_a_new_sequence_starts_with_the_acceptance_of_those_before(checkpoint):
     assert widths == [1, 8]
 
 
+def test_the_rate_may_be_taken_while_a_pass_is_under_way(checkpoint, monkeypatch):
+    """As the learner's thread does when later steps are being sampled."""
+    parts = assemble(checkpoint(), mixed_rows()[:1], **OFF)
+    engine, run, rates = parts.engine(parts.model()), Decoder.run, []
+
+    async def interrupted(*given):
+        rates.append(engine.tokens_per_pass())
+        return await run(*given)
+
+    monkeypatch.setattr(Decoder, "run", interrupted)
+    long_turns(parts, engine, (5, 5))
+    assert rates and set(rates) | {engine.tokens_per_pass()} == {1}
+
+
 def test_a_run_logs_its_gain_learns_the_same_and_resumes_to_the_bit(checkpoint, tmp_path):
     """Nearly greedy, a random model soon repeats itself."""
     keys = {"rollout.temperature": 0.05, "rollout.prompts": 1, "rollout.group": 2, "rollout.max_new_tokens": 80}

@@ -3,11 +3,13 @@
 import asyncio
 import os
 import subprocess
+import sys
 import time
 from contextlib import closing
 
 import psutil
 import pytest
+import torch
 
 from tapetum.errors import UserError
 from tapetum.workers.pool import CallFailed, CallTimedOut, ProcessPool
@@ -34,6 +36,22 @@ def test_a_worker_keeps_its_state_through_an_error_and_is_replaced_after_a_crash
         assert await pool.call(None, list.copy) == []
 
     with_pool(action, preload=preload)
+
+
+def test_tensors_larger_than_the_socket_arrive_whole_and_the_worker_goes_on():
+    async def action(pool):
+        for _ in range(2):
+            large, empty = await pool.call(None, lambda _: (torch.arange(2**21), torch.zeros(0)))
+            assert torch.equal(large, torch.arange(2**21)) and empty.shape == (0,)
+            assert await pool.call(None, list.copy) == []
+        with pytest.raises(CallFailed, match="its process died"):
+            await pool.call(None, dies_while_sending)
+
+    def dies_while_sending(_):
+        sys.modules["__main__"].tensor_bytes = lambda tensor: os._exit(1)
+        return torch.zeros(8)
+
+    with_pool(action)
 
 
 def test_a_timeout_ends_the_worker_and_its_children_and_closing_ends_the_rest():

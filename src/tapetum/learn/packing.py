@@ -76,15 +76,27 @@ def split(siblings: Siblings, limit: int) -> list[Siblings]:
 
 
 def pack(groups: Sequence[Siblings], target: int, limit: int) -> list[list[Siblings]]:
-    """First fit, largest first, into rows of `target` tokens. A tree of up to `limit` gets a row to itself."""
-    rows: list[list[Siblings]] = []
-    free: list[int] = []
-    for part in sorted((part for siblings in groups for part in split(siblings, limit)), key=tokens_in, reverse=True):
+    """Rows of at most `target` tokens. A tree of up to `limit` gets a row to itself.
+
+    They are of like sizes where that takes no more of them, since a GPU waits for the host through a small one.
+    """
+    parts = sorted((part for siblings in groups for part in split(siblings, limit)), key=tokens_in, reverse=True)
+    fewest = _placed(parts, target, 0)
+    even = _placed(parts, target, len(fewest))
+    return even if len(even) == len(fewest) else fewest
+
+
+def _placed(parts: list[Siblings], target: int, count: int) -> list[list[Siblings]]:
+    """Each goes to the emptiest row, or to a new one if it does not fit there. There are `count` to begin with."""
+    rows: list[list[Siblings]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for part in parts:
         size = tokens_in(part)
-        place = next((place for place, room in enumerate(free) if room >= size), len(free))
-        if place == len(free):
+        place = min(range(len(rows)), key=sizes.__getitem__, default=0)
+        if not rows or (rows[place] and sizes[place] + size > target):
+            place = len(rows)
             rows.append([])
-            free.append(target)
+            sizes.append(0)
         rows[place].append(part)
-        free[place] -= size
+        sizes[place] += size
     return rows

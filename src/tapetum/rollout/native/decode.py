@@ -81,7 +81,7 @@ class Decoder:
             batch.load(groups, steps)
         if self.most_steps == width == 1:
             batch.distinct = DistinctRows.among(sequences, batch, self.model.device)
-        passes = max(1, steps // width)
+        passes = -(-steps // width)
         queued: deque[Event] = deque()
         for done in range(0, passes, SETTLE_EVERY):
             if len(queued) * SETTLE_EVERY == _QUEUED_STEPS:

@@ -125,7 +125,7 @@ class NativeEngine(LocalEngine):
             width = 1 if runner.drafter is None else runner.drafter.width(scheduler.running)
             steps = scheduler.schedule_decode(width)
             await runner.decode(scheduler.running, steps, width, self.version, self.stops)
-            scheduler.note_decoded(max(1, steps // width))
+            scheduler.note_decoded(-(-steps // width))
             self.decode_steps += steps
             self.decode_seconds += perf_counter() - start
             return self._ended_turns()

@@ -78,7 +78,10 @@ class Runner:
         for distribution in dict.fromkeys(sequence.group.distribution for sequence in sequences):
             alike = [sequence for sequence in sequences if sequence.group.distribution == distribution]
             before = sum(map(len, alike))
-            self.passes += await self.decoder.run(alike, steps, width, version)
+            passes = await self.decoder.run(alike, steps, width, version)
+            self.passes += passes  # only now, since the counts may have been taken meanwhile
             self.tokens += sum(map(len, alike)) - before
         if self.drafter is not None:
             self.drafter.note_drawn(sequences)
+            if width > 1:  # the next drafts need that anyway, and their width is the better for it
+                self.drafter.catch_up()
