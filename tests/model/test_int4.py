@@ -69,7 +69,7 @@ def test_layers_and_experts_are_packed_as_they_load_and_the_tower_is_not(checkpo
 
 
 def test_a_run_resumes_to_the_bit_and_its_export_names_its_base(checkpoint, tmp_path):
-    keys = {**INT4, "algorithm.kl": 0.1}
+    keys = {**INT4, "algorithm.kl": 0.1, "device": "cpu"}
     run = quick_train(checkpoint(), mixed_rows(), tmp_path / "whole", **keys)
     assert max(line["logprob_gap"] for line in run.metrics) < 1e-4 and run.metrics[0]["kl"] == 0
     for steps in (1, 2):
