@@ -81,6 +81,7 @@ def launch_all(dtype, capability):
         softmax.score(logits, banned, rows, 1.0, values(8, VOCAB))
         softmax.draw(logits, banned, torch.zeros(8), 1.0)
         fused_softmax.nucleus_floors(logits, banned, torch.zeros(8), 1.0, 0.9)
+        fused_softmax.nucleus_floors(torch.zeros(8, 320), banned, torch.zeros(8), 1.0, 0.9)  # a tiny model's
         hashing = (torch.zeros(shape, dtype=torch.int64) for shape in (2**22, (8, 6), (8, 8), (8, 6)))
         drafts.draft(*hashing, 8, 2**24 - 1)
         if capability >= 89:

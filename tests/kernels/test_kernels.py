@@ -241,9 +241,13 @@ def test_draw_among_the_likeliest(vocab, top_k, top_p):
 
 
 @fused
-@pytest.mark.parametrize(("spread", "top_p"), [(0.01, 0.5), (1, 0.95), (1, 1e-6), (5, 0.999)])
-def test_draw_from_the_nucleus(spread, top_p):
+@pytest.mark.parametrize(
+    ("spread", "top_p", "vocab"),
+    [(0.01, 0.5, 13000), (1, 0.95, 13000), (1, 1e-6, 13000), (5, 0.999, 13000), (1, 0.8, 320)],
+)
+def test_draw_from_the_nucleus(spread, top_p, vocab):
     logits, banned = logits_and_bans(6)
+    logits, banned = logits[:, -vocab:].contiguous(), banned[-vocab:]
     logits, uniforms = spread * logits, torch.tensor([0, 0.2, 0.4, 0.6, 0.8, 1 - 2**-24], device=DEVICE)
     tokens, logprobs = softmax.draw(logits, banned, uniforms, 1.3, None, top_p)
     exact = (logits.double() / 1.3).masked_fill(banned, -torch.inf).log_softmax(-1)

@@ -119,10 +119,10 @@ def nucleus_floors(logits: Tensor, banned: Tensor, normalisers: Tensor, temperat
     rows, vocab = logits.shape
     floors = logits.new_empty(rows)
     depth = math.log(vocab / (1 - top_p))  # tokens that lie further under the normaliser cannot add up to the rest
+    block = min(_BLOCK, triton.next_power_of_2(vocab)) // 2  # over a single block, ptxas takes minutes
     _nucleus_floor[(rows,)](
-        logits, banned.view(torch.uint8), normalisers, floors, 1 / temperature, top_p, depth, vocab, _BLOCK // 2,
-        num_warps=16,
-    )  # fmt: skip
+        logits, banned.view(torch.uint8), normalisers, floors, 1 / temperature, top_p, depth, vocab, block, num_warps=16
+    )
     return floors
 
 
