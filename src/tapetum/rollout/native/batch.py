@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     rows: int
     tile: int
     distribution: Distribution
-    width: int = 1  # rows for each sequence: its last token, and then its draft
+    width: int  # rows for each sequence: its last token, and then its draft
 
 
 class Records(NamedTuple):
@@ -45,7 +45,6 @@ class Batch:
     def __init__(self, model: PagedModel, cache: Cache, shape: Shape, span: int, steps: int, is_stop: Tensor) -> None:
         self.model = model
         self.cache = cache
-        self.shape = shape
         self.rows = rows = shape.rows
         self.width = shape.width
         self.distribution = shape.distribution
